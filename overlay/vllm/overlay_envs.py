@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The overlay's environment variables, which `vllm.envs` registers as its own.
+
+Every registered variable is a factor of the torch.compile cache key, and is
+accepted by `--fail-on-environ-validation`.
+"""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+MOE_BACKENDS = ("auto", "gemv", "upstream")
+
+
+def _digest() -> str | None:
+    """The digest of the patch set that this tree was built from."""
+    manifest = Path(__file__).with_name("overlay_manifest.json")
+    return json.loads(manifest.read_bytes())["digest"] if manifest.exists() else None
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], str]:
+    """Return a getter for a variable whose default is the first choice."""
+
+    def get() -> str:
+        value = os.environ.get(name, "").strip().lower() or choices[0]
+        if value not in choices:
+            raise ValueError(
+                f"{name} is {os.environ[name]!r}. Use one of {', '.join(choices)}."
+            )
+        return value
+
+    # Report a typo at import, not minutes later when the weights have loaded.
+    get()
+    return get
+
+
+overlay_variables: dict[str, Callable[[], object]] = {
+    # Read-only: it comes from the tree, whatever the environment says.
+    "VLLM_OVERLAY_DIGEST": _digest,
+    # The shim has already acted on these, and the digest covers their effect. Their
+    # text, such as the cache's location, must not invalidate compiled graphs.
+    "VLLM_OVERLAY_ALLOW_UNTESTED": lambda: None,
+    "VLLM_OVERLAY_CACHE": lambda: None,
+    "VLLM_OVERLAY_DISABLE": lambda: None,
+    # Which path runs block-FP8 MoE layers; "auto" follows the calibration table.
+    "VLLM_OVERLAY_MOE_BACKEND": _choice("VLLM_OVERLAY_MOE_BACKEND", MOE_BACKENDS),
+}

@@ -1,0 +1,171 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Decide each patch's state and apply the series, all in memory."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from vllm_overlay.applier import apply_diff
+from vllm_overlay.diff import FileDiff
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.install import Install
+from vllm_overlay.patch import Patch, load_patch
+from vllm_overlay.series import Series
+from vllm_overlay.settings import Settings
+from vllm_overlay.text import decode, encode
+
+State = Literal["applied", "disabled", "upstream", "not-applicable"]
+# New contents by `vllm/...` path. None deletes the file.
+Changes = dict[str, bytes | None]
+
+_ASKED = "disabled by VLLM_OVERLAY_DISABLE"
+
+
+@dataclass(frozen=True)
+class PatchStatus:
+    name: str
+    state: State
+    reason: str = ""
+
+
+@dataclass(frozen=True)
+class Merge:
+    install: Install
+    vllm_version: str
+    patches: tuple[PatchStatus, ...]
+    changes: Changes
+    # Identifies the patch set, and is the same on every machine that runs it.
+    # None if nothing is changed, so that the installed package runs as it is.
+    digest: str | None
+
+    def names(self, state: State) -> list[str]:
+        return [patch.name for patch in self.patches if patch.state == state]
+
+
+def merge(series: Series, install: Install, settings: Settings) -> Merge:
+    files = series.patch_files()
+    version = install.version()
+    if unknown := set(settings.disabled) - {"all", *files}:
+        raise OverlayError(
+            f"VLLM_OVERLAY_DISABLE names {', '.join(sorted(unknown))}, which is not "
+            f"a patch. Choose from {', '.join(files)} or all."
+        )
+    if "all" in settings.disabled:
+        nothing = tuple(PatchStatus(name, "disabled", _ASKED) for name in files)
+        return Merge(install, version, nothing, {}, None)
+    _check_version(version, series.base_version(), settings)
+
+    patches: dict[str, Patch] = {}
+    for name, path in files.items():
+        try:
+            if not path.is_file():
+                raise OverlayError(
+                    f"the series lists {path.name}, which is missing from "
+                    f"{path.parent}. Restore the file, or remove its line."
+                )
+            patches[name] = load_patch(path)
+        except OverlayError:
+            if name not in settings.disabled:
+                raise
+
+    upstream = _already_in(install, list(patches.values()))
+    statuses: dict[str, PatchStatus] = {}
+    changes: Changes = {}
+    hasher = hashlib.sha256(encode(version))
+    for name in files:
+        if name in upstream:
+            status = PatchStatus(name, "upstream", "the installed vLLM already has it")
+        elif name in settings.disabled:
+            status = PatchStatus(name, "disabled", _ASKED)
+        else:
+            status = _status_from_requirements(patches[name], statuses)
+        statuses[name] = status
+        if status.state == "applied":
+            _apply(patches[name], install, changes)
+            hasher.update(encode(f"\0{name}\0{patches[name].text}"))
+        if status.state != "disabled":
+            _ship(patches[name], status.state, series, install, changes)
+
+    for changed, data in sorted(changes.items()):
+        hasher.update(encode(f"\0{changed}\0") + hashlib.sha256(data or b"").digest())
+    digest = hasher.hexdigest()[:16] if changes else None
+    return Merge(install, version, tuple(statuses.values()), changes, digest)
+
+
+def _check_version(version: str, base: str, settings: Settings) -> None:
+    if version.partition("+")[0] != base and not settings.allow_untested:
+        raise OverlayError(
+            f"the patches are for vLLM {base}, but {version} is installed. Install "
+            f"vllm=={base}, or set VLLM_OVERLAY_ALLOW_UNTESTED=1 to try them anyway, "
+            "or VLLM_OVERLAY_DISABLE=all to run stock."
+        )
+
+
+def _status_from_requirements(
+    patch: Patch, earlier: dict[str, PatchStatus]
+) -> PatchStatus:
+    for name in patch.requires:
+        if name not in earlier:
+            raise OverlayError(
+                f"patch {patch.name} requires {name}, which the series does not list "
+                "before it. Correct patches/series."
+            )
+        if earlier[name].state == "disabled":
+            reason = f"requires {name}, which is disabled"
+            return PatchStatus(patch.name, "disabled", reason)
+    return PatchStatus(patch.name, "applied")
+
+
+def _already_in(install: Install, patches: list[Patch]) -> set[str]:
+    """Name the patches that can be taken back out of the install, last one first."""
+    names = set()
+    peeled: Changes = {}
+    for patch in reversed(patches):
+        attempt = dict(peeled)
+        try:
+            for diff in reversed(patch.diffs):
+                _edit(diff.reverse(), install, attempt)
+        except OverlayError:
+            continue
+        peeled = attempt
+        names.add(patch.name)
+    return names
+
+
+def _edit(diff: FileDiff, install: Install, changes: Changes) -> None:
+    before = changes[diff.path] if diff.path in changes else install.read(diff.path)
+    after = apply_diff(diff, None if before is None else decode(before))
+    changes[diff.path] = None if after is None else encode(after)
+
+
+def _apply(patch: Patch, install: Install, changes: Changes) -> None:
+    try:
+        for diff in patch.diffs:
+            _edit(diff, install, changes)
+    except OverlayError as error:
+        raise OverlayError(
+            f"patch {patch.name} does not apply to {install.package}: {error}. "
+            "Install the unmodified base version of vLLM, or leave the patch out "
+            f"with VLLM_OVERLAY_DISABLE={patch.name}."
+        ) from None
+
+
+def _ship(
+    patch: Patch, state: State, series: Series, install: Install, changes: Changes
+) -> None:
+    for path in patch.ships:
+        source = series.overlay / path
+        if not source.is_file():
+            raise OverlayError(
+                f"patch {patch.name} ships {source}, which is missing. Restore the "
+                "file, or remove its Ships: line from the patch."
+            )
+        data, installed = source.read_bytes(), install.read(path)
+        if installed is None:
+            changes[path] = data
+        elif state == "applied" and installed != data:
+            raise OverlayError(
+                f"patch {patch.name} ships {path}, but {install.package} already has "
+                "another file of that name. Install an unmodified vLLM, or leave the "
+                f"patch out with VLLM_OVERLAY_DISABLE={patch.name}."
+            )

@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+"""One patch: `git format-patch` output whose trailers say what it needs."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_overlay.diff import FILE_HEADER, FileDiff, parse_diff
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.text import read_text
+
+SHIM = "vllm/__init__.py"
+_DIFFSTAT = re.compile(
+    r"^ \d+ files? changed(?:, (\d+) insertions?\(\+\))?(?:, (\d+) deletions?\(-\))?",
+    re.MULTILINE,
+)
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    text: str
+    diffs: tuple[FileDiff, ...]
+    # Paths below overlay/, from the `Ships:` trailers.
+    ships: tuple[str, ...]
+    # Patch names, from the `Requires:` trailers.
+    requires: tuple[str, ...]
+
+
+def patch_name(file_name: str) -> str:
+    return re.sub(r"^\d+-", "", file_name).removesuffix(".patch")
+
+
+def trailers(message: str, key: str) -> tuple[str, ...]:
+    """Return the comma-separated values of every `key:` line in a commit message."""
+    lines = re.findall(rf"^[ \t]*{key}:(.*)$", message, re.MULTILINE | re.IGNORECASE)
+    values = (value.strip() for line in lines for value in line.split(","))
+    return tuple(value for value in values if value)
+
+
+def load_patch(path: Path) -> Patch:
+    text = read_text(path)
+    try:
+        return _parse(patch_name(path.name), text)
+    except OverlayError as error:
+        raise OverlayError(
+            f"{path}: {error}. Restore the patch from version control, or export it "
+            "again."
+        ) from None
+
+
+def _parse(name: str, text: str) -> Patch:
+    # Git writes its own lines with LF, so a CRLF there means a converted file.
+    if re.search(rf"^{FILE_HEADER}.*\r\n", text, re.MULTILINE):
+        text = text.replace("\r\n", "\n")
+    first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
+    if first is None:
+        raise OverlayError("it holds no diff, so it is truncated or not a git patch")
+    message = text[: first.start()]
+    diffs = parse_diff(text[first.start() :])
+
+    # A patch that was cut between two hunks is still a well-formed diff.
+    if stat := _DIFFSTAT.search(message):
+        promised = int(stat[1] or 0) + int(stat[2] or 0)
+        found = sum(diff.changed_lines for diff in diffs)
+        if found < promised:
+            raise OverlayError(
+                f"truncated after hunk {len(diffs[-1].hunks)} of {diffs[-1].path}: "
+                f"its summary counts {promised} changed lines and {found} are there"
+            )
+
+    ships = trailers(message, "Ships")
+    for path in (*ships, *(diff.path for diff in diffs)):
+        top, *rest = path.split("/")
+        if top != "vllm" or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
+            raise OverlayError(f"the path {path!r} is outside the vllm package")
+    if SHIM in ships:
+        raise OverlayError(f"{SHIM} is the shim, which no patch may ship")
+    return Patch(name, text, tuple(diffs), ships, trailers(message, "Requires"))
