@@ -1,0 +1,156 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Whether the GEMV computes what stock would. Each check returns why not, or None."""
+
+from collections.abc import Iterator
+
+import torch
+
+import vllm.envs as envs
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES
+from vllm.model_executor.layers.fused_moe.dispatch.shape import (
+    SCALE_BLOCK,
+    MoEShape,
+    scale_shape,
+)
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.fused_moe import _weights_host_resident
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+)
+from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON, triton
+
+# Pairs of (the obstacle is there, what it is), produced lazily so that a check may
+# rely on the ones before it.
+_Obstacles = Iterator[tuple[bool, str]]
+
+
+def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> str | None:
+    """Check what is fixed once the layer is built."""
+    return _first(_layer_obstacles(kernel, shape))
+
+
+def why_not_call(
+    experts: TritonExperts,
+    shape: MoEShape,
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: MoEActivation,
+    expert_map: torch.Tensor | None,
+    apply_router_weight_on_input: bool,
+) -> str | None:
+    """Check the arguments of one call, and what models set up after loading."""
+
+    def obstacles() -> _Obstacles:
+        config, num_tokens = experts.moe_config, hidden_states.shape[0]
+        yield expert_map is not None, "the layer has an expert map"
+        yield apply_router_weight_on_input, "router weights apply to the input"
+        yield activation != MoEActivation.SILU, "the activation is not SiLU"
+        yield experts._lora_context is not None, "LoRA is enabled"
+        yield experts.post_gemm2_hook is not None, "the layer has a post_gemm2_hook"
+        yield config.should_defer_moe_finalize(num_tokens), "finalize is deferred"
+        yield _weights_host_resident(w1, w2), "weights are offloaded"
+        yield (
+            not _is_aligned(hidden_states, (num_tokens, shape.hidden), config.in_dtype),
+            "the input is not a dense [M, K] tensor of the layer's dtype",
+        )
+        yield (
+            not _is_aligned(w1, shape.w1, torch.float8_e4m3fn)
+            or not _is_aligned(w2, shape.w2, torch.float8_e4m3fn),
+            "the weights are not E4M3 in the checkpoint's layout",
+        )
+        routes = (num_tokens, shape.top_k)
+        yield (
+            not _is_dense(topk_weights, routes, torch.float32)
+            or not _is_dense(topk_ids, routes, *ID_DTYPES),
+            "the routing is not dense [M, top-k] FP32 weights and integer ids",
+        )
+
+    return _first(obstacles())
+
+
+def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
+    experts, config = kernel.fused_experts, kernel.moe_config
+    yield config.moe_backend != "auto", f"--moe-backend is {config.moe_backend}"
+    # Other backends repack the weights, and subclasses change the arithmetic.
+    yield type(experts) is not TritonExperts, f"vLLM chose {type(experts).__name__}"
+    yield not _has_e4m3_triton(), "it needs an NVIDIA GPU of capability 8.9 or above"
+    yield (
+        type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular,
+        "tokens go through all-to-all",
+    )
+    yield config.use_ep, "expert parallelism is enabled"
+    yield config.is_lora_enabled, "LoRA is enabled"
+    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
+    yield _offloading(), "weights are offloaded"
+    yield config.in_dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit"
+
+    swiglu = experts.activation_config
+    yield config.activation != MoEActivation.SILU, "the activation is not SiLU"
+    yield (swiglu.alpha, swiglu.beta) != (1.0, 0.0), "SwiGLU has an alpha or a beta"
+    yield (
+        swiglu.clamp_limit is not None and not swiglu.clamp_limit > 0,
+        "the SwiGLU clamp is not positive",
+    )
+
+    quant = experts.quant_config
+    yield not quant.use_fp8_w8a8, "the layer is not FP8 W8A8"
+    yield quant.block_shape is None, "scales are per tensor or per channel"
+    yield (
+        list(quant.block_shape) != [SCALE_BLOCK, SCALE_BLOCK],
+        f"the block shape is {quant.block_shape}",
+    )
+    yield (
+        quant.a1_scale is not None or quant.a2_scale is not None,
+        "activation scales are static",
+    )
+    yield (
+        config.has_bias or quant.w1_bias is not None or quant.w2_bias is not None,
+        "the experts have biases",
+    )
+    yield (
+        bool(shape.intermediate % SCALE_BLOCK or shape.hidden % SCALE_BLOCK),
+        f"N or K is not a multiple of {SCALE_BLOCK}",
+    )
+    yield (
+        not _is_aligned(quant.w1_scale, scale_shape(shape.w1), torch.float32)
+        or not _is_aligned(quant.w2_scale, scale_shape(shape.w2), torch.float32),
+        "the scales are not FP32 in the checkpoint's layout",
+    )
+
+
+def _first(obstacles: _Obstacles) -> str | None:
+    return next((reason for present, reason in obstacles if present), None)
+
+
+def _has_e4m3_triton() -> bool:
+    if current_platform.is_cuda():
+        return HAS_TRITON and current_platform.has_device_capability(89)
+    return current_platform.is_cpu() and HAS_TRITON and triton.knobs.runtime.interpret
+
+
+def _offloading() -> bool:
+    vllm_config = get_current_vllm_config_or_none()
+    if vllm_config is None:
+        return False
+    offload = vllm_config.offload_config
+    return offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+
+
+def _is_dense(
+    tensor: torch.Tensor, shape: tuple[int, ...], *dtypes: torch.dtype
+) -> bool:
+    return tensor.shape == shape and tensor.dtype in dtypes and tensor.is_contiguous()
+
+
+def _is_aligned(
+    tensor: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype
+) -> bool:
+    """Dense and on a 16-byte boundary, as the warmed-up kernels assume."""
+    return _is_dense(tensor, shape, dtype) and tensor.data_ptr() % 16 == 0

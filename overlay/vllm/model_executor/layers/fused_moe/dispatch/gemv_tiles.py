@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tile sizes for the GEMV kernels, from a sweep over five shapes on an H200."""
+
+from dataclasses import dataclass
+
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.utils.math_utils import cdiv, next_power_of_2
+
+_CHUNK = 16
+_WARP = 32
+# A chunk takes four registers; ptxas spills if more than this hold weights.
+_PRELOAD_REGISTERS = 160
+
+
+@dataclass(frozen=True)
+class Tile:
+    rows: int
+    warps: int
+    # Told no limit, ptxas saves registers by issuing loads late, one after another.
+    # A generous limit makes it issue them together: 3 to 9% faster in gate-up.
+    max_registers: int | None
+    preload: bool = False
+
+    @property
+    def threads(self) -> int:
+        return self.warps * _WARP
+
+
+def gate_up_tile(shape: MoEShape, num_tokens: int) -> Tile:
+    # Four rows share the work on the activations better, but below 1024 programs
+    # they leave SMs short of loads: two rows were 4% faster at N of 128 and 256.
+    outputs = num_tokens * shape.top_k * shape.intermediate
+    return Tile(4 if outputs >= 4096 else 2, _warps(shape.hidden), max_registers=128)
+
+
+def down_tile(shape: MoEShape, num_tokens: int) -> Tile:
+    length = shape.top_k * shape.intermediate
+    warps = _warps(length)
+    steps = cdiv(length, warps * _WARP * _CHUNK)
+    # With more tokens there are too many programs to start early, and preloading
+    # only costs occupancy (7% at M=4, N=1408), unless the rows are very short.
+    if num_tokens > 1 or steps * 8 * 4 > _PRELOAD_REGISTERS:
+        return Tile(8, warps, max_registers=168, preload=steps == 1)
+    if steps > 2:
+        # Spare registers here would keep programs from starting beside gate-up's.
+        return Tile(8, warps, max_registers=None, preload=True)
+    return Tile(4 if warps == 4 else 8, warps, max_registers=168, preload=True)
+
+
+def _warps(row_length: int) -> int:
+    return min(4, next_power_of_2(cdiv(row_length, _WARP * _CHUNK)))

@@ -1,0 +1,135 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The choice between the GEMV and stock, for one layer and for each of its calls."""
+
+import torch
+
+import vllm.envs as envs
+import vllm.model_executor.layers.fused_moe.modular_kernel as mk
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.dispatch import table
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
+    why_not_call,
+    why_not_layer,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_gemv
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.platforms import current_platform
+
+logger = init_logger(__name__)
+
+
+class MoEDispatchPlan:
+    """Runs the calls of one eligible layer that fall inside its window."""
+
+    def __init__(
+        self, experts: TritonExperts, shape: MoEShape, window: table.Window
+    ) -> None:
+        self.experts = experts
+        self.shape = shape
+        self.window = window
+        # Host-side calls, so a captured call counts once however often it replays.
+        self.gemv_calls = 0
+
+    def try_apply(
+        self,
+        hidden_states: torch.Tensor,
+        w1: torch.Tensor,
+        w2: torch.Tensor,
+        topk_weights: torch.Tensor,
+        topk_ids: torch.Tensor,
+        activation: MoEActivation,
+        expert_map: torch.Tensor | None,
+        apply_router_weight_on_input: bool,
+    ) -> torch.Tensor | None:
+        """Return the layer's output, or None if stock has to compute it."""
+        # Under tracing, M is symbolic and one graph would serve every size.
+        if torch.compiler.is_compiling():
+            return None
+        num_tokens = hidden_states.shape[0]
+        if not 1 <= num_tokens <= min(self.window.captured, MAX_TOKENS):
+            return None
+        if num_tokens > self.window.eager and not _is_capturing(hidden_states):
+            return None
+        if reason := why_not_call(
+            self.experts,
+            self.shape,
+            hidden_states,
+            w1,
+            w2,
+            topk_weights,
+            topk_ids,
+            activation,
+            expert_map,
+            apply_router_weight_on_input,
+        ):
+            _log_stock(self.shape, reason)
+            return None
+        self.gemv_calls += 1
+        return moe_gemv(
+            self.shape,
+            hidden_states,
+            w1,
+            self.experts.w1_scale,
+            w2,
+            self.experts.w2_scale,
+            topk_weights,
+            topk_ids,
+            self.experts.activation_config.clamp_limit,
+        )
+
+
+def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
+    """Attach a plan to a newly built FP8 MoE kernel, if it can have one."""
+    config = kernel.moe_config
+    shape = MoEShape(
+        config.num_local_experts,
+        config.intermediate_size_per_partition,
+        config.hidden_dim,
+        config.experts_per_token,
+    )
+    window = _choose_window(kernel, shape)
+    if isinstance(window, str):
+        _log_stock(shape, window)
+        return kernel
+    logger.info_once(
+        "MoE dispatch for %s: GEMV up to M=%d in CUDA graphs and M=%d in eager calls.",
+        shape,
+        window.captured,
+        window.eager,
+    )
+    kernel.dispatch_plan = MoEDispatchPlan(kernel.fused_experts, shape, window)
+    moe_gemv.register_warmup(shape, window.captured, config.in_dtype)
+    return kernel
+
+
+def device_name() -> str:
+    """The name of the device that this rank runs on, as tables are keyed."""
+    if current_platform.is_cuda():
+        return torch.cuda.get_device_name()
+    return current_platform.device_name
+
+
+def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window | str:
+    """Return the layer's window, or the reason why it has none."""
+    backend = envs.VLLM_OVERLAY_MOE_BACKEND
+    if backend == "upstream":
+        return "VLLM_OVERLAY_MOE_BACKEND is upstream"
+    if reason := why_not_layer(kernel, shape):
+        return reason
+    if backend == "gemv":
+        return table.Window(eager=MAX_TOKENS, captured=MAX_TOKENS)
+    device = device_name()
+    window = table.load_table(table.SHIPPED_TABLES, device).get(shape)
+    if window is None:
+        return f"this shape is not calibrated for {device}"
+    return window if window.captured else f"the GEMV measured no faster on {device}"
+
+
+def _is_capturing(tensor: torch.Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def _log_stock(shape: MoEShape, reason: str) -> None:
+    logger.info_once("MoE dispatch for %s: stock, because %s.", shape, reason)
