@@ -42,6 +42,11 @@ class Merge:
         return [patch.name for patch in self.patches if patch.state == state]
 
 
+def current_merge() -> Merge:
+    """What `import vllm` would run in this environment, with the overlay on."""
+    return merge(Series.default(), Install.find(), Settings.from_environment())
+
+
 def merge(series: Series, install: Install, settings: Settings) -> Merge:
     files = series.patch_files()
     version = install.version()

@@ -89,7 +89,10 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
     yield config.is_lora_enabled, "LoRA is enabled"
     yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
     yield _offloading(), "weights are offloaded"
-    yield config.in_dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit"
+    yield (
+        config.in_dtype not in (torch.bfloat16, torch.float16),
+        "the dtype is not 16-bit",
+    )
 
     swiglu = experts.activation_config
     yield config.activation != MoEActivation.SILU, "the activation is not SiLU"

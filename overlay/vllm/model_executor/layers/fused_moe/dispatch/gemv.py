@@ -133,7 +133,9 @@ class MoEGemv(VllmJitKernel["MoEGemv.CompileKey"]):
 
 def _one_size_per_tiling(shape: MoEShape, max_tokens: int) -> Iterator[int]:
     sizes = range(1, max_tokens + 1)
-    yield from {(gate_up_tile(shape, m), down_tile(shape, m)): m for m in sizes}.values()
+    yield from {
+        (gate_up_tile(shape, m), down_tile(shape, m)): m for m in sizes
+    }.values()
 
 
 moe_gemv = MoEGemv()

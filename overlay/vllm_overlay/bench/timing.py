@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Time lists of GPU calls against each other, in turns and from a cold L2."""
+
+import functools
+import statistics
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+Calls = Sequence[Callable[[], Any]]
+
+
+def capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
+    """Warm the calls up as vLLM does, and return their graph and its outputs."""
+    for call in calls:
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        outputs = [call() for call in calls]
+    return graph, outputs
+
+
+def time_captured(arms: Sequence[Calls]) -> list[float]:
+    """Each arm's microseconds a call, as the median of CUDA graph replays."""
+    graphs = [capture(calls) for calls in arms]
+    return _in_turns([[graph.replay] for graph, _ in graphs], len(arms[0]), rounds=31)
+
+
+def time_eager(arms: Sequence[Calls]) -> list[float]:
+    """Each arm's microseconds a call, with the host's launch time included."""
+    return _in_turns(arms, len(arms[0]), rounds=7)
+
+
+@functools.cache
+def bytes_per_microsecond() -> float:
+    """The memory bandwidth that a plain elementwise kernel reaches."""
+    source = torch.randn(1 << 28, device="cuda")
+    (microseconds,) = time_captured([[source.neg]])
+    return 2 * source.nbytes / microseconds
+
+
+def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[float]:
+    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    other_data = torch.ones(2 * l2_bytes, dtype=torch.int32, device="cuda")
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    samples: list[list[float]] = [[] for _ in arms]
+    for _ in range(rounds):
+        for calls, times in zip(arms, samples, strict=True):
+            # Evict by reading: dirty lines would be written back inside the timing.
+            other_data.max()
+            start.record()
+            for call in calls:
+                call()
+            end.record()
+            end.synchronize()
+            times.append(start.elapsed_time(end) * 1000 / count)
+    return [statistics.median(times) for times in samples]

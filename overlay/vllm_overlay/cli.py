@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The `vllm-overlay` command: its arguments, and which module runs each verb."""
+
+import argparse
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay import __version__
+from vllm_overlay.errors import OverlayError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    # Imported late: most verbs need neither torch nor vLLM, and start at once.
+    module, _, function = options.pop("verb").partition(":")
+    verb = getattr(importlib.import_module(f"vllm_overlay.{module}"), function)
+    return report_errors(lambda: verb(**options))
+
+
+def report_errors(action: Callable[[], int | None]) -> int:
+    """Return the action's exit status. What a user can fix gets no traceback."""
+    try:
+        return int(action() or 0)
+    except (OverlayError, OSError) as error:
+        print(f"vllm-overlay: error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="vllm-overlay", description="Run, check and measure the vLLM patch set."
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    verbs = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    status = _add(verbs, "status", "commands:status", "show the state of each patch")
+    status.add_argument("--json", dest="as_json", action="store_true", help="as JSON")
+    _add(verbs, "build", "commands:build", "build the patched tree and print its path")
+    prune = _add(verbs, "prune", "commands:prune", "remove old trees that are idle")
+    prune.add_argument(
+        "--all", dest="everything", action="store_true", help="the current one too"
+    )
+    run = _add(verbs, "run", "launch:run", "run a command with the overlay on")
+    run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD")
+    _add(verbs, "check", "check:check", "run each patch beside stock, on the CPU")
+    bench = verbs.add_parser("bench", help="time the overlay against stock")
+    _add_benchmarks(bench.add_subparsers(metavar="AREA", required=True))
+    return parser
+
+
+def _add_benchmarks(areas: Any) -> None:
+    imports = _add(areas, "import", "bench.imports:bench", "the cost of the shim")
+    moe = _add(areas, "moe", "bench.moe:bench", "one block-FP8 MoE call")
+    moe.add_argument("--shape", dest="names", nargs="+", help="default: all five")
+    moe.add_argument(
+        "--m", dest="sizes", nargs="+", type=_positive, help="token counts"
+    )
+    serve = _add(areas, "serve", "bench.serve:bench", "time per token of `vllm serve`")
+    serve.add_argument("model", help="a model, or qwen3-30b for its dimensions")
+    serve.add_argument(
+        "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
+    )
+    for area in (imports, moe, serve):
+        area.add_argument(
+            "--json", dest="output", type=Path, metavar="FILE", help="save the rows"
+        )
+
+
+def _add(verbs: Any, name: str, verb: str, summary: str) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = verbs.add_parser(
+        name, help=summary, description=summary
+    )
+    parser.set_defaults(verb=verb)
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.strip().isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)

@@ -1,0 +1,19 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Ask whether this machine has a GPU."""
+
+from vllm_overlay.errors import OverlayError
+
+
+def gpu_name() -> str | None:
+    import torch
+
+    return torch.cuda.get_device_name() if torch.cuda.is_available() else None
+
+
+def require_gpu() -> str:
+    if name := gpu_name():
+        return name
+    raise OverlayError(
+        "this measures on a GPU, and torch sees none. Check the driver and "
+        "CUDA_VISIBLE_DEVICES; `vllm-overlay check` runs without a GPU."
+    )

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Inputs, reference results and calibration for the `moe-dispatch` patch."""

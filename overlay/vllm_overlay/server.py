@@ -1,0 +1,77 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A `vllm serve` on loopback that lives for one benchmark or test."""
+
+import json
+import os
+import signal
+import socket
+import subprocess
+import time
+import urllib.error
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.errors import OverlayError
+
+_TIMEOUT_SECONDS = 3600
+_NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class Server:
+    def __init__(
+        self, command: list[str], environment: dict[str, str], log: Path
+    ) -> None:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            self.port = probe.getsockname()[1]
+        self.log = log
+        with log.open("wb") as output:
+            self._process = subprocess.Popen(
+                [*command, "--host", "127.0.0.1", "--port", str(self.port)],
+                env=environment | {"VLLM_NO_USAGE_STATS": "1"},
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(20)
+        with suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+    def wait_until_ready(self) -> None:
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with suppress(OSError), _NO_PROXY.open(self._url("/health"), timeout=5):
+                return
+            time.sleep(0.5)
+        raise self._failure("did not start")
+
+    def post(self, path: str, body: dict[str, Any]) -> Any:
+        request = urllib.request.Request(
+            self._url(path),
+            json.dumps(body).encode(),
+            {"Content-Type": "application/json"},
+        )
+        try:
+            with _NO_PROXY.open(request, timeout=_TIMEOUT_SECONDS) as response:
+                return json.loads(response.read() or "null")
+        except urllib.error.HTTPError as error:
+            raise self._failure(f"answered {path} with {error.read()!r}") from None
+        except OSError as error:
+            raise self._failure(f"did not answer {path} ({error})") from None
+
+    def _url(self, path: str) -> str:
+        return f"http://127.0.0.1:{self.port}{path}"
+
+    def _failure(self, what: str) -> OverlayError:
+        end = "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])
+        return OverlayError(f"the {self.log.stem} server {what}. Its log ends:\n{end}")

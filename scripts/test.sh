@@ -1,0 +1,9 @@
+#!/usr/bin/env bash
+# scripts/test.sh [--full] [pytest options]: set up, lint, type-check and test.
+set -euo pipefail
+source "$(dirname "$(readlink -f "$0")")/venv.sh"
+ensure_venv dev
+cd "$root"
+export PATH=$venv/bin:$PATH
+pre-commit run --all-files --show-diff-on-failure
+exec pytest "$@"
