@@ -1,0 +1,55 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tests import the real vLLM through the overlay: on the GPU, or else interpreted."""
+
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.sandbox import ROOT, Sandbox
+from vllm_overlay import cache
+from vllm_overlay.cpu import emulate_gpu
+from vllm_overlay.gpu import gpu_name
+from vllm_overlay.merge import current_merge
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--full", action="store_true", help="run the slow tests too")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if "VLLM_OVERLAY_" in name]:
+        del os.environ[name]
+    # Kept between runs, for the bytecode that collects in the tree.
+    trees = ROOT / ".pytest_cache" / "trees"
+    os.environ.update(
+        VLLM_OVERLAY_CACHE=str(trees),
+        VLLM_NO_USAGE_STATS="1",
+        VLLM_HOST_IP="127.0.0.1",
+        RAY_USAGE_STATS_ENABLED="0",
+        HF_HUB_OFFLINE="1",
+    )
+    cache.prune(trees, keep=cache.tree_path(current_merge(), trees))
+    if gpu_name() is None:
+        emulate_gpu()
+
+
+def pytest_collection_modifyitems(config, items):
+    for item in items:
+        if item.get_closest_marker("gpu") and gpu_name() is None:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU with FP8"))
+        elif item.get_closest_marker("full") and not config.getoption("--full"):
+            item.add_marker(pytest.mark.skip(reason="slow: pass --full"))
+
+
+@pytest.fixture(scope="session")
+def device():
+    return "cuda" if gpu_name() else "cpu"
+
+
+@pytest.fixture
+def sandbox(tmp_path):
+    return Sandbox(tmp_path)
