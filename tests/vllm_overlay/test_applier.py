@@ -14,7 +14,9 @@ from vllm_overlay.diff import parse_diff
 from vllm_overlay.errors import OverlayError
 
 # Few distinct lines, so that context repeats and hunks have rival places to land.
-LINES = st.sampled_from(["a\n", "b\n", "c\n", "\n", "-- \n", "@@ x\n", "é\f\n", "d\r\n"])
+LINES = st.sampled_from(
+    ["a\n", "b\n", "c\n", "\n", "-- \n", "@@ x\n", "é\f\n", "d\r\n"]
+)
 FILES = st.lists(LINES, min_size=1, max_size=40)
 EDITS = st.lists(
     st.tuples(st.integers(0, 40), st.integers(0, 2), st.lists(LINES, max_size=3)),

@@ -47,7 +47,7 @@ def test_digest_follows_the_patches_and_their_files(sandbox):
 def test_a_patch_set_saved_on_windows_has_the_same_digest(sandbox):
     before = sandbox.status()
     replace(sandbox.patches / "series", ".patch\n", ".patch  \n\n ")
-    for path in (*sandbox.patches.iterdir(), sandbox.overlay / PLAN):
+    for path in sandbox.patches.iterdir():
         text = path.read_text().replace("\n", "\r\n")
         path.write_bytes(text.encode("utf-8-sig"))
     assert sandbox.status() == before

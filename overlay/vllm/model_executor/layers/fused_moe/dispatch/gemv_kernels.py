@@ -44,8 +44,8 @@ def _normalize(
 def _dot_chunks(weights: tl.tensor, low: tl.tensor, high: tl.tensor) -> tl.tensor:
     """Reduce each chunk to one FP32 value, in packed FP16 arithmetic.
 
-    Hardware widens E4M3 to FP16 in pairs. Staying there halves the instructions,
-    which took 2 to 10% off a call on an H200.
+    Hardware widens E4M3 to FP16 in pairs. Staying there halves the multiplies and
+    spares a second conversion.
     """
     ROWS: tl.constexpr = weights.shape[0]
     THREADS: tl.constexpr = weights.shape[1]
@@ -156,7 +156,7 @@ def moe_gemv_down(
     x_ptr += token * TOP_K * N
     total = tl.zeros((ROWS, THREADS, 1), tl.float32)
     for step in tl.static_range(len(steps)):
-        chunk, routed, tile, scale = steps[step]
+        chunk, routed, tile, scale = steps[step]  # type: ignore[var-annotated]
         low, high, x_scale = _normalize(_load_chunks(x_ptr + chunk * 16, routed))
         if not PRELOAD:
             tile = tl.load(tile, routed, 0.0)

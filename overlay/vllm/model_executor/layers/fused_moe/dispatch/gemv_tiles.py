@@ -17,7 +17,7 @@ class Tile:
     rows: int
     warps: int
     # Told no limit, ptxas saves registers by issuing loads late, one after another.
-    # A generous limit makes it issue them together: 3 to 9% faster in gate-up.
+    # A generous limit makes it issue them together.
     max_registers: int | None
     preload: bool = False
 
@@ -28,7 +28,7 @@ class Tile:
 
 def gate_up_tile(shape: MoEShape, num_tokens: int) -> Tile:
     # Four rows share the work on the activations better, but below 1024 programs
-    # they leave SMs short of loads: two rows were 4% faster at N of 128 and 256.
+    # they leave SMs short of loads.
     outputs = num_tokens * shape.top_k * shape.intermediate
     return Tile(4 if outputs >= 4096 else 2, _warps(shape.hidden), max_registers=128)
 
@@ -38,7 +38,7 @@ def down_tile(shape: MoEShape, num_tokens: int) -> Tile:
     warps = _warps(length)
     steps = cdiv(length, warps * _WARP * _CHUNK)
     # With more tokens there are too many programs to start early, and preloading
-    # only costs occupancy (7% at M=4, N=1408), unless the rows are very short.
+    # only costs occupancy, unless the rows are very short.
     if num_tokens > 1 or steps * 8 * 4 > _PRELOAD_REGISTERS:
         return Tile(8, warps, max_registers=168, preload=steps == 1)
     if steps > 2:

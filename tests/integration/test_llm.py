@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A small seeded model through `vllm.LLM`, compiled and captured, off and on."""
+
+import json
+import os
+import re
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.sandbox import run
+from vllm_overlay import launch, models
+from vllm_overlay.random_model import write_model
+
+pytestmark = pytest.mark.gpu
+# Stock rounds activations to FP8 and the GEMV does not, so they differ a little.
+TOLERANCE = 0.1
+HERE = Path(__file__).parent
+
+
+@pytest.fixture(scope="module")
+def runs(tmp_path_factory):
+    work = tmp_path_factory.mktemp("llm")
+    write_model(work / "model")
+    write_model(work / "zeroed", expert_gain=0)
+    # Forced, so that the test also runs on a GPU that has no table.
+    gemv = {"VLLM_OVERLAY_MOE_BACKEND": "gemv"}
+    arms = {
+        "stock": ("model", {"VLLM_OVERLAY_DISABLE": "all"}),
+        "overlay": ("model", gemv),
+        "zeroed": ("zeroed", gemv),
+    }
+
+    def start(arm):
+        model, variables = arms[arm]
+        env = launch.environment(VLLM_CACHE_ROOT=str(work / arm / "cache"), **variables)
+        env["PYTHONPATH"] += f"{os.pathsep}{HERE}"
+        result = work / f"{arm}.json"
+        command = (sys.executable, HERE / "engine.py", work / model, result)
+        done = run("timeout", "600", *command, env=env)
+        return json.loads(result.read_text()) | {"log": done.stdout + done.stderr}
+
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(arms, pool.map(start, arms), strict=True))
+
+
+def distance(runs, arm):
+    """Relative L2 distance from stock of each step's centred log-probabilities."""
+    ours, stock = (torch.tensor(runs[name]["logprobs"]) for name in (arm, "stock"))
+    ours, stock = (rows - rows.mean(1, keepdim=True) for rows in (ours, stock))
+    distances = (ours - stock).norm(dim=1) / stock.norm(dim=1)
+    print(f"{arm}: median {distances.median():.4f}, largest {distances.max():.4f}")
+    return distances
+
+
+def test_log_probabilities_match_stock(runs):
+    distances = distance(runs, "overlay")
+    assert distances.median() > 0
+    # A quantile, because a near tie in the router can pick another expert.
+    assert distances.quantile(0.9) < TOLERANCE
+
+
+def test_zeroed_experts_fail_the_comparison(runs):
+    assert distance(runs, "zeroed").min() > TOLERANCE
+
+
+def test_the_gemv_ran_in_every_layer_and_is_registered_for_warm_up(runs):
+    calls = runs["overlay"]["gemv_calls"]
+    assert len(calls) == models.SMALL["num_hidden_layers"]
+    assert all(calls)
+    assert "MoEGemv" in runs["overlay"]["warm_ups"]
+    assert runs["stock"]["gemv_calls"] == []
+
+
+def test_the_engine_core_announces_the_same_digest(runs):
+    lines = re.findall(r"vllm-overlay \(pid (\d+)\): (.*)", runs["overlay"]["log"])
+    core = re.search(r"EngineCore\w* pid=(\d+)", runs["overlay"]["log"])[1]
+    assert [pid for pid, _ in lines].count(core) == 1
+    assert len({summary for _, summary in lines}) == 1

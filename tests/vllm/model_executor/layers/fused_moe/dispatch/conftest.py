@@ -1,0 +1,24 @@
+# SPDX-License-Identifier: Apache-2.0
+import logging
+
+import pytest
+
+from vllm.logger import _print_info_once
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay.moe.inputs import make_weights
+
+
+@pytest.fixture(scope="session")
+def weights(device):
+    return make_weights(MoEShape(16, 128, 256, 2), device)
+
+
+@pytest.fixture
+def log(caplog):
+    """vLLM's log, with its log-once memory cleared."""
+    _print_info_once.cache_clear()
+    logger = logging.getLogger("vllm")
+    logger.addHandler(caplog.handler)
+    with caplog.at_level(logging.INFO, "vllm"):
+        yield caplog
+    logger.removeHandler(caplog.handler)

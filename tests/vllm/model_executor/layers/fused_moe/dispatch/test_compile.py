@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The kernels build for each supported GPU, and never in the middle of a request."""
+
+import os
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import triton
+
+from tests.sandbox import run
+from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES, MAX_TOKENS
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm_overlay.moe.inputs import make_batch, make_weights
+from vllm_overlay.moe.layer import make_layer
+
+
+@pytest.mark.gpu
+def test_requests_compile_nothing_after_the_warm_up(monkeypatch):
+    compiled = []
+    monkeypatch.setattr(
+        triton.knobs.runtime,
+        "jit_post_compile_hook",
+        lambda **details: compiled.append(details["fn"].name),
+    )
+    # No other test has this shape, so its kernels are not yet in memory.
+    weights = make_weights(MoEShape(24, 256, 1024, 6), "cuda")
+    registry = JitWarmupRegistry(None)
+    with registry.activate():
+        layer = make_layer(weights, "gemv")
+    registry.warmup()
+    assert set(compiled) == {"moe_gemv_gate_up", "moe_gemv_down"}
+
+    compiled.clear()
+    for num_tokens in range(1, MAX_TOKENS + 1):
+        batch = make_batch(weights, num_tokens)
+        for dtype in ID_DTYPES:
+            layer(replace(batch, topk_ids=batch.topk_ids.to(dtype)))
+    torch.cuda.synchronize()
+    assert layer.gemv_calls == MAX_TOKENS * len(ID_DTYPES)
+    assert compiled == []
+
+
+def test_kernels_build_for_each_architecture_without_spills():
+    # A process of its own, because the interpreter replaces the compiler.
+    env = dict(os.environ, TRITON_INTERPRET="0")
+    done = run(sys.executable, Path(__file__).with_name("build_kernels.py"), env=env)
+    builds = [line for line in done.stdout.splitlines() if line.startswith("sm_")]
+    assert {line.split()[0] for line in builds} == {"sm_89", "sm_90", "sm_100"}
+    assert [line for line in builds if not line.endswith(" STACK:0")] == []
