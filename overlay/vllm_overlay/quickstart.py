@@ -12,6 +12,11 @@ from vllm_overlay.merge import current_merge
 from vllm_overlay.settings import Settings
 
 MODEL_NAME = "random-moe"
+_SMALL = (
+    "--max-num-seqs=8",
+    "--kv-cache-memory-bytes=256M",
+    "--gpu-memory-utilization=0.1",
+)
 _USAGE = f"""usage: scripts/serve.sh [MODEL] [vllm options]
 
 Runs `vllm serve` with the overlay on. Without MODEL, it serves a small
@@ -29,8 +34,7 @@ def serve(arguments: list[str]) -> int:
         return cli.main(["check"])
     if not names_a_model(arguments):
         defaults = ["--served-model-name", MODEL_NAME, "--host", "127.0.0.1"]
-        small = ["--gpu-memory-utilization", "0.2", "--max-num-seqs", "8"]
-        arguments = [str(_bundled_model()), *defaults, *small, *arguments]
+        arguments = [str(_bundled_model()), *defaults, *_SMALL, *arguments]
     launch.run(["vllm", "serve", *arguments])
 
 

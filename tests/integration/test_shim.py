@@ -17,7 +17,8 @@ from vllm_overlay.merge import current_merge
 REPORT = """
 import json, vllm, vllm.envs as envs
 from vllm.config.utils import hash_factors
-envs.validate_environ(hard_fail=True)
+from vllm.platforms import current_platform
+current_platform.validate_environ(hard_fail=True)
 print(json.dumps({
     "file": vllm.__file__,
     "version": vllm.__version__,
@@ -73,9 +74,9 @@ def test_every_process_runs_the_patches_and_says_so_once(tmp_path):
 def test_compile_cache_key_follows_the_patch_set_and_all_is_stock():
     stock = report(clean_environment())
     assert Path(stock["file"]).parent.resolve() == STOCK
-    assert report(environment(VLLM_OVERLAY_DISABLE="all")) | {"file": ""} == stock | {
-        "file": ""
-    }
+    off = report(environment(VLLM_OVERLAY_DISABLE="all"))
+    assert Path(off.pop("file")).samefile(stock.pop("file"))
+    assert off == stock
     full = report(environment())
     fewer = report(environment(VLLM_OVERLAY_DISABLE="moe-dispatch"))
     assert full["digest"] == current_merge().digest

@@ -20,9 +20,7 @@ def _load_chunks(ptr: tl.tensor, mask: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _normalize(
-    chunks: tuple[tl.tensor, tl.tensor],
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _normalize(chunks: "tl.tuple") -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """Write each chunk as FP16 values times a power of two, with a peak in [4, 8).
 
     Eight products with E4M3 weights then sum to less than 8 * 8 * 448, inside

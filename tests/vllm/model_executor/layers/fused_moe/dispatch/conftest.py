@@ -14,11 +14,9 @@ def weights(device):
 
 
 @pytest.fixture
-def log(caplog):
+def log(caplog, monkeypatch):
     """vLLM's log, with its log-once memory cleared."""
     _print_info_once.cache_clear()
-    logger = logging.getLogger("vllm")
-    logger.addHandler(caplog.handler)
+    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "vllm"):
         yield caplog
-    logger.removeHandler(caplog.handler)
