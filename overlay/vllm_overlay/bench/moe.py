@@ -6,7 +6,6 @@ from pathlib import Path
 
 from vllm_overlay import launch
 from vllm_overlay.bench import results
-from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu import require_gpu
 from vllm_overlay.output import format_table
 
@@ -20,18 +19,14 @@ def bench(
     launch.enable("moe-dispatch")
     gpu = require_gpu()
     from vllm_overlay.bench.timing import bytes_per_microsecond, time_captured
-    from vllm_overlay.moe.inputs import SHAPES
+    from vllm_overlay.moe.inputs import named_shapes
     from vllm_overlay.moe.workload import Workload
 
-    if unknown := set(names or ()) - set(SHAPES):
-        raise OverlayError(
-            f"no shape is named {', '.join(sorted(unknown))}. Choose from "
-            f"{', '.join(SHAPES)}."
-        )
+    shapes = named_shapes(names)
     bandwidth = bytes_per_microsecond()
     rows, lines = [], []
-    for name in names or SHAPES:
-        workload = Workload(SHAPES[name], backend=None)
+    for name, shape in shapes.items():
+        workload = Workload(shape, backend=None)
         for m in sizes or SIZES:
             batches = workload.batches(m, "random")
             path = workload.verify(batches[0])

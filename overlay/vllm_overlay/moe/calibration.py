@@ -5,11 +5,13 @@ python -m vllm_overlay.moe.calibration DIRECTORY
 """
 
 import argparse
+import sys
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vllm_overlay import launch
+from vllm_overlay.cli import report_errors
 from vllm_overlay.gpu import require_gpu
 from vllm_overlay.output import write_atomically
 
@@ -50,21 +52,26 @@ def measure_window(shape: "MoEShape") -> "Window":
     return window
 
 
-def calibrate(directory: Path) -> None:
+def calibrate(directory: Path, names: list[str] | None) -> None:
+    """Save after each shape, and keep the table's other entries."""
     device = require_gpu()
-    directory.mkdir(parents=True, exist_ok=True)
     launch.enable("moe-dispatch")
     from vllm.model_executor.layers.fused_moe.dispatch import table
-    from vllm_overlay.moe.inputs import SHAPES
+    from vllm_overlay.moe.inputs import named_shapes
 
-    windows = {shape: measure_window(shape) for shape in SHAPES.values()}
-    software = {name: version(name) for name in ("vllm", "torch", "triton")}
+    shapes = named_shapes(names)
+    directory.mkdir(parents=True, exist_ok=True)
     path = table.table_path(directory, device)
-    write_atomically(path, table.dump_table(device, windows, software).encode())
+    windows = dict(table.load_table(directory, device))
+    software = {name: version(name) for name in ("vllm", "torch", "triton")}
+    for shape in shapes.values():
+        windows[shape] = measure_window(shape)
+        write_atomically(path, table.dump_table(device, windows, software).encode())
     print(path)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Measure this GPU's MoE table.")
     parser.add_argument("directory", type=Path, help="where to write it")
-    calibrate(parser.parse_args().directory)
+    parser.add_argument("--shape", dest="names", nargs="+", help="default: all five")
+    sys.exit(report_errors(lambda: calibrate(**vars(parser.parse_args()))))

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.fp8 import random_weight
 
 SHAPES = {
@@ -33,6 +34,16 @@ class Batch:
     hidden_states: torch.Tensor
     topk_weights: torch.Tensor
     topk_ids: torch.Tensor
+
+
+def named_shapes(names: list[str] | None) -> dict[str, MoEShape]:
+    """The shapes that a user asked for, or all of them."""
+    if unknown := set(names or ()) - set(SHAPES):
+        raise OverlayError(
+            f"no shape is named {', '.join(sorted(unknown))}. Choose from "
+            f"{', '.join(SHAPES)}."
+        )
+    return {name: SHAPES[name] for name in names or SHAPES}
 
 
 def make_weights(shape: MoEShape, device: str, seed: int = 0) -> Weights:
