@@ -13,11 +13,19 @@ from vllm_overlay.errors import OverlayError
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = vars(_parser().parse_args(argv))
+    options = parse(list(sys.argv[1:] if argv is None else argv))
     # Imported late: most verbs need neither torch nor vLLM, and start at once.
     module, _, function = options.pop("verb").partition(":")
     verb = getattr(importlib.import_module(f"vllm_overlay.{module}"), function)
     return report_errors(lambda: verb(**options))
+
+
+def parse(words: list[str]) -> dict[str, Any]:
+    # How argparse treats `--` after options depends on the Python version.
+    if words[:2] == ["bench", "serve"] and "--" in words:
+        end = words.index("--")
+        return vars(_parser().parse_args(words[:end])) | {"options": words[end + 1 :]}
+    return vars(_parser().parse_args(words))
 
 
 def report_errors(action: Callable[[], int | None]) -> int:

@@ -20,6 +20,7 @@ _COMMON = {
     "head_dim": 128,
     "num_experts_per_tok": 8,
     "norm_topk_prob": True,
+    "rms_norm_eps": 1e-6,
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
     "quantization_config": _FP8,
@@ -52,9 +53,9 @@ SMALL: dict[str, Any] = {
     "quantization_config": _FP8
     | {
         "modules_to_not_convert": [
-            f"model.layers.{layer}.self_attn.{name}_proj"
+            f"model.layers.{layer}.{module}"
             for layer in range(2)
-            for name in "qkvo"
+            for module in ("mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo"))
         ]
     },
 }

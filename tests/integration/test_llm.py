@@ -41,6 +41,7 @@ def runs(tmp_path_factory):
         result = work / f"{arm}.json"
         command = (sys.executable, HERE / "engine.py", work / model, result)
         done = run("timeout", "600", *command, env=env)
+        (work / f"{arm}.log").write_text(done.stdout + done.stderr)
         return json.loads(result.read_text()) | {"log": done.stdout + done.stderr}
 
     with ThreadPoolExecutor() as pool:

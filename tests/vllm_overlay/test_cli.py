@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from tests.sandbox import PATCHES, SERIES, clean_environment, error_of, run
+from vllm_overlay.cli import parse
 from vllm_overlay.quickstart import names_a_model
 
 WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
@@ -44,6 +45,11 @@ def test_run_passes_text_and_exit_status_through():
 )
 def test_mistakes_get_a_short_error(arguments, expected):
     assert expected in error_of(cli(*arguments, check=False, CUDA_VISIBLE_DEVICES=""))
+
+
+def test_bench_serve_passes_on_what_follows_the_dashes():
+    options = parse(["bench", "serve", "m", "--json", "f", "--", "--json", "{}"])
+    assert (options["output"].name, options["options"]) == ("f", ["--json", "{}"])
 
 
 def test_bench_refuses_to_time_a_disabled_patch():

@@ -29,7 +29,8 @@ def time_captured(arms: Sequence[Calls]) -> list[float]:
 
 def time_eager(arms: Sequence[Calls]) -> list[float]:
     """Each arm's microseconds a call, with the host's launch time included."""
-    return _in_turns(arms, len(arms[0]), rounds=7)
+    # Eager calls are slow, and a few show it as well as many.
+    return _in_turns([calls[:8] for calls in arms], len(arms[0][:8]), rounds=5)
 
 
 @functools.cache

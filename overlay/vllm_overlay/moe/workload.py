@@ -3,6 +3,7 @@
 
 import statistics
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -32,7 +33,12 @@ class Workload:
 
     def batches(self, num_tokens: int, route: str) -> list[Batch]:
         weights = self.stock[0].weights
-        return [make_batch(weights, num_tokens, route, seed=n) for n in range(_CALLS)]
+        batches = [
+            make_batch(weights, num_tokens, route, seed=n) for n in range(_CALLS)
+        ]
+        # One input, which stays in the L2, as it does when a model has just made it.
+        shared = batches[0].hidden_states
+        return [replace(batch, hidden_states=shared) for batch in batches]
 
     def arms(self, batches: list[Batch]) -> list[list[Callable[[], object]]]:
         """The calls to time: stock's, then the overlay's."""
