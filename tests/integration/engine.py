@@ -5,11 +5,10 @@ import json
 import sys
 from pathlib import Path
 
-from vllm import LLM, SamplingParams
-from vllm.inputs import TokensPrompt
+import vllm
 
-PROMPTS = 24
-STEPS = 3
+# A prompt of one token, and what the model is made to say after it.
+TEXTS = [[token, 100 + token, 100 + token] for token in range(24)]
 
 
 class Probe:
@@ -30,7 +29,7 @@ class Probe:
 
 
 def main(model, result):
-    llm = LLM(
+    llm = vllm.LLM(
         model,
         max_model_len=64,
         max_num_seqs=2,
@@ -45,11 +44,11 @@ def main(model, result):
     rows = []
     # One request at a time, of one token, so that every MoE call has M=1. The output
     # is forced, so that all engines decode the same text.
-    for token in range(PROMPTS):
-        sampling = SamplingParams(
-            max_tokens=STEPS, logprobs=-1, allowed_token_ids=[100 + token]
+    for text in TEXTS:
+        sampling = vllm.SamplingParams(
+            max_tokens=len(text), logprobs=-1, allowed_token_ids=text[-1:]
         )
-        prompt = TokensPrompt(prompt_token_ids=[token])
+        prompt = {"prompt_token_ids": text[:1]}
         (answer,) = llm.generate(prompt, sampling, use_tqdm=False)
         for step in answer.outputs[0].logprobs:
             rows.append([step[index].logprob for index in sorted(step)])

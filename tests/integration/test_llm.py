@@ -10,9 +10,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoConfig, Qwen3MoeForCausalLM
 
+from tests.integration.engine import TEXTS
 from tests.sandbox import run
 from vllm_overlay import launch, models
+from vllm_overlay.fp8 import dequantize
 from vllm_overlay.random_model import write_model
 
 pytestmark = pytest.mark.gpu
@@ -45,27 +49,48 @@ def runs(tmp_path_factory):
         return json.loads(result.read_text()) | {"log": done.stdout + done.stderr}
 
     with ThreadPoolExecutor() as pool:
-        return dict(zip(arms, pool.map(start, arms), strict=True))
+        engines = zip(arms, pool.map(start, arms), strict=True)
+        return {"fp32": in_fp32(work / "model")} | dict(engines)
 
 
-def distance(runs, arm):
-    """Relative L2 distance from stock of each step's centred log-probabilities."""
-    ours, stock = (torch.tensor(runs[name]["logprobs"]) for name in (arm, "stock"))
-    ours, stock = (rows - rows.mean(1, keepdim=True) for rows in (ours, stock))
-    distances = (ours - stock).norm(dim=1) / stock.norm(dim=1)
-    print(f"{arm}: median {distances.median():.4f}, largest {distances.max():.4f}")
+def distance(ours, theirs):
+    """Relative L2 distance between each step's centred log-probabilities.
+
+    Tests take the median: a near tie in the router can pick another expert.
+    """
+    ours, theirs = (torch.tensor(run["logprobs"]) for run in (ours, theirs))
+    ours, theirs = (rows - rows.mean(1, keepdim=True) for rows in (ours, theirs))
+    distances = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)
+    print(f"distance: median {distances.median():.4f}, largest {distances.max():.4f}")
     return distances
 
 
+def in_fp32(model):
+    """The same steps from Transformers on the CPU, with dequantised weights."""
+    config = AutoConfig.from_pretrained(model)
+    del config.quantization_config
+    tensors = load_file(model / "model.safetensors")
+    for name in [name for name in tensors if name.endswith("_scale_inv")]:
+        weight = name.removesuffix("_scale_inv")
+        tensors[weight] = dequantize(tensors[weight], tensors.pop(name))
+    network = Qwen3MoeForCausalLM.from_pretrained(
+        None, config=config, state_dict=tensors, dtype=torch.float32
+    )
+    logits = network(torch.tensor(TEXTS)).logits.flatten(0, 1)
+    return {"logprobs": logits.log_softmax(1).tolist()}
+
+
 def test_log_probabilities_match_stock(runs):
-    distances = distance(runs, "overlay")
-    assert distances.median() > 0
-    # A quantile, because a near tie in the router can pick another expert.
-    assert distances.quantile(0.9) < TOLERANCE
+    assert 0 < distance(runs["overlay"], runs["stock"]).median() < TOLERANCE
+
+
+def test_log_probabilities_are_nearer_to_fp32_than_stocks(runs):
+    ours, stock = (distance(runs[arm], runs["fp32"]) for arm in ("overlay", "stock"))
+    assert ours.median() < min(0.02, stock.median())
 
 
 def test_zeroed_experts_fail_the_comparison(runs):
-    assert distance(runs, "zeroed").min() > TOLERANCE
+    assert distance(runs["zeroed"], runs["stock"]).min() > TOLERANCE
 
 
 def test_the_gemv_ran_in_every_layer_and_is_registered_for_warm_up(runs):

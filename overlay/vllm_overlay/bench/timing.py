@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 Calls = Sequence[Callable[[], Any]]
+_LAUNCH_CYCLES = 1_000_000
 
 
 def capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
@@ -50,6 +51,10 @@ def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[float]:
         for calls, times in zip(arms, samples, strict=True):
             # Evict by reading: dirty lines would be written back inside the timing.
             other_data.max()
+            # Keep the GPU busy while the host launches a graph, which takes longer
+            # the more kernels it has, and would count against stock.
+            if len(calls) == 1:
+                torch.cuda._sleep(_LAUNCH_CYCLES)
             start.record()
             for call in calls:
                 call()
