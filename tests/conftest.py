@@ -50,6 +50,14 @@ def device():
     return "cuda" if gpu_name() else "cpu"
 
 
+@pytest.fixture(scope="session")
+def sdist():
+    """Returns a release's unpacked source distribution, which tests must not change."""
+    from vllm_overlay.carry.releases import unpacked_release
+
+    return unpacked_release
+
+
 @pytest.fixture
 def sandbox(tmp_path):
     return Sandbox(tmp_path)

@@ -14,7 +14,8 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 logger = init_logger(__name__)
 
 FORMAT_VERSION = 1
-SHIPPED_TABLES = Path(__file__).with_name("tables")
+# Beside vLLM's tile configs: its setup.py packages that directory's JSON files.
+SHIPPED_TABLES = Path(__file__).parent.with_name("configs")
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,8 @@ class Window:
 
 
 def table_path(directory: Path, device: str) -> Path:
-    return directory / (re.sub(r"[^\w.-]+", "_", device) + ".json")
+    name = re.sub(r"[^\w.-]+", "_", device)
+    return directory / f"dispatch-{name}.json"
 
 
 def dump_table(

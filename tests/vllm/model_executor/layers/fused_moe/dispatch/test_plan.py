@@ -94,8 +94,8 @@ def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage)
 
 
 def test_shipped_tables_cover_the_benchmark_shapes():
-    paths = list(table.SHIPPED_TABLES.glob("*.json"))
-    assert paths
+    paths = list(table.SHIPPED_TABLES.glob("dispatch-*.json"))
+    assert len(paths) >= 2
     for path in paths:
         device = json.loads(path.read_text())["device"]
         windows = table.load_table(table.SHIPPED_TABLES, device)

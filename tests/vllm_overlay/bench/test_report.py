@@ -1,0 +1,19 @@
+# SPDX-License-Identifier: Apache-2.0
+import pytest
+
+from tests.sandbox import ROOT
+from vllm_overlay.bench import report, results
+
+
+@pytest.mark.parametrize("page", report.PAGES)
+def test_the_docs_show_the_recorded_figures(page):
+    text = (ROOT / page).read_text()
+    assert "<!-- table: " in text
+    assert report.render(page, ROOT) == text, "run python -m vllm_overlay.bench.report"
+
+
+def test_rows_survive_saving(tmp_path):
+    rows = [results.Row("moe", {"shape": "a", "m": 1}, "GPU", 3.0, 1.5)]
+    results.save(tmp_path / "rows.json", rows)
+    assert results.load(tmp_path / "rows.json") == rows
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.json"]
