@@ -20,7 +20,7 @@ def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="run the slow tests too")
 
 
-def pytest_configure():
+def set_up_environment():
     for name in [name for name in os.environ if "VLLM_OVERLAY_" in name]:
         del os.environ[name]
     # Kept between runs, for the bytecode that collects in the tree.
@@ -35,6 +35,10 @@ def pytest_configure():
     cache.prune(trees, keep=cache.tree_path(current_merge(), trees))
     if gpu_name() is None:
         emulate_gpu()
+
+
+# Now, since pytest may load a conftest that imports vLLM before any hook runs.
+set_up_environment()
 
 
 def pytest_collection_modifyitems(config, items):
