@@ -17,6 +17,7 @@ def test_upstream_tests_pass_through_the_overlay(sdist, tmp_path):
     # Away from the source, which would otherwise be imported in place of the wheel.
     shutil.copytree(sdist(SERIES.base_version()) / "tests", tmp_path / "tests")
     env = launch.environment(**ENVIRONMENT)
+    del env["VLLM_HOST_IP"]  # One of the tests expects its default.
     done = run(sys.executable, "-m", "pytest", "-qs", *SUITES, env=env, cwd=tmp_path)
     assert "applied: overlay-hooks" in done.stderr
     assert int(re.search(r"(\d+) passed", done.stdout)[1]) > 20
