@@ -1,25 +1,46 @@
 # shellcheck shell=bash
-# Sourced by the other scripts: sets $root and $venv, and defines ensure_venv.
+# Sourced by the other scripts: finds Python, and sets up the virtual environment.
 root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
+python=${PYTHON:-python3}
 
-# ensure_venv [EXTRA]: install the base vLLM and this project, unless that is done.
+require_python() {
+    "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
+        echo "error: this needs Python 3.11 or later. Point PYTHON at one." >&2
+        exit 1
+    }
+}
+
+# run_overlay PYTHON ARGUMENTS: become this clone's `vllm-overlay`.
+run_overlay() {
+    PYTHONPATH=$root/overlay exec "$1" -B -P -m vllm_overlay "${@:2}"
+}
+
+# ensure_venv [EXTRA]: install this project and the base vLLM, unless that is done.
+# The extra `rebase` needs no vLLM.
 ensure_venv() {
-    local stamp=$venv/.installed${1:+-$1} python=${PYTHON:-python3} base wanted
+    local stamp=$venv/.installed${1:+-$1} base wanted
     base=$(grep -oE '[0-9]+\.[0-9A-Za-z.]+' "$root/patches/base-version" | tail -n 1)
     wanted="$root $base $(cksum <"$root/setup.cfg")"
     [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
 
-    echo "Setting up $venv with vLLM $base. The first time takes a few minutes." >&2
+    local packages=(--editable ".${1:+[$1]}")
+    [[ ${1:-} == rebase ]] || packages+=("vllm==$base")
+    echo "Setting up $venv. The first time can take a few minutes." >&2
     if [[ ! -x $venv/bin/uv ]]; then
-        "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
-            echo "error: vLLM needs Python 3.11 or later. Point PYTHON at one." >&2
-            exit 1
-        }
+        require_python
         "$python" -m venv "$venv"
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
     fi
-    (cd "$root" && "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" \
-        "vllm==$base" --editable ".${1:+[$1]}")
+    (cd "$root" && "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "${packages[@]}")
     echo "$wanted" >"$stamp"
+}
+
+# run_rebaser ARGUMENTS: run_overlay, with a Python that has the extra `rebase`.
+run_rebaser() {
+    if ! "$python" -c 'import jedi, packaging, unearth' 2>/dev/null; then
+        ensure_venv rebase
+        python=$venv/bin/python
+    fi
+    run_overlay "$python" "$@"
 }

@@ -15,6 +15,8 @@ from vllm_overlay.text import encode
 
 # "<hash of what was asked for>:<digest that resulted>"
 PARENT = "_VLLM_OVERLAY_PARENT"
+# Tells `vllm/overlay_ranks.py` what to put on the PYTHONPATH of Ray actors.
+HOME = "_VLLM_OVERLAY_HOME"
 
 
 def put_on_path(overlay: Path, environment: MutableMapping[str, str]) -> None:
@@ -42,6 +44,7 @@ def inherit_and_pass_on(series: Series, settings: Settings, merge: Merge) -> Non
             "parent imported vllm. Restart the parent process."
         )
     os.environ[PARENT] = f"{request}:{digest}"
+    os.environ[HOME] = str(series.overlay)
     put_on_path(series.overlay, os.environ)
     if "VLLM_OVERLAY_CACHE" in os.environ:
         os.environ["VLLM_OVERLAY_CACHE"] = str(settings.cache)

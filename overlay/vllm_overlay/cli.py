@@ -6,9 +6,11 @@ import importlib
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from vllm_overlay import __version__
+from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.errors import OverlayError
 
 
@@ -16,8 +18,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     options = parse(list(sys.argv[1:] if argv is None else argv))
     # Imported late: most verbs need neither torch nor vLLM, and start at once.
     module, _, function = options.pop("verb").partition(":")
-    verb = getattr(importlib.import_module(f"vllm_overlay.{module}"), function)
-    return report_errors(lambda: verb(**options))
+    return report_errors(lambda: getattr(_load(module), function)(**options))
+
+
+def _load(module: str) -> ModuleType:
+    try:
+        return importlib.import_module(f"vllm_overlay.{module}")
+    except ModuleNotFoundError as error:
+        if error.name not in ("jedi", "packaging"):
+            raise
+        raise OverlayError(
+            f"this needs the package {error.name}. Use scripts/rebase.sh, or install "
+            "vllm-overlay's extra `rebase`."
+        ) from None
 
 
 def parse(words: list[str]) -> dict[str, Any]:
@@ -58,7 +71,47 @@ def _parser() -> argparse.ArgumentParser:
     _add(verbs, "check", "check:check", "run each patch beside stock, on the CPU")
     bench = verbs.add_parser("bench", help="time the overlay against stock")
     _add_benchmarks(bench.add_subparsers(metavar="AREA", required=True))
+    _add_checkout_verbs(verbs)
+    _add_rebase_verbs(verbs)
     return parser
+
+
+def _add_checkout_verbs(verbs: Any) -> None:
+    apply = _add(verbs, "apply", "carry.apply:apply", "commit the patches onto vLLM")
+    apply.add_argument("checkout", type=Path, metavar="CHECKOUT", help="vLLM's source")
+    _flag(apply, "--check", "say what would happen, and write nothing")
+    _flag(apply, "--reverse", "take the patches out again")
+    apply.add_argument(
+        "--only", type=_names, action="extend", metavar="NAMES", help="comma-separated"
+    )
+    export = _add(verbs, "export", "carry.export:export", "save a checkout's patches")
+    export.add_argument("checkout", type=Path, metavar="CHECKOUT", nargs="?")
+    export.add_argument(
+        "--mailbox", type=Path, metavar="DIR", help="write patches for `git am` instead"
+    )
+    _flag(export, "--prune", "remove the patches that the checkout lacks")
+    _flag(export, "--force", "overwrite files that were edited here meanwhile")
+
+
+def _add_rebase_verbs(verbs: Any) -> None:
+    rebase = _add(verbs, "rebase", "carry.rebase:rebase", "move to another vLLM")
+    rebase.add_argument(
+        "target", metavar="TARGET", nargs="?", help="a tag, a checkout or a version"
+    )
+    _flag(rebase, "--write", "save the result, if no patch needs work")
+    rebase.add_argument(
+        "--report", dest="report_file", type=Path, metavar="FILE", help="save as JSON"
+    )
+    _flag(rebase, "--continue", "go on after resolving by hand", dest="resume")
+    _flag(rebase, "--abort", "discard the rebase in progress")
+    rebase.add_argument("--base", help="where the base version's source is, as TARGET")
+    rebase.add_argument("--version", help="TARGET's version, if it is not a release")
+    follow = _add(verbs, "follow", "carry.follow:follow", "try vLLM's newest release")
+    _flag(follow, "--publish", "open a pull request or an issue, with gh")
+    for verb in (rebase, follow):
+        verb.add_argument(
+            "--upstream", default=UPSTREAM, metavar="URL", help="where tags are found"
+        )
 
 
 def _add_benchmarks(areas: Any) -> None:
@@ -85,6 +138,14 @@ def _add(verbs: Any, name: str, verb: str, summary: str) -> argparse.ArgumentPar
     )
     parser.set_defaults(verb=verb)
     return parser
+
+
+def _flag(verb: argparse.ArgumentParser, name: str, summary: str, **more: Any) -> None:
+    verb.add_argument(name, action="store_true", help=summary, **more)
+
+
+def _names(text: str) -> list[str]:
+    return text.replace(",", " ").split()
 
 
 def _positive(text: str) -> int:

@@ -23,7 +23,7 @@ class Install:
     def find(cls) -> "Install":
         """The package that `import vllm` would load if there were no shim."""
         for init in _candidates():
-            if init.is_file() and b"vllm_overlay.shim" not in init.read_bytes():
+            if init.is_file() and not is_shim(init):
                 return cls(init.parent.resolve())
         raise OverlayError(
             f"vLLM is not installed for {sys.executable}. Install it, or activate "
@@ -76,6 +76,10 @@ class Install:
 
     def _record(self) -> Path | None:
         return max(self.package.parent.glob("vllm-*.dist-info/RECORD"), default=None)
+
+
+def is_shim(init: Path) -> bool:
+    return b"vllm_overlay.shim" in init.read_bytes()
 
 
 def _candidates() -> Iterator[Path]:

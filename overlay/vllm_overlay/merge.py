@@ -50,14 +50,18 @@ def current_merge() -> Merge:
 def merge(series: Series, install: Install, settings: Settings) -> Merge:
     files = series.patch_files()
     version = install.version()
-    if unknown := set(settings.disabled) - {"all", *files}:
+    statuses = {
+        name: PatchStatus(name, "upstream", "the base version of vLLM has it")
+        for name in series.upstreamed()
+    }
+    if unknown := set(settings.disabled) - {"all", *files, *statuses}:
         raise OverlayError(
             f"VLLM_OVERLAY_DISABLE names {', '.join(sorted(unknown))}, which is not "
             f"a patch. Choose from {', '.join(files)} or all."
         )
     if "all" in settings.disabled:
         nothing = tuple(PatchStatus(name, "disabled", _ASKED) for name in files)
-        return Merge(install, version, nothing, {}, None)
+        return Merge(install, version, (*statuses.values(), *nothing), {}, None)
     _check_version(version, series.base_version(), settings)
 
     patches: dict[str, Patch] = {}
@@ -74,7 +78,6 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
                 raise
 
     upstream = _already_in(install, list(patches.values()))
-    statuses: dict[str, PatchStatus] = {}
     changes: Changes = {}
     hasher = hashlib.sha256(encode(version))
     for name in files:
@@ -126,6 +129,8 @@ def _already_in(install: Install, patches: list[Patch]) -> set[str]:
     names = set()
     peeled: Changes = {}
     for patch in reversed(patches):
+        if not patch.diffs and None in map(install.read, patch.ships):
+            continue
         attempt = dict(peeled)
         try:
             for diff in reversed(patch.diffs):
@@ -159,13 +164,7 @@ def _ship(
     patch: Patch, state: State, series: Series, install: Install, changes: Changes
 ) -> None:
     for path in patch.ships:
-        source = series.overlay / path
-        if not source.is_file():
-            raise OverlayError(
-                f"patch {patch.name} ships {source}, which is missing. Restore the "
-                "file, or remove its Ships: line from the patch."
-            )
-        data, installed = source.read_bytes(), install.read(path)
+        data, installed = series.shipped(patch.name, path), install.read(path)
         if installed is None:
             changes[path] = data
         elif state == "applied" and installed != data:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
+from vllm_overlay.errors import OverlayError
+
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     """Lay out a table that reads well both in a terminal and as Markdown."""
@@ -14,6 +16,17 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     return "\n".join(
         "| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells
     )
+
+
+def check_writable(path: Path | None, option: str = "--json") -> None:
+    """Fail now, not after minutes of work."""
+    if path is None:
+        return
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+        raise OverlayError(
+            f"cannot write {path}. Give {option} a file in a writable directory."
+        )
 
 
 def write_atomically(path: Path, data: bytes) -> None:

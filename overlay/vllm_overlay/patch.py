@@ -10,6 +10,8 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.text import read_text
 
 SHIM = "vllm/__init__.py"
+SIGNATURE = "vllm-overlay"
+_ENDING = re.compile(rf"^-- ?\n{SIGNATURE}\s*\Z", re.MULTILINE)
 _DIFFSTAT = re.compile(
     r"^ \d+ files? changed(?:, (\d+) insertions?\(\+\))?(?:, (\d+) deletions?\(-\))?",
     re.MULTILINE,
@@ -26,6 +28,13 @@ class Patch:
     # Patch names, from the `Requires:` trailers.
     requires: tuple[str, ...]
 
+    @property
+    def diff_text(self) -> str:
+        """The diff alone, without the message and the signature."""
+        first = re.search(rf"^{FILE_HEADER}", self.text, re.MULTILINE)
+        diff = self.text[first.start() :] if first else ""
+        return re.sub(r"^-- ?\n[^-+ \n].*\s*\Z", "", diff, flags=re.MULTILINE)
+
 
 def patch_name(file_name: str) -> str:
     return re.sub(r"^\d+-", "", file_name).removesuffix(".patch")
@@ -38,10 +47,16 @@ def trailers(message: str, key: str) -> tuple[str, ...]:
     return tuple(value for value in values if value)
 
 
+def check_path(path: str) -> None:
+    top, *rest = path.split("/")
+    if top != "vllm" or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
+        raise OverlayError(f"the path {path!r} is outside the vllm package")
+
+
 def load_patch(path: Path) -> Patch:
     text = read_text(path)
     try:
-        return _parse(patch_name(path.name), text)
+        return parse_patch(patch_name(path.name), text)
     except OverlayError as error:
         raise OverlayError(
             f"{path}: {error}. Restore the patch from version control, or export it "
@@ -49,18 +64,20 @@ def load_patch(path: Path) -> Patch:
         ) from None
 
 
-def _parse(name: str, text: str) -> Patch:
+def parse_patch(name: str, text: str) -> Patch:
     # Git writes its own lines with LF, so a CRLF there means a converted file.
-    if re.search(rf"^{FILE_HEADER}.*\r\n", text, re.MULTILINE):
+    if re.search(rf"^({FILE_HEADER}|From 0{{40}} ).*\r\n", text, re.MULTILINE):
         text = text.replace("\r\n", "\n")
     first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
-    if first is None:
+    message = text[: first.start()] if first else text
+    diffs = parse_diff(text[len(message) :])
+    ships = trailers(message, "Ships")
+    # A patch may only ship files. Its signature then shows that it is whole.
+    if not diffs and not (ships and _ENDING.search(text) and "\n---\n" not in text):
         raise OverlayError("it holds no diff, so it is truncated or not a git patch")
-    message = text[: first.start()]
-    diffs = parse_diff(text[first.start() :])
 
     # A patch that was cut between two hunks is still a well-formed diff.
-    if stat := _DIFFSTAT.search(message):
+    if diffs and (stat := _DIFFSTAT.search(message)):
         promised = int(stat[1] or 0) + int(stat[2] or 0)
         found = sum(diff.changed_lines for diff in diffs)
         if found < promised:
@@ -69,11 +86,8 @@ def _parse(name: str, text: str) -> Patch:
                 f"its summary counts {promised} changed lines and {found} are there"
             )
 
-    ships = trailers(message, "Ships")
     for path in (*ships, *(diff.path for diff in diffs)):
-        top, *rest = path.split("/")
-        if top != "vllm" or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
-            raise OverlayError(f"the path {path!r} is outside the vllm package")
+        check_path(path)
     if SHIM in ships:
         raise OverlayError(f"{SHIM} is the shim, which no patch may ship")
     return Patch(name, text, tuple(diffs), ships, trailers(message, "Requires"))

@@ -8,6 +8,9 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.patch import patch_name
 from vllm_overlay.text import read_entries
 
+# Where a wheel keeps `overlay/` and `patches/`: inside this package, off sys.path.
+_BUNDLE = "_bundled"
+
 
 @dataclass(frozen=True)
 class Series:
@@ -17,7 +20,13 @@ class Series:
     @classmethod
     def default(cls) -> "Series":
         """The patch set that this package came with."""
-        return cls(Path(__file__).resolve().parent.parent)
+        package = Path(__file__).resolve().parent
+        bundled = package / _BUNDLE / "overlay"
+        return cls(bundled if bundled.is_dir() else package.parent)
+
+    @property
+    def is_bundled(self) -> bool:
+        return self.overlay.parent.name == _BUNDLE
 
     @property
     def directory(self) -> Path:
@@ -30,6 +39,21 @@ class Series:
         if len(entries) != 1:
             raise OverlayError(f"{path} must hold one vLLM version. Restore the file.")
         return entries[0]
+
+    def upstreamed(self) -> list[str]:
+        """Former patches that the base version has. Their names stay valid."""
+        path = self.directory / "upstreamed"
+        return read_entries(path) if path.exists() else []
+
+    def shipped(self, patch: str, path: str) -> bytes:
+        """Read a file that the patch names in a `Ships:` trailer."""
+        source = self.overlay / path
+        if not source.is_file():
+            raise OverlayError(
+                f"patch {patch} ships {source}, which is missing. Restore the file, or "
+                "remove its Ships: line from the patch."
+            )
+        return source.read_bytes()
 
     def patch_files(self) -> dict[str, Path]:
         """Each patch's file by its name, in the order of application."""
@@ -45,7 +69,7 @@ class Series:
             if name in files:
                 raise OverlayError(f"{listing} lists {name} twice. Remove one line.")
             files[name] = self.directory / entry
-        if not files:
+        if not files and not self.upstreamed():
             raise OverlayError(
                 f"{listing} lists no patch. Restore it; to run stock vLLM, set "
                 "VLLM_OVERLAY_DISABLE=all."

@@ -12,7 +12,7 @@ from vllm_overlay import launch
 from vllm_overlay.bench import results
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.merge import current_merge
-from vllm_overlay.output import format_table
+from vllm_overlay.output import check_writable, format_table
 
 BUDGET_MS = {"warm": 50, "cold": 3000}
 _ROUNDS = 9
@@ -26,7 +26,7 @@ print(time.perf_counter() - start)
 
 
 def bench(output: Path | None) -> None:
-    results.check_writable(output)
+    check_writable(output)
     current_merge()  # Report a broken patch set before timing anything.
     samples: dict[str, list[float]] = {"stock": [], "cold": [], "warm": []}
     for _ in range(_ROUNDS):

@@ -7,7 +7,7 @@ from pathlib import Path
 from vllm_overlay import launch
 from vllm_overlay.bench import results
 from vllm_overlay.gpu import require_gpu
-from vllm_overlay.output import format_table
+from vllm_overlay.output import check_writable, format_table
 
 SIZES = (1, 2, 4, 8, 16)
 
@@ -15,7 +15,7 @@ SIZES = (1, 2, 4, 8, 16)
 def bench(
     names: list[str] | None, sizes: list[int] | None, output: Path | None
 ) -> None:
-    results.check_writable(output)
+    check_writable(output)
     launch.enable("moe-dispatch")
     gpu = require_gpu()
     from vllm_overlay.bench.timing import bytes_per_microsecond, time_captured

@@ -2,11 +2,9 @@
 """The rows that every benchmark saves."""
 
 import json
-import os
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from vllm_overlay.errors import OverlayError
 from vllm_overlay.output import write_atomically
 
 
@@ -21,17 +19,6 @@ class Row:
     @property
     def speedup(self) -> float:
         return self.stock_us / self.overlay_us
-
-
-def check_writable(path: Path | None) -> None:
-    """Fail now, not after minutes of measuring."""
-    if path is None:
-        return
-    target = path if path.exists() else path.parent
-    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
-        raise OverlayError(
-            f"cannot write {path}. Give --json a file in a writable directory."
-        )
 
 
 def save(path: Path | None, rows: list[Row]) -> None:

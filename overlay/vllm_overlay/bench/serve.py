@@ -18,7 +18,7 @@ from vllm_overlay.bench import results
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu import require_gpu
 from vllm_overlay.merge import current_merge
-from vllm_overlay.output import format_table
+from vllm_overlay.output import check_writable, format_table
 from vllm_overlay.server import Server
 
 PROMPT_TOKENS = 4096
@@ -37,7 +37,7 @@ _OPTIONS = (
 
 
 def bench(model: str, options: list[str], output: Path | None) -> None:
-    results.check_writable(output)
+    check_writable(output)
     current_merge()  # Report a broken patch set before loading a model.
     gpu = require_gpu()
     with ExitStack() as stack:

@@ -1,0 +1,169 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Check our uses of upstream's names and signatures against another vLLM.
+
+The check is static: none of vLLM is imported, so it needs no torch and no GPU. Where
+the analysis cannot follow something in the base either, it reports nothing.
+"""
+
+import ast
+import inspect
+from collections.abc import Container, Iterator
+from pathlib import Path
+
+import jedi
+
+from vllm_overlay.carry.outcome import Problem
+
+
+def find_problems(
+    path: str, target: Path, base: Path, lines: Container[int] | None = None
+) -> list[Problem]:
+    """Check the target's file: all of it, or the lines that a patch added."""
+    try:
+        code = (target / path).read_text(encoding="utf-8-sig")
+        tree = ast.parse(code)
+    except (SyntaxError, ValueError) as error:
+        line = getattr(error, "lineno", None) or 1
+        return [Problem(path, line, f"it is not valid Python: {error}")]
+    # The same text is read against both trees.
+    new, old = _Reader(code, path, target), _Reader(code, path, base)
+    return sorted(
+        {
+            Problem(path, node.lineno, message)
+            for node in ast.walk(tree)
+            if isinstance(node, ast.stmt | ast.expr)
+            and (lines is None or node.lineno in lines)
+            for message in _check(node, new, old, in_upstream_file=lines is not None)
+        }
+    )
+
+
+class _Reader:
+    """Answers questions about one file's names, within one source tree."""
+
+    def __init__(self, code: str, path: str, root: Path) -> None:
+        self.root, self.lines = root, code.split("\n")
+        self.script = jedi.Script(
+            code,
+            path=root / path,
+            project=jedi.Project(root, sys_path=[str(root)], smart_sys_path=False),
+            environment=jedi.InterpreterEnvironment(),
+        )
+
+    def exists(self, line: int, offset: int) -> bool:
+        return bool(self.script.goto(*self._position(line, offset)))
+
+    def defines(self, node: ast.expr) -> bool:
+        """Whether the name that ends this expression is defined in vLLM."""
+        return any(map(self._is_vllm, self.script.goto(*self._end(node))))
+
+    def knows_type(self, node: ast.expr) -> bool:
+        return any(map(self._is_vllm, self.script.infer(*self._end(node))))
+
+    def signatures(self, call: ast.Call) -> list[inspect.Signature]:
+        line, column = self._end(call.func)
+        found = self.script.get_signatures(line, column + 1)
+        return [_signature(each) for each in found if self._is_vllm(each)]
+
+    def abstract_methods(self, parent: ast.expr) -> set[str]:
+        named = parent.value if isinstance(parent, ast.Subscript) else parent
+        return {
+            member.name
+            for definition in self.script.infer(*self._end(named))
+            if self._is_vllm(definition) and definition.type == "class"
+            for member in definition.defined_names()
+            if member.type == "function" and "abstractmethod" in member.get_line_code(1)
+        }
+
+    def _is_vllm(self, name: jedi.api.classes.BaseName) -> bool:
+        path = name.module_path
+        return path is not None and path.is_relative_to(self.root)
+
+    def _end(self, node: ast.expr) -> tuple[int, int]:
+        return self._position(node.end_lineno or 0, node.end_col_offset or 0)
+
+    def _position(self, line: int, offset: int) -> tuple[int, int]:
+        """`ast` counts bytes, and Jedi counts characters."""
+        return line, len(self.lines[line - 1].encode()[:offset].decode())
+
+
+def _check(
+    node: ast.AST, new: _Reader, old: _Reader, in_upstream_file: bool
+) -> Iterator[str]:
+    if isinstance(node, ast.Import | ast.ImportFrom):
+        yield from _missing_imports(node, new)
+    elif isinstance(node, ast.Name):
+        read = in_upstream_file and isinstance(node.ctx, ast.Load)
+        if read and not new.exists(node.lineno, node.col_offset):
+            yield f"the name {node.id} is not defined here"
+    elif isinstance(node, ast.Attribute):
+        if not new.defines(node) and new.knows_type(node.value) and old.defines(node):
+            yield f"{ast.unparse(node)} no longer exists"
+    elif isinstance(node, ast.Call):
+        if isinstance(node.func, ast.Name | ast.Attribute):
+            yield from _misfit(node, new, old)
+    elif isinstance(node, ast.ClassDef):
+        own = {getattr(member, "name", None) for member in node.body}
+        for parent in node.bases:
+            added = new.abstract_methods(parent) - old.abstract_methods(parent)
+            for name in added - own:
+                yield f"{node.name} lacks the new abstract method {name}"
+
+
+def _missing_imports(node: ast.Import | ast.ImportFrom, new: _Reader) -> Iterator[str]:
+    module = ""
+    if isinstance(node, ast.ImportFrom):
+        module = f"{'.' * node.level}{node.module or ''}."
+    for alias in node.names:
+        name = module + alias.name
+        ours = name.partition(".")[0] in ("vllm", "") and alias.name != "*"
+        if ours and not new.exists(alias.lineno, alias.col_offset + len(alias.name)):
+            yield f"cannot import {name}"
+
+
+def _misfit(call: ast.Call, new: _Reader, old: _Reader) -> Iterator[str]:
+    signatures = new.signatures(call)
+    if not signatures:
+        return
+    earlier = old.signatures(call)
+    # One fitting signature is enough: there may be overloads, or one a platform.
+    errors = [_binding_error(call, each) for each in signatures]
+    if all(errors):
+        if not earlier or not all(_binding_error(call, each) for each in earlier):
+            yield f"the call of {ast.unparse(call.func)} does not fit: {errors[0]}"
+    elif len(signatures) == len(earlier) == 1:
+        before, after = list(earlier[0].parameters), list(signatures[0].parameters)
+        for position, name in enumerate(before[: len(_positional(call))]):
+            if name in after and after.index(name) != position:
+                yield f"{ast.unparse(call.func)} has moved its parameter {name}"
+                return
+
+
+def _positional(call: ast.Call) -> list[ast.expr]:
+    """The positional arguments up to the first `*`."""
+    starred = [isinstance(each, ast.Starred) for each in call.args]
+    return call.args[: starred.index(True)] if any(starred) else call.args
+
+
+def _binding_error(call: ast.Call, signature: inspect.Signature) -> str | None:
+    arguments = _positional(call)
+    keywords = {each.arg: each for each in call.keywords if each.arg}
+    whole = len(arguments) + len(keywords) == len(call.args) + len(call.keywords)
+    try:
+        (signature.bind if whole else signature.bind_partial)(*arguments, **keywords)
+    except TypeError as error:
+        return str(error)
+    return None
+
+
+def _signature(found: jedi.api.classes.Signature) -> inspect.Signature:
+    parameters = (
+        inspect.Parameter(
+            each.name,
+            each.kind,
+            default=None if "=" in each.to_string() else inspect.Parameter.empty,
+        )
+        for each in found.params
+    )
+    # Unvalidated: a keyword-only dataclass has defaults in any order.
+    return inspect.Signature(list(parameters), __validate_parameters__=False)

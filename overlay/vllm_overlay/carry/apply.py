@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`apply`: put the patches onto a vLLM source tree, one commit each."""
+
+from pathlib import Path
+
+from vllm_overlay.carry.checkout import Directory, Step, merged_changes, open_checkout
+from vllm_overlay.carry.entry import Entry, Misfit, load_entries
+from vllm_overlay.carry.reverse import plan_reversal
+from vllm_overlay.carry.workbench import Workbench
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.series import Series
+
+
+def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) -> None:
+    series, source = Series.default(), open_checkout(checkout)
+    entries = load_entries(series)
+    known = [*entries, *(source.applied() if reverse else ())]
+    names = _select(only, entries, known, series.upstreamed(), reverse)
+    start = None
+    if reverse:
+        steps, start = plan_reversal(source, entries, names)
+    else:
+        steps = _plan(source, entries, names, series.base_version())
+
+    if steps:
+        source.require_clean(merged_changes(list(steps.values())))
+        if not check:
+            source.advance([] if start else list(steps.values()), start)
+    done, idle = (
+        ("reversed", "not applied") if reverse else ("applied", "already applied")
+    )
+    for name in names:
+        outcome = f"would be {done}" if check else done
+        print(f"{name}: {outcome if name in steps else idle}")
+
+
+def _select(
+    only: list[str] | None,
+    entries: dict[str, Entry],
+    known: list[str],
+    upstreamed: list[str],
+    reverse: bool,
+) -> list[str]:
+    """The named patches with what they require, or in reverse, what requires them."""
+    known = list(dict.fromkeys(known))
+    if only is None:
+        return known
+    chosen = set(only)
+    if not chosen or chosen - {*known, *upstreamed}:
+        unknown = ", ".join(sorted(chosen - {*known, *upstreamed})) or "nothing"
+        raise OverlayError(f"--only names {unknown}. Choose from {', '.join(known)}.")
+    for entry in entries.values() if reverse else reversed(entries.values()):
+        if reverse and chosen & set(entry.patch.requires):
+            chosen.add(entry.name)
+        elif not reverse and entry.name in chosen:
+            chosen.update(entry.patch.requires)
+    return [name for name in known if name in chosen]
+
+
+def _plan(
+    source: Directory, entries: dict[str, Entry], names: list[str], base: str
+) -> dict[str, Step]:
+    paths = {path for entry in entries.values() for path in entry.paths}
+    commits, steps = source.applied(), {}
+    with Workbench.holding({path: source.read(path) for path in paths}) as bench:
+        # Last one first, since a later patch may have changed an earlier one's lines.
+        present = [name for name in reversed(entries) if entries[name].take_out(bench)]
+        bench.reset()
+        for entry in (entries[name] for name in names if name not in present):
+            try:
+                if entry.edits_are_in(bench):
+                    raise Misfit("its edits are there, but its files differ")
+                entry.apply(bench)
+            except Misfit as error:
+                commit = commits.get(entry.name)
+                if commit and entry.made(source.git, commit):
+                    continue  # Applied, and edited by later commits.
+                advice = (
+                    f"Commit {commit} holds another version of it. Keep that with "
+                    "`vllm-overlay export`, or take it out with --reverse."
+                    if commit
+                    else f"The patches are for vLLM {base}; scripts/rebase.sh moves "
+                    "them to another version."
+                )
+                raise OverlayError(
+                    f"patch {entry.name} does not apply to {source.root}: {error}. "
+                    f"Nothing changed. {advice}"
+                ) from None
+            bench.commit(entry.header)
+            steps[entry.name] = Step(entry.commit_header, bench.last_changes())
+    return steps

@@ -1,0 +1,168 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`rebase`: merge the patches onto another vLLM, and report on each."""
+
+import hashlib
+import json
+from pathlib import Path
+
+from vllm_overlay.carry import UPSTREAM, sources, store
+from vllm_overlay.carry.entry import Entry, entry_from_commit, load_entries
+from vllm_overlay.carry.history import patch_commits
+from vllm_overlay.carry.outcome import Report
+from vllm_overlay.carry.survey import survey
+from vllm_overlay.carry.transaction import write_files
+from vllm_overlay.carry.workspace import Progress, Workspace
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.output import check_writable, write_atomically
+from vllm_overlay.series import Series
+
+
+def rebase(
+    target: str | None,
+    write: bool,
+    report_file: Path | None,
+    resume: bool,
+    abort: bool,
+    upstream: str,
+    base: str | None,
+    version: str | None,
+) -> int:
+    series = Series.default()
+    if abort:
+        workspace = Workspace(series)
+        with workspace.locked():
+            workspace.remove()
+        print("No rebase is in progress now.")
+        return 0
+    if resume == (target is not None):
+        raise OverlayError("give either a TARGET or --continue.")
+    check_writable(report_file, "--report")
+    report = rebase_series(series, target, write, upstream, base, version)
+    if report_file:
+        write_atomically(
+            report_file, f"{json.dumps(report.as_json(), indent=2)}\n".encode()
+        )
+    return report.needs_work
+
+
+def rebase_series(
+    series: Series,
+    target: str | None,
+    write: bool,
+    upstream: str = UPSTREAM,
+    base: str | None = None,
+    version: str | None = None,
+) -> Report:
+    """Start a rebase, or with no target, continue the one in progress."""
+    if write:
+        store.require_writable(series)
+    if version is not None and sources.parse_version(version) is None:
+        raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
+    entries, workspace = load_entries(series), Workspace(series)
+    with workspace.locked():
+        if target is None:
+            progress = _resume(workspace, series, entries)
+        else:
+            _require_no_edits(workspace)
+            source = sources.find_source(target, upstream)
+            progress = Progress(source.label, source.version, _hash(series, entries))
+        if version is not None:
+            progress.version = str(sources.parse_version(version))
+        if write and progress.version is None:
+            raise OverlayError(
+                f"{progress.target} is not at a release, so --write does not know the "
+                "new base version. Give it with --version."
+            )
+        if target is not None:
+            old = (
+                sources.find_source(base, upstream)
+                if base
+                else sources.find_base(series.base_version(), source)
+            )
+            workspace.start(old, source, entries)
+        outcomes = survey(workspace.bench, entries, progress)
+        workspace.save(progress)
+        report = Report(
+            series.base_version(), progress.target, progress.version, outcomes
+        )
+        print(report, end="\n\n")
+        _conclude(workspace, progress, series, entries, report, write)
+    return report
+
+
+def _conclude(
+    workspace: Workspace,
+    progress: Progress,
+    series: Series,
+    entries: dict[str, Entry],
+    report: Report,
+    write: bool,
+) -> None:
+    if report.needs_work:
+        task = (
+            f"Resolve the conflicts of {progress.stopped_at} and `git add` the files"
+            if progress.stopped_at
+            else "Correct the API problems"
+        )
+        print(f"Nothing was written. {task} in\n  {workspace.root}")
+        print("Then run scripts/rebase.sh --continue.")
+    elif write:
+        _write(workspace, series, entries, report)
+        workspace.remove()
+        print(f"The patches are now for vLLM {report.version}. Run scripts/test.sh.")
+    elif progress.edited:
+        print("All is resolved. Save it with scripts/rebase.sh --continue --write.")
+    else:
+        workspace.remove()
+        print("No patch needs work. --write would save the result.")
+
+
+def _write(
+    workspace: Workspace, series: Series, old: dict[str, Entry], report: Report
+) -> None:
+    taken = [patch.name for patch in report.patches if patch.state == "upstream"]
+    bench = workspace.bench
+    commits = patch_commits(bench, old) if len(taken) < len(old) else {}
+    if lost := set(old) - set(commits) - set(taken):
+        raise OverlayError(
+            f"the commit of {', '.join(sorted(lost))} is gone from {workspace.root}. "
+            "Restore it, or start again after --abort."
+        )
+    new = {name: entry_from_commit(bench, each, name) for name, each in commits.items()}
+    changes = store.changes_for(series, old, new)
+    for name, lines in (
+        ("base-version", [str(report.version)]),
+        ("upstreamed", [*series.upstreamed(), *taken]),
+    ):
+        if lines:
+            changes[f"patches/{name}"] = store.listing(series.directory / name, lines)
+    write_files(series.overlay.parent, changes)
+
+
+def _resume(
+    workspace: Workspace, series: Series, entries: dict[str, Entry]
+) -> Progress:
+    progress = workspace.load()
+    if progress is None:
+        raise OverlayError("no rebase is in progress. Start one with a TARGET.")
+    if progress.series != _hash(series, entries):
+        raise OverlayError(
+            "the patch set has changed since this rebase began. Undo that change, or "
+            f"save what you need from {workspace.root}, --abort, and start again."
+        )
+    workspace.take_edits(progress, entries)
+    return progress
+
+
+def _require_no_edits(workspace: Workspace) -> None:
+    progress = workspace.load()
+    if progress and progress.edited:
+        raise OverlayError(
+            f"the rebase onto {progress.target} in {workspace.root} has your edits. "
+            "Go on with --continue, or discard them with --abort."
+        )
+
+
+def _hash(series: Series, entries: dict[str, Entry]) -> str:
+    parts = [(entry.patch.text, entry.ships) for entry in entries.values()]
+    return hashlib.sha256(ascii((series.base_version(), parts)).encode()).hexdigest()

@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`apply --reverse`: work out how to take patches back out of a source tree."""
+
+from vllm_overlay.carry import messages
+from vllm_overlay.carry.checkout import Directory, Step
+from vllm_overlay.carry.entry import Entry
+from vllm_overlay.carry.git import Commit, Git, Header
+from vllm_overlay.carry.workbench import Workbench
+from vllm_overlay.errors import OverlayError
+
+
+def plan_reversal(
+    source: Directory, entries: dict[str, Entry], names: list[str]
+) -> tuple[dict[str, Step], str | None]:
+    """Return a revert for each patch, and a commit to go back to instead, if any."""
+    commits = source.applied()
+    paths = {path for entry in entries.values() for path in entry.paths}
+    for commit in commits.values():
+        if commit.parents:
+            paths.update(source.git.changed(commit.parents[0], commit.id))
+    # Where the history shows no commit of ours, the lines are upstream's own.
+    unrecorded = [] if source.has_history() else list(reversed(entries))
+    order = [name for name in dict.fromkeys([*commits, *unrecorded]) if name in names]
+
+    steps = {}
+    with Workbench.holding({path: source.read(path) for path in paths}) as bench:
+        for name in order:
+            entry, made_by = entries.get(name), commits.get(name)
+            if made_by and _is_only(made_by, name):
+                _revert(bench, source.git, made_by, name)
+            elif entry and not entry.take_out(bench):
+                _require_absent(entry, bench, source)
+            header = Header(f"Revert the vllm-overlay patch {name}")
+            bench.commit(header)
+            if changes := bench.last_changes():
+                marked = messages.with_trailers(header, messages.REVERTED, name)
+                steps[name] = Step(marked, changes)
+    return steps, _rewind_point(source, entries, commits, list(steps))
+
+
+def _is_only(commit: Commit, name: str) -> bool:
+    """Not a squash of several patches, and not the edge of a shallow clone."""
+    named = messages.trailers(commit.header.message, messages.APPLIED)
+    return len(commit.parents) == 1 and named == (name,)
+
+
+def _revert(bench: Workbench, git: Git, commit: Commit, name: str) -> None:
+    """Revert the commit itself, which may be of an older release of the patch."""
+    current = bench.text("rev-parse", "HEAD")
+    paths = git.changed(commit.parents[0], commit.id)
+    for revision in (commit.parents[0], commit.id):
+        bench.write({path: git.blob(revision, path) for path in paths})
+        copy = bench.commit(commit.header)
+    bench.reset(current)
+    if not bench.succeeds("revert", "--no-commit", copy):
+        files = bench.paths("diff", "--name-only", "--diff-filter=U")
+        raise OverlayError(
+            f"cannot reverse {name}: later commits changed its lines in "
+            f"{', '.join(files)}. Nothing changed. Run `git revert {commit.id[:10]}` "
+            f"in {git.root}, and resolve the conflicts."
+        )
+
+
+def _require_absent(entry: Entry, bench: Workbench, source: Directory) -> None:
+    traces = [path for path in entry.ships if bench.read(path) is not None]
+    if entry.edits_are_in(bench):
+        traces += entry.edits
+    if traces:
+        raise OverlayError(
+            f"cannot reverse {entry.name}: {source.root} holds an edited or older "
+            "version of it, and no commit to revert. Nothing changed. Use the release "
+            "of vllm-overlay that applied it, or unpack vLLM again."
+        )
+
+
+def _rewind_point(
+    source: Directory,
+    entries: dict[str, Entry],
+    commits: dict[str, Commit],
+    names: list[str],
+) -> str | None:
+    """Drop the commits if nothing is lost: they are on top, unedited and unpushed."""
+    if not names or not set(names) <= set(commits) & set(entries):
+        return None
+    point = source.git.resolve("HEAD")
+    for name in names:
+        commit, entry = commits[name], entries[name]
+        unedited = commit.header.message == entry.commit_header.message
+        if not (commit.id == point and unedited and entry.made(source.git, commit)):
+            return None
+        point = commit.parents[0]
+    pushed = source.git.text("for-each-ref", "--contains", commit.id, "refs/remotes")
+    return None if pushed else point

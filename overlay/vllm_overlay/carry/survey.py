@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Try every remaining patch on the target, going on past those that fail."""
+
+import tempfile
+from pathlib import Path
+
+import jedi
+
+from vllm_overlay.carry import messages, picking
+from vllm_overlay.carry.api import find_problems
+from vllm_overlay.carry.entry import Entry
+from vllm_overlay.carry.outcome import Outcome
+from vllm_overlay.carry.workbench import Workbench
+from vllm_overlay.carry.workspace import Progress
+
+
+def survey(
+    bench: Workbench, entries: dict[str, Entry], progress: Progress
+) -> list[Outcome]:
+    """Leave the checkout at the first conflict, or else with all patches on it."""
+    outcomes: list[Outcome] = []
+    failed: list[Entry] = []
+    settled = dict(progress.settled)
+    start = resume = bench.text("rev-parse", "HEAD")
+    try:
+        for name, entry in entries.items():
+            if name in settled:
+                outcomes.append(Outcome(name, settled[name]))
+                continue
+            outcomes.append(picking.pick(bench, entry, failed))
+            if outcomes[-1].failed:
+                failed.append(entry)
+            elif not failed:
+                settled[name] = outcomes[-1].state
+                resume = bench.text("rev-parse", "HEAD")
+        _check_api(bench, entries, outcomes, failed)
+    except BaseException:
+        bench.reset(start)
+        raise
+    bench.reset(resume)
+    progress.settled = settled
+    if failed:
+        picking.start_pick(bench, failed[0])
+        progress.stopped_at, progress.stopped_on = failed[0].name, resume
+    return outcomes
+
+
+def _check_api(
+    bench: Workbench,
+    entries: dict[str, Entry],
+    outcomes: list[Outcome],
+    failed: list[Entry],
+) -> None:
+    if not entries:
+        return
+    commits = messages.applied_commits(bench)
+    # The modules of a patch that did not merge can be checked all the same.
+    for entry in failed:
+        bench.write({p: data for p, data in entry.ships.items() if not bench.read(p)})
+    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
+        base = Path(scratch, "base")
+        index = f"{scratch}/index"
+        bench.run(
+            "read-tree", picking.original(list(entries)[-1]), GIT_INDEX_FILE=index
+        )
+        bench.run("checkout-index", "--all", f"--prefix={base}/", GIT_INDEX_FILE=index)
+        jedi.settings.cache_directory = scratch
+        for outcome in outcomes:
+            commit = commits.get(outcome.name)
+            if commit:
+                paths = bench.changed(commit.parents[0], commit.id)
+            else:
+                paths = list(entries[outcome.name].ships) if outcome.failed else []
+            for path in paths:
+                if not path.endswith(".py") or bench.read(path) is None:
+                    continue
+                lines = None
+                if commit and bench.resolve(f"{commit.id}^:{path}"):
+                    lines = _lines_from(bench, commit.id, path)
+                outcome.problems += find_problems(path, bench.root, base, lines)
+
+
+def _lines_from(bench: Workbench, commit: str, path: str) -> set[int]:
+    blame = bench.text("blame", "-l", "-s", "HEAD", "--", path).split("\n")
+    return {number for number, line in enumerate(blame, 1) if line.startswith(commit)}

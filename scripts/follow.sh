@@ -1,0 +1,5 @@
+#!/usr/bin/env bash
+# scripts/follow.sh [--publish]: rebase onto vLLM's newest release, and test the result.
+set -euo pipefail
+source "$(dirname "$(readlink -f "$0")")/venv.sh"
+run_rebaser follow "$@"
