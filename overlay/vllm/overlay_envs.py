@@ -9,14 +9,15 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 MOE_BACKENDS = ("auto", "gemv", "upstream")
 
 
-def _digest() -> str | None:
-    """The digest of the patch set that this tree was built from."""
+def read_manifest() -> dict[str, Any]:
+    """The digest and the patches of this merged tree. Empty in a patched checkout."""
     manifest = Path(__file__).with_name("overlay_manifest.json")
-    return json.loads(manifest.read_bytes())["digest"] if manifest.exists() else None
+    return json.loads(manifest.read_bytes()) if manifest.exists() else {}
 
 
 def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], str]:
@@ -37,7 +38,7 @@ def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], str]:
 
 overlay_variables: dict[str, Callable[[], object]] = {
     # Read-only: it comes from the tree, whatever the environment says.
-    "VLLM_OVERLAY_DIGEST": _digest,
+    "VLLM_OVERLAY_DIGEST": lambda: read_manifest().get("digest"),
     # The shim has already acted on these, and the digest covers their effect. Their
     # text, such as the cache's location, must not invalidate compiled graphs.
     "VLLM_OVERLAY_ALLOW_UNTESTED": lambda: None,
