@@ -71,6 +71,7 @@ def test_quickstart_tells_a_model_from_options(arguments, named):
     assert names_a_model(arguments) is named
 
 
+@pytest.mark.full
 def test_check_has_rows_for_every_patch_and_fails_on_a_broken_kernel(sandbox):
     sandbox.complete()
     kernels = sandbox.overlay / "vllm/model_executor/layers/fused_moe/dispatch"

@@ -6,6 +6,7 @@ the analysis cannot follow something in the base either, it reports nothing.
 """
 
 import ast
+import filecmp
 import inspect
 from collections.abc import Container, Iterator
 from pathlib import Path
@@ -60,10 +61,14 @@ class _Reader:
     def knows_type(self, node: ast.expr) -> bool:
         return any(map(self._is_vllm, self.script.infer(*self._end(node))))
 
-    def signatures(self, call: ast.Call) -> list[inspect.Signature]:
+    def signatures(self, call: ast.Call) -> list[jedi.api.classes.Signature]:
         line, column = self._end(call.func)
-        found = self.script.get_signatures(line, column + 1)
-        return [_signature(each) for each in found if self._is_vllm(each)]
+        return list(filter(self._is_vllm, self.script.get_signatures(line, column + 1)))
+
+    def same_file(self, found: jedi.api.classes.BaseName, other: "_Reader") -> bool:
+        """Whether the file that defines this is the same in the other tree."""
+        twin = other.root / found.module_path.relative_to(self.root)
+        return twin.is_file() and filecmp.cmp(found.module_path, twin, shallow=False)
 
     def abstract_methods(self, parent: ast.expr) -> set[str]:
         named = parent.value if isinstance(parent, ast.Subscript) else parent
@@ -72,7 +77,8 @@ class _Reader:
             for definition in self.script.infer(*self._end(named))
             if self._is_vllm(definition) and definition.type == "class"
             for member in definition.defined_names()
-            if member.type == "function" and "abstractmethod" in member.get_line_code(1)
+            if member.type == "function"
+            and "abstractmethod" in member.get_line_code(before=1)
         }
 
     def _is_vllm(self, name: jedi.api.classes.BaseName) -> bool:
@@ -105,9 +111,9 @@ def _check(
     elif isinstance(node, ast.ClassDef):
         own = {getattr(member, "name", None) for member in node.body}
         for parent in node.bases:
-            added = new.abstract_methods(parent) - old.abstract_methods(parent)
-            for name in added - own:
-                yield f"{node.name} lacks the new abstract method {name}"
+            for name in new.abstract_methods(parent) - own:
+                if name not in old.abstract_methods(parent):
+                    yield f"{node.name} lacks the new abstract method {name}"
 
 
 def _missing_imports(node: ast.Import | ast.ImportFrom, new: _Reader) -> Iterator[str]:
@@ -122,12 +128,13 @@ def _missing_imports(node: ast.Import | ast.ImportFrom, new: _Reader) -> Iterato
 
 
 def _misfit(call: ast.Call, new: _Reader, old: _Reader) -> Iterator[str]:
-    signatures = new.signatures(call)
-    if not signatures:
-        return
-    earlier = old.signatures(call)
+    found = new.signatures(call)
+    signatures = [_signature(each) for each in found]
     # One fitting signature is enough: there may be overloads, or one a platform.
     errors = [_binding_error(call, each) for each in signatures]
+    if not any(errors) and all(new.same_file(each, old) for each in found):
+        return  # Spares parsing the base.
+    earlier = [_signature(each) for each in old.signatures(call)]
     if all(errors):
         if not earlier or not all(_binding_error(call, each) for each in earlier):
             yield f"the call of {ast.unparse(call.func)} does not fit: {errors[0]}"

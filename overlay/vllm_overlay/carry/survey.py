@@ -64,6 +64,10 @@ def _check_api(
             "read-tree", picking.original(list(entries)[-1]), GIT_INDEX_FILE=index
         )
         bench.run("checkout-index", "--all", f"--prefix={base}/", GIT_INDEX_FILE=index)
+        # Names that a failed patch adds are missing for that reason, and no other.
+        for path in (path for entry in failed for path in entry.edits):
+            if (data := bench.blob(picking.BASE, path)) is not None:
+                Workbench(base).write({path: data})
         jedi.settings.cache_directory = scratch
         for outcome in outcomes:
             commit = commits.get(outcome.name)

@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Each way to install gives a working command outside the checkout."""
+
+import json
+import shutil
+import sys
+import sysconfig
+import zipfile
+from email import message_from_bytes
+from pathlib import Path
+
+import pytest
+
+from tests.repos import make_repo
+from tests.sandbox import ROOT, clean_environment, copy_patch_set, error_of, run
+from vllm_overlay.merge import current_merge
+
+WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("source")
+    copy_patch_set(directory)
+    for name in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE", ".gitignore"):
+        shutil.copy(ROOT / name, directory)
+    return make_repo(directory)
+
+
+@pytest.fixture(scope="module")
+def wheel(source, tmp_path_factory):
+    """Built from a source distribution, so that both are known to be whole."""
+    work = tmp_path_factory.mktemp("dist")
+    code = f"from setuptools import build_meta as b; b.build_sdist({str(work)!r})"
+    run(sys.executable, "-c", code, cwd=source)
+    run(sys.executable, "-m", "pip", "wheel", "-q", *work.glob("*.tar.gz"), cwd=work)
+    (built,) = work.glob("*.whl")
+    return built
+
+
+def test_the_wheel_keeps_to_its_own_package_and_needs_nothing(wheel):
+    archive = zipfile.ZipFile(wheel)
+    tops = {name.partition("/")[0].partition("-")[0] for name in archive.namelist()}
+    assert tops == {"vllm_overlay"}
+    assert not [name for name in archive.namelist() if name.endswith((".pth", ".pyc"))]
+    (metadata,) = (name for name in archive.namelist() if name.endswith("/METADATA"))
+    required = message_from_bytes(archive.read(metadata)).get_all("Requires-Dist")
+    assert all("extra ==" in line and not line.startswith("vllm") for line in required)
+
+
+@pytest.mark.parametrize("how", ["directory", "wheel", "git"])
+def test_install_run_and_uninstall(source, wheel, tmp_path, how):
+    # An environment of its own, which sees this one's vLLM.
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
+    python, command = (tmp_path / "env/bin" / n for n in ("python", "vllm-overlay"))
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
+    (site / "shared.pth").write_text(sysconfig.get_path("purelib"))
+    launcher = "from vllm.entrypoints.cli.main import main; main()"
+    (tmp_path / "env/bin/vllm").write_text(f"#!{python}\n{launcher}\n")
+    (tmp_path / "env/bin/vllm").chmod(0o755)
+    env = clean_environment(VLLM_OVERLAY_CACHE=tmp_path / "cache")
+
+    def call(*words, check=True):
+        return run(*words, env=env, cwd=tmp_path, check=check)
+
+    stock, before = call(python, "-c", WHERE).stdout, set(site.rglob("*"))
+    what = {"directory": source, "wheel": wheel, "git": f"git+{source.as_uri()}"}[how]
+    call(python, "-m", "pip", "install", "--quiet", "--ignore-installed", what)
+    assert call(python, "-c", WHERE).stdout == stock
+
+    digest = current_merge().digest
+    assert json.loads(call(command, "status", "--json").stdout)["digest"] == digest
+    shim = Path(call(command, "run", "--", "python", "-c", WHERE).stdout.strip())
+    assert shim.is_relative_to(site)
+    if how == "wheel":
+        served = call(command, "run", "--", "vllm", "serve", "--help")
+        assert f"digest {digest}; applied: overlay-hooks" in served.stderr
+        assert "vllm serve" in served.stdout
+        assert "from a clone" in error_of(call(command, "export", ".", check=False))
+
+    call(python, "-m", "pip", "uninstall", "--yes", "vllm-overlay")
+    assert set(site.rglob("*")) == before
+    assert call(python, "-c", WHERE).stdout == stock

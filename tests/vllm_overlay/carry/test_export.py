@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm-overlay export`: from a checkout's commits back to the patch set."""
+
+import json
+
+import pytest
+
+from tests.repos import MATH, append, commit, git
+from tests.sandbox import PATCHES, error_of, replace, snapshot
+
+PLAN = "vllm/model_executor/layers/fused_moe/dispatch/plan.py"
+KERNEL = "vllm/model_executor/layers/fused_moe/modular_kernel.py"
+
+
+@pytest.fixture
+def applied(project, repo):
+    project.script("apply", repo)
+    return repo
+
+
+def amend(repo):
+    git(repo, "add", "--all")
+    git(repo, "commit", "--quiet", "--amend", "--no-edit")
+
+
+def export(project, repo, *options):
+    """Return the paths that changed in the project."""
+    before = project.files()
+    project.cli("export", *options, repo)
+    after = project.files()
+    return {path for path in before | after if before.get(path) != after.get(path)}
+
+
+def refusal(project, repo):
+    before = project.files()
+    message = error_of(project.cli("export", repo, check=False))
+    assert project.files() == before
+    return message
+
+
+def assert_round_trips(project, repo):
+    assert export(project, repo) == set()
+    edited = snapshot(repo / "vllm")
+    git(repo, "reset", "--hard", git(repo, "rev-list", "--max-parents=0", "HEAD"))
+    project.script("apply", repo)
+    assert snapshot(repo / "vllm") == edited
+    assert export(project, repo) == set()
+
+
+def test_no_edits_change_nothing_even_where_hunks_have_moved(project, repo):
+    replace(repo / KERNEL, "import", "# moved\n" * 9 + "import")
+    commit(repo)
+    project.script("apply", repo)
+    assert export(project, repo) == set()
+
+
+def test_amendments_reach_the_patch_and_the_modules(project, applied):
+    for setting in ("diff.noprefix", "format.signOff", "format.numbered"):
+        git(applied, "config", setting, "true")
+    append(applied / PLAN, "# edited\n")
+    replace(applied / KERNEL, "a faster kernel", "a better kernel")
+    append(applied / "vllm/new/data.bin", "\0")
+    gone = PATCHES[1].ships[0]
+    (applied / gone).unlink()
+    amend(applied)
+    assert export(project, applied) == {
+        "patches/0002-moe-dispatch.patch",
+        *(f"overlay/{path}" for path in (PLAN, "vllm/new/data.bin", gone)),
+    }
+    text = (project.root / "patches/0002-moe-dispatch.patch").read_text()
+    assert text.splitlines()[:4] == PATCHES[1].text.splitlines()[:4]
+    assert_round_trips(project, applied)
+
+
+def test_a_commit_reworded_without_its_trailer_is_still_its_patch(project, applied):
+    message = "[Kernel] Résumé of a new subject\n\nRequires: overlay-hooks"
+    git(applied, "commit", "--quiet", "--amend", "--message", message)
+    assert export(project, applied) == {"patches/0002-moe-dispatch.patch"}
+    assert_round_trips(project, applied)
+    assert git(applied, "log", "-1", "--format=%s") == message.partition("\n")[0]
+
+
+def test_new_commits_become_patches_that_serve(project, applied):
+    append(applied / MATH, "# new\n")
+    commit(applied, "Speed up: the math!")
+    append(applied / "vllm/tuned.json", "{}")
+    commit(applied, "Add a config\n\nOverlay-Patch: tuned")
+    append(applied / "README.md", "Not a patch.\n")
+    commit(applied)
+    count = len(PATCHES)
+    assert export(project, applied) == {
+        "patches/series",
+        f"patches/{count + 1:04}-speed-up-the-math.patch",
+        f"patches/{count + 2:04}-tuned.patch",
+        "overlay/vllm/tuned.json",
+    }
+    assert (project.root / "patches/series").read_text().startswith("# ")
+    status = json.loads(project.cli("status", "--json").stdout)
+    assert [row["state"] for row in status["patches"]] == ["applied"] * (count + 2)
+    assert_round_trips(project, applied)
+
+
+def test_a_patch_that_the_checkout_lacks_is_kept_unless_pruned(project, repo):
+    project.script("apply", "--only", "overlay-hooks", repo)
+    assert export(project, repo) == set()
+    refused = project.cli("export", "--prune", repo, check=False)
+    assert "pass --force" in error_of(refused)
+    assert f"overlay/{PLAN}" in export(project, repo, "--prune", "--force")
+    assert len(json.loads(project.cli("status", "--json").stdout)["patches"]) == 1
+
+
+def test_edits_made_in_the_project_meanwhile_are_not_overwritten(project, applied):
+    append(project.root / "overlay" / PLAN, "# edited here\n")
+    assert "pass --force" in refusal(project, applied)
+    assert export(project, applied, "--force") == {f"overlay/{PLAN}"}
+
+
+@pytest.mark.parametrize(
+    ("path", "message", "expected"),
+    [
+        (MATH, None, "uncommitted work"),
+        (MATH, "fixup! Dispatch", "--autosquash"),
+        (MATH, "New\n\nRequires: nothing", "requires nothing"),
+        (MATH, "New\n\nOverlay-Patch: ../up", "another patch name"),
+        (MATH, "New\n\nAbove\n---\nbelow", "start of a diff"),
+        ("setup.py", "New", "'setup.py' is outside the vllm package"),
+    ],
+)
+def test_what_cannot_be_a_patch_is_refused(project, applied, path, message, expected):
+    append(applied / path, "# new\n")
+    append(applied / PLAN, "# new\n")
+    if message:
+        commit(applied, message)
+    assert expected in refusal(project, applied)
+
+
+def test_a_checkout_without_the_patches_is_refused(project, repo):
+    assert "Run scripts/apply.sh first" in refusal(project, repo)
+
+
+@pytest.mark.parametrize("from_checkout", [False, True])
+def test_plain_git_am_takes_the_mailbox(project, applied, tmp_path, from_checkout):
+    if from_checkout:
+        append(applied / "vllm/data.bin", "\0\r\n")
+        amend(applied)
+    before, mailbox = project.files(), tmp_path / "mail/box"
+    project.cli("export", "--mailbox", mailbox, *[applied] * from_checkout)
+    assert project.files() == before
+
+    expected = git(applied, "log", "--format=%T %an %ad %s")
+    git(applied, "reset", "--hard", f"HEAD~{len(PATCHES)}")
+    git(applied, "am", *sorted(mailbox.iterdir()))
+    assert git(applied, "log", "--format=%T %an %ad %s") == expected
+    assert "Ships:" not in git(applied, "log")
+
+
+def test_the_mailbox_never_replaces_the_series(project):
+    done = project.cli("export", "--mailbox", project.root / "patches", check=False)
+    assert "a directory of its own" in error_of(done)

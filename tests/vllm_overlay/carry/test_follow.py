@@ -1,0 +1,110 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the scheduled workflow runs, against local repositories and a mock `gh`."""
+
+import json
+import os
+import sys
+
+import pytest
+
+from tests.repos import git, make_repo
+from tests.vllm_overlay.carry.drift import Drift
+from vllm_overlay.carry.follow import newest_tag
+
+GH = """
+import json, pathlib, sys
+file = pathlib.Path(sys.argv[0]).with_name("created.json")
+created = json.loads(file.read_text())
+kind, verb, *options = sys.argv[1:]
+if verb == "list":
+    print(json.dumps([{"title": x["--title"]} for x in created if x["kind"] == kind]))
+else:
+    new = {"kind": kind} | dict(zip(options[::2], options[1::2]))
+    file.write_text(json.dumps([*created, new]))
+"""
+# Stands for the test suite, which cannot run inside itself.
+TEST = """#!/bin/sh
+echo "testing $(cat patches/base-version), token=$GH_TOKEN."
+touch left-over
+exit "$VERDICT"
+"""
+
+
+class Site:
+    def __init__(self, drift, root):
+        self.drift, self.project = drift, drift.project
+        self.bin, self.origin = root / "bin", root / "origin.git"
+        self.bin.mkdir()
+        (self.bin / "gh").write_text(f"#!{sys.executable}{GH}")
+        (self.bin / "gh").chmod(0o755)
+        (self.bin / "created.json").write_text("[]")
+        (self.project.root / "scripts/test.sh").write_text(TEST)
+        git(root, "clone", "--bare", make_repo(self.project.root), self.origin)
+        git(self.project.root, "remote", "add", "origin", self.origin)
+
+    def follow(self, *options, verdict=0):
+        """Return everything that has been opened so far."""
+        before = self.project.files()
+        self.done = self.project.script(
+            "follow",
+            "--upstream",
+            self.drift.upstream,
+            *options,
+            check=bool(options),
+            PATH=f"{self.bin}{os.pathsep}{os.environ['PATH']}",
+            GH_TOKEN="secret",
+            VERDICT=verdict,
+        )
+        assert self.project.files() == before
+        return json.loads((self.bin / "created.json").read_text())
+
+    def branches(self):
+        return git(self.origin, "branch", "--format=%(refname:short)").split()
+
+
+@pytest.fixture
+def site(project, repo, tmp_path):
+    return Site(Drift(project, repo), tmp_path)
+
+
+def test_the_newest_final_release_is_chosen():
+    tags = ["v0.9.0", "v0.35.0", "v0.100.0", "v0.36.0", "v0.101.0rc1", "nightly"]
+    assert newest_tag(tags, "0.35.0") == "v0.100.0"
+    assert newest_tag(tags, "0.100.0") is None
+
+
+def test_nothing_new_opens_nothing(site):
+    site.drift.release("v9.0.0rc1")
+    assert site.follow("--publish") == []
+    assert "No release is newer" in site.done.stdout
+
+
+def test_a_release_that_passes_becomes_one_pull_request(site):
+    site.drift.release()
+    assert (site.follow(), site.branches()) == ([], ["main"])
+    (request,) = site.follow("--publish")
+    assert "testing 9.0.0, token=." in site.done.stdout
+    assert (request["kind"], request["--title"]) == ("pr", "Rebase onto vLLM v9.0.0")
+    assert "| first  | clean" in request["--body"]
+    branch = request["--head"]
+    assert (
+        git(site.origin, "diff", "--name-only", "main", branch)
+        == "patches/base-version"
+    )
+    assert site.follow("--publish") == [request]
+
+
+def test_a_conflict_becomes_one_issue(site):
+    site.drift.conflict()
+    site.drift.release()
+    (issue,) = site.follow("--publish")
+    assert issue["kind"] == "issue"
+    assert "conflicting" in issue["--body"]
+    assert (site.follow("--publish"), site.branches()) == ([issue], ["main"])
+
+
+def test_failing_tests_become_an_issue_and_are_tried_again(site):
+    site.drift.release()
+    (issue,) = site.follow("--publish", verdict=1)
+    assert "testing 9.0.0" in issue["--body"]
+    assert [each["kind"] for each in site.follow("--publish")] == ["issue", "pr"]

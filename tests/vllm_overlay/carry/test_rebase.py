@@ -1,0 +1,238 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`scripts/rebase.sh`: each outcome, resolving by hand, and real drift."""
+
+import json
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.repos import MATH, VERSION, append, commit, git, make_repo
+from tests.sandbox import PATCHES, SERIES, error_of, replace
+from tests.vllm_overlay.carry.drift import (
+    BASE_TAG,
+    HELPER,
+    HOOK,
+    HOOKED,
+    Drift,
+    workspace_of,
+)
+
+FP8 = "vllm/model_executor/layers/fused_moe/oracle/fp8.py"
+CONFLICT = re.compile(r"<{7} .*?\n(.*?)\|{7} .*?={7}\n(.*?)>{7} .*?\n", re.DOTALL)
+real_drift = pytest.mark.skipif(
+    SERIES.base_version() != "0.35.0", reason="describes the drift from 0.35.0"
+)
+
+
+@pytest.fixture
+def drift(project, repo):
+    return Drift(project, repo)
+
+
+def resolve(workspace, path=MATH, keep=r"\1\2"):
+    file = workspace / path
+    file.write_text(CONFLICT.sub(keep, file.read_text()))
+    git(workspace, "add", path)
+
+
+def test_only_write_changes_the_project(drift):
+    # Two lines above the hook: too near for an exact match, but no conflict.
+    replace(drift.upstream / MATH, f"\n\n{HOOKED}", f"# near\n\n\n{HOOKED}")
+    drift.release()
+    before = drift.project.files()
+    assert drift.rebase("v9.0.0").returncode == 0
+    assert drift.states() == ["merged", "clean", "clean"]
+    assert drift.project.files() == before
+
+    assert drift.rebase("--write", "v9.0.0").returncode == 0
+    after = drift.project.files()
+    assert {path for path in after if after[path] != before[path]} == {
+        "patches/base-version",
+        "patches/0001-first.patch",
+    }
+    assert after["patches/base-version"] == b"9.0.0\n"
+    assert HOOK in (drift.applied() / MATH).read_text()
+
+
+def test_it_goes_on_past_a_conflict_and_reports_every_patch(drift):
+    drift.conflict()
+    drift.release()
+    before = drift.project.files()
+    done = drift.rebase("--write", "v9.0.0")
+    assert done.returncode == 1
+    assert drift.states() == ["conflicting", "blocked", "clean"]
+    (conflict,) = drift.rows()["first"]["conflicts"]
+    assert (conflict["file"], conflict["hunks"]) == (MATH, [1])
+    assert drift.rows()["second"]["blocked_by"] == ["first"]
+    assert f"first: {MATH} hunk 1: " in done.stdout
+    assert drift.project.files() == before
+
+
+def test_it_follows_a_renamed_file_and_reports_a_removed_one(drift):
+    git(drift.upstream, "mv", VERSION, "vllm/about.py")
+    (drift.upstream / "vllm/envs.py").unlink()
+    drift.release()
+    drift.rebase("v9.0.0")
+    assert drift.states() == ["clean", "conflicting", "merged"]
+    assert "removed" in drift.rows()["second"]["conflicts"][0]["reason"]
+
+
+def test_a_patch_that_upstream_took_is_dropped_and_its_name_stays_valid(drift):
+    git(drift.upstream, "cherry-pick", "--no-commit", drift.first)
+    append(drift.upstream / HELPER, "# polished by upstream\n")
+    drift.release()
+    assert drift.rebase("--write", "v9.0.0").returncode == 0
+    assert drift.states() == ["upstream", "clean", "clean"]
+    assert not (drift.project.root / "overlay" / HELPER).exists()
+    done = drift.project.cli(
+        "status",
+        "--json",
+        path=[drift.upstream],
+        VLLM_OVERLAY_DISABLE="first",
+        VLLM_OVERLAY_ALLOW_UNTESTED="1",
+    )
+    rows = json.loads(done.stdout)["patches"]
+    assert [row["state"] for row in rows] == ["upstream", "applied", "applied"]
+    assert (drift.applied() / VERSION).read_text().endswith("# third\n")
+
+
+@pytest.mark.parametrize("own_commit", [False, True])
+def test_conflicts_are_resolved_by_hand_one_after_another(drift, own_commit):
+    drift.conflict()
+    append(drift.upstream / VERSION, "# theirs\n")
+    drift.release()
+    workspace = workspace_of(drift.rebase("v9.0.0"))
+    assert drift.states() == ["conflicting", "blocked", "conflicting"]
+    assert "still unmerged" in error_of(drift.rebase("--continue"))
+    git(workspace, "add", MATH)
+    assert "conflict markers" in error_of(drift.rebase("--continue"))
+    resolve(workspace)
+    if own_commit:
+        commit(workspace, "Resolved")
+    assert "has your edits" in error_of(drift.rebase("v9.0.0"))
+
+    assert drift.rebase("--continue", "--write").returncode == 1
+    assert drift.states() == ["merged", "clean", "conflicting"]
+    resolve(workspace, VERSION)
+    assert drift.rebase("--continue").returncode == 0
+    assert drift.rebase("--continue", "--write").returncode == 0
+    assert drift.states() == ["merged", "clean", "merged"]
+    applied = drift.applied()
+    assert "# theirs\n" + HOOK in (applied / MATH).read_text()
+    assert git(applied, "log", "-3", "--format=%s") == "Third\nSecond\nFirst"
+    assert "no rebase is in progress" in error_of(drift.rebase("--continue"))
+
+
+def test_resolving_to_upstreams_side_drops_the_patch(drift):
+    append(drift.upstream / VERSION, "# theirs\n")
+    drift.release()
+    resolve(workspace_of(drift.rebase("v9.0.0")), VERSION, keep=r"\1")
+    assert drift.rebase("--continue", "--write").returncode == 0
+    assert drift.states() == ["clean", "clean", "upstream"]
+
+
+def test_abort_discards_edits_and_a_changed_series_cannot_continue(drift):
+    drift.conflict()
+    drift.release()
+    workspace = workspace_of(drift.rebase("v9.0.0"))
+    resolve(workspace)
+    append(drift.project.root / "overlay" / HELPER, "# edited\n")
+    assert "patch set has changed" in error_of(drift.rebase("--continue"))
+    assert drift.rebase("--abort").returncode == 0
+    assert not workspace.exists()
+
+
+def test_a_patch_that_applies_but_is_broken_is_not_written_until_fixed(drift):
+    replace(
+        drift.upstream / MATH, "def cdiv(a: int, b: int", "def cdiv(a: int, *, b: int"
+    )
+    drift.release()
+    done = drift.rebase("--write", "v9.0.0")
+    assert (done.returncode, drift.states()) == (1, ["clean"] * 3)
+    (problem,) = drift.rows()["first"]["problems"]
+    assert (problem["file"], problem["line"]) == (HELPER, 5)
+
+    replace(workspace_of(done) / HELPER, "cdiv(n, 2)", "cdiv(n, b=2)")
+    assert drift.rebase("--continue", "--write").returncode == 0
+    assert "b=2" in (drift.project.root / "overlay" / HELPER).read_text()
+    assert len(list(drift.project.root.glob("patches/*.patch"))) == 3
+
+
+def test_a_checkout_between_releases_needs_a_version_to_write(drift):
+    append(drift.upstream / "README.md", "more\n")
+    commit(drift.upstream)
+    assert drift.rebase(drift.upstream).returncode == 0
+    assert "with --version" in error_of(drift.rebase("--write", drift.upstream))
+    assert drift.rebase("--write", "--version=9.1", drift.upstream).returncode == 0
+    assert (drift.project.root / "patches/base-version").read_text() == "9.1\n"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["v7.7.7"], "not a tag of"),
+        (["./missing"], "not a vLLM source tree"),
+        ([], "either a TARGET or --continue"),
+        (["--report", "/no/such/file", BASE_TAG], "Give --report a file"),
+        (["--upstream", "/no/such/repo", BASE_TAG], "cannot list vLLM's tags"),
+    ],
+)
+def test_mistakes_get_a_short_error(drift, arguments, expected):
+    assert expected in error_of(drift.rebase(*arguments))
+
+
+def test_a_version_that_the_index_lacks(project, tmp_path):
+    done = project.script("rebase", "9.9", check=False, PIP_INDEX_URL=tmp_path.as_uri())
+    assert "vLLM 9.9" in error_of(done)
+
+
+def shared_releases(project, sdist, *versions):
+    """Spare the project's own cache the downloads."""
+    (project.cache / "releases").mkdir(parents=True)
+    for version in versions:
+        os.symlink(sdist(version), project.cache / "releases" / version)
+
+
+@real_drift
+def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
+    shared_releases(project, sdist, "0.35.0", "0.34.0")
+    project.script("rebase", "--write", "--report", tmp_path / "report", "0.34.0")
+    report = json.loads((tmp_path / "report").read_text())
+    assert (report["version"], report["needs_work"]) == ("0.34.0", False)
+    assert len(report["patches"]) == len(PATCHES)
+    status = json.loads(project.cli("status", "--json", path=[sdist("0.34.0")]).stdout)
+    assert status["vllm_version"] == "0.34.0"
+    assert {row["state"] for row in status["patches"]} == {"applied"}
+
+
+@real_drift
+def test_real_drift_to_0_33_as_a_checkout(project, sdist, whole_repo, tmp_path):
+    repo = tmp_path / "vllm"
+    shutil.copytree(sdist("0.33.0") / "vllm", repo / "vllm")
+    git(make_repo(repo), "tag", "v0.33.0")
+    options = ("--write", "--report", tmp_path / "report")
+    done = project.script("rebase", *options, "--base", whole_repo, repo, check=False)
+    hooks, moe = json.loads((tmp_path / "report").read_text())["patches"][:2]
+    assert (done.returncode, hooks["state"], moe["state"]) == (
+        1,
+        "clean",
+        "conflicting",
+    )
+    assert [(each["file"], each["hunks"]) for each in moe["conflicts"]] == [
+        (FP8, [1, 2])
+    ]
+    assert moe["problems"] == []
+
+    # 0.33.0 builds the kernel in place, where 0.35.0 calls a helper.
+    workspace = workspace_of(done)
+    git(workspace, "checkout", "--ours", FP8)
+    module = "vllm.model_executor.layers.fused_moe.dispatch.plan"
+    hook = f"    from {module} import with_dispatch_plan\n\n"
+    hook += "    return with_dispatch_plan(kernel)\n"
+    replace(workspace / FP8, "    return kernel\n", hook)
+    git(workspace, "add", FP8)
+    project.script("rebase", *options, "--continue")
+    project.script("apply", repo)
+    assert hook in (repo / FP8).read_text()
