@@ -29,11 +29,14 @@ class Patch:
     requires: tuple[str, ...]
 
     @property
+    def unsigned(self) -> str:
+        """The text without its signature, which may be git's version or our own."""
+        return re.sub(r"^-- ?\n[^-+ \n].*\s*\Z", "", self.text, flags=re.MULTILINE)
+
+    @property
     def diff_text(self) -> str:
-        """The diff alone, without the message and the signature."""
         first = re.search(rf"^{FILE_HEADER}", self.text, re.MULTILINE)
-        diff = self.text[first.start() :] if first else ""
-        return re.sub(r"^-- ?\n[^-+ \n].*\s*\Z", "", diff, flags=re.MULTILINE)
+        return self.unsigned[first.start() :] if first else ""
 
 
 def patch_name(file_name: str) -> str:

@@ -21,7 +21,8 @@ REVERTED = "Overlay-Revert"
 def header_of(patch: Patch, bench: Workbench) -> Header:
     """Read the patch's mail header and message, as `git am` would."""
     body, diff = bench.root / ".git/message", bench.root / ".git/diff"
-    found = bench.text("mailinfo", "-b", body, diff, stdin=encode(patch.text.lstrip()))
+    mail = encode(patch.unsigned.lstrip())
+    found = bench.text("mailinfo", "-b", body, diff, stdin=mail)
     fields = dict(re.findall(r"^(\w+): (.*)$", found, re.MULTILINE))
     try:
         moment = parsedate_to_datetime(fields.get("Date", ""))

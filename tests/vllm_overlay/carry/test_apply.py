@@ -3,6 +3,7 @@
 
 import os
 import shutil
+import signal
 import sys
 import zipfile
 from pathlib import Path
@@ -121,6 +122,17 @@ def test_a_conflict_in_a_later_patch_changes_nothing(project, repo, options):
     assert FP8 in message
 
 
+@pytest.fixture
+def foreground():
+    """Undo `&` and nohup, whose ignored signals a child process would inherit."""
+    signals = (signal.SIGINT, signal.SIGHUP)
+    before = {each: signal.signal(each, signal.default_int_handler) for each in signals}
+    yield
+    for each, handler in before.items():
+        signal.signal(each, handler)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize(
     "action",
     ["kill -INT $apply", "kill -TERM $apply", "kill -HUP $apply", "exit 1"],

@@ -39,7 +39,7 @@ def resolve(workspace, path=MATH, keep=r"\1\2"):
 
 def test_only_write_changes_the_project(drift):
     # Two lines above the hook: too near for an exact match, but no conflict.
-    replace(drift.upstream / MATH, f"\n\n{HOOKED}", f"# near\n\n\n{HOOKED}")
+    replace(drift.upstream / MATH, f"\n\n{HOOKED}", f"\n# near\n\n{HOOKED}")
     drift.release()
     before = drift.project.files()
     assert drift.rebase("v9.0.0").returncode == 0

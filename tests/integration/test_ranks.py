@@ -1,0 +1,134 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The overlay reaches Ray actors, and ranks that disagree do not start."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+
+from tests.repos import append
+from tests.sandbox import SERIES, clean_environment, run
+from vllm_overlay import launch
+from vllm_overlay.merge import current_merge
+
+CLUSTER = Path(__file__).with_name("cluster")
+LOOPBACK = {
+    "GLOO_SOCKET_IFNAME": "lo",
+    # Despite its name, this is what keeps Ray on 127.0.0.1.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+RANK = """
+import datetime, importlib.util, sys
+from vllm.distributed import init_distributed_environment
+if importlib.util.find_spec("vllm.overlay_ranks"):
+    from vllm import overlay_ranks
+    overlay_ranks.REPORT_TIMEOUT = datetime.timedelta(seconds=3)
+rank = int(sys.argv[1])
+init_distributed_environment(3, rank, sys.argv[2], rank, backend="gloo")
+"""
+
+
+def test_ranks_that_share_no_driver_refuse_another_patch_set_and_none(tmp_path):
+    def start(rank, disabled):
+        env = launch.environment(VLLM_OVERLAY_DISABLE=disabled, **LOOPBACK)
+        command = (sys.executable, "-c", RANK, rank, (tmp_path / "store").as_uri())
+        return run("timeout", "300", *command, env=env, check=False)
+
+    with ThreadPoolExecutor() as pool:
+        ranks = list(pool.map(start, range(3), ["", "moe-dispatch", "all"]))
+    for done in ranks[:2]:
+        assert done.returncode == 1
+        assert (
+            f"rank 0: digest {current_merge().digest} (overlay-hooks, " in done.stderr
+        )
+        assert re.search(r"rank 1: digest \w+ \(overlay-hooks", done.stderr)
+        assert "rank 2: stock vLLM" in done.stderr
+
+
+@contextmanager
+def ray_cluster(*path, **variables):
+    """Start Ray apart from any driver. Yield a function that runs a driver on it."""
+    pytest.importorskip("ray")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    # Not pytest's directory, whose path is too long for Ray's sockets.
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
+        plugin = Path(work, "absent_gpu-0.dist-info")
+        append(plugin / "METADATA", "Name: absent-gpu\nVersion: 0\n")
+        entry = "[vllm.platform_plugins]\nabsent_gpu = absent_gpu:register\n"
+        append(plugin / "entry_points.txt", entry)
+        base = clean_environment(**LOOPBACK, RAY_ADDRESS=f"127.0.0.1:{port}")
+        base.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
+        base.pop("VLLM_TARGET_DEVICE", None)
+        base["VLLM_OVERLAY_CACHE"] = os.environ["VLLM_OVERLAY_CACHE"]
+
+        def environment(*first):
+            entries = (*first, CLUSTER, work, base["PYTHONPATH"])
+            return base | {"PYTHONPATH": os.pathsep.join(str(e) for e in entries if e)}
+
+        def drive(*scenarios, overlay=True, **settings):
+            env = environment(*[SERIES.overlay] * overlay) | settings
+            done = run(sys.executable, CLUSTER / "driver.py", *scenarios, env=env)
+            return list(map(json.loads, re.findall(r"RESULT (.*)", done.stdout)))
+
+        options = (
+            "start --head --block --node-ip-address=127.0.0.1 --num-cpus=2 "
+            "--num-gpus=2 --include-dashboard=false --disable-usage-stats "
+            f"--object-store-memory=100000000 --port={port}"
+        )
+        log = Path(work, "head.log")
+        with log.open("w") as output:
+            head = subprocess.Popen(
+                [sys.executable, "-um", "ray.scripts.scripts", *options.split()],
+                env=environment(*path) | variables | {"RAY_TMPDIR": work},
+                cwd=work,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        try:
+            while "Ray runtime started" not in log.read_text():
+                assert head.poll() is None, log.read_text()
+                time.sleep(0.5)
+            yield drive
+        finally:
+            head.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                head.wait(30)
+            with suppress(ProcessLookupError):
+                os.killpg(head.pid, signal.SIGKILL)
+
+
+def test_ray_actors_get_the_drivers_overlay_or_are_refused(sandbox):
+    append(sandbox.overlay / "vllm/overlay_envs.py", "# another release\n")
+    # The node's own settings must not prevail, and its own PYTHONPATH must survive.
+    with ray_cluster(VLLM_OVERLAY_DISABLE="moe-dispatch") as drive:
+        workers, engines, absent, different = drive(
+            "workers",
+            "engines",
+            f"workers={sandbox.root / 'missing'}",
+            f"engines={sandbox.overlay}",
+            VLLM_OVERLAY_MOE_BACKEND="upstream",
+        )
+    digest = current_merge().digest
+    assert [report[:2] for report in workers] == [[digest, "upstream"]] * 2
+    assert engines == [digest]
+    assert re.search(r"rank 0 on \S+, rank 1 on \S+: stock vLLM", absent)
+    assert re.search(rf"rank 0 on \S+: digest (?!{digest})", different)
+    assert all(f"the driver: digest {digest}" in each for each in (absent, different))
+
+
+def test_ray_workers_with_the_overlay_refuse_a_stock_driver():
+    with ray_cluster(SERIES.overlay) as drive:
+        (refusal,) = drive("workers", overlay=False)
+    assert "the driver: stock vLLM" in refusal
