@@ -18,7 +18,7 @@ import pytest
 
 from tests.repos import append
 from tests.sandbox import SERIES, clean_environment, run
-from vllm_overlay import launch
+from vllm_overlay import launch, models
 from vllm_overlay.merge import current_merge
 
 CLUSTER = Path(__file__).with_name("cluster")
@@ -55,12 +55,16 @@ def test_ranks_that_share_no_driver_refuse_another_patch_set_and_none(tmp_path):
         assert "rank 2: stock vLLM" in done.stderr
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
 @contextmanager
 def ray_cluster(*path, **variables):
     """Start Ray apart from any driver. Yield a function that runs a driver on it."""
     pytest.importorskip("ray")
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     # Not pytest's directory, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
         plugin = Path(work, "absent_gpu-0.dist-info")
@@ -69,7 +73,11 @@ def ray_cluster(*path, **variables):
         append(plugin / "entry_points.txt", entry)
         base = clean_environment(**LOOPBACK, RAY_ADDRESS=f"127.0.0.1:{port}")
         base.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
-        base.pop("VLLM_TARGET_DEVICE", None)
+        for name in ("VLLM_TARGET_DEVICE", "CUDA_VISIBLE_DEVICES"):
+            base.pop(name, None)
+        base["MODEL"] = f"{work}/model"
+        unquantised = models.SMALL | {"quantization_config": None}
+        models.write_config(Path(base["MODEL"]), unquantised)
         base["VLLM_OVERLAY_CACHE"] = os.environ["VLLM_OVERLAY_CACHE"]
 
         def environment(*first):
@@ -84,7 +92,8 @@ def ray_cluster(*path, **variables):
         options = (
             "start --head --block --node-ip-address=127.0.0.1 --num-cpus=2 "
             "--num-gpus=2 --include-dashboard=false --disable-usage-stats "
-            f"--object-store-memory=100000000 --port={port}"
+            f"--object-store-memory=100000000 --port={port} "
+            f"--ray-client-server-port={free_port()}"
         )
         log = Path(work, "head.log")
         with log.open("w") as output:

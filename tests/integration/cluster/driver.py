@@ -12,7 +12,7 @@ from types import SimpleNamespace
 
 import ray
 
-from vllm.config import ParallelConfig, VllmConfig
+from vllm.config import ModelConfig, ParallelConfig, VllmConfig
 from vllm.v1.engine import core, utils
 from vllm.v1.executor.abstract import Executor
 
@@ -23,9 +23,14 @@ def workers():
         distributed_executor_backend="ray",
         worker_cls="absent_gpu.Worker",
     )
-    config = VllmConfig(parallel_config=parallel)
-    executor = Executor.get_class(config)(config)
+    model = ModelConfig(
+        os.environ["MODEL"], skip_tokenizer_init=True, enforce_eager=True
+    )
+    config = VllmConfig(model_config=model, parallel_config=parallel)
+    # In two steps, so that one that refuses to start can be shut down too.
+    executor = object.__new__(Executor.get_class(config))
     try:
+        executor.__init__(config)
         return executor.collective_rpc("report")
     finally:
         executor.shutdown()
