@@ -21,6 +21,8 @@ from vllm_overlay.carry.workspace import Workspace
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series import Series
 
+# The tests run newly released code, which gets no token, and the clone's own overlay.
+_WITHHELD = ("GH_TOKEN", "GITHUB_TOKEN", "PYTHONPATH")
 _LOG_LINES = 60
 # GitHub refuses a body of more than 65,536 characters.
 _BODY_LIMIT = 50_000
@@ -94,8 +96,7 @@ def _attempt(clone: Git, tag: str, upstream: str) -> tuple[bool, str, str]:
     tree = clone.text("write-tree")
 
     print("Running scripts/test.sh.", flush=True)
-    # The tests run newly released code, which gets no token.
-    env = {k: v for k, v in os.environ.items() if k not in ("GH_TOKEN", "GITHUB_TOKEN")}
+    env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     done = subprocess.run(
         [clone.root / "scripts/test.sh"],
         cwd=clone.root,

@@ -129,6 +129,7 @@ def _write(
             "Restore it, or start again after --abort."
         )
     new = {name: entry_from_commit(bench, each, name) for name, each in commits.items()}
+    store.require_committed(series, [old[name] for name in taken])
     changes = store.changes_for(series, old, new)
     for name, lines in (
         ("base-version", [str(report.version)]),

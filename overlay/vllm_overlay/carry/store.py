@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from vllm_overlay.carry.entry import Entry, check_order
+from vllm_overlay.carry.git import Git
 from vllm_overlay.carry.transaction import write_files
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.merge import Changes
@@ -17,6 +18,19 @@ def require_writable(series: Series) -> None:
         raise OverlayError(
             "this changes the patch set, and an installed copy must stay as it is. "
             "Run it from a clone of vllm-overlay."
+        )
+
+
+def require_committed(series: Series, dropped: list[Entry]) -> None:
+    """Refuse to remove modules whose latest contents are in no commit."""
+    git = Git(series.overlay)
+    paths = [path for entry in dropped for path in entry.ships]
+    if not paths or not git.succeeds("rev-parse", "HEAD"):
+        return
+    if edited := git.paths("status", "--porcelain", "--no-renames", "--", *paths):
+        raise OverlayError(
+            f"upstream has taken the patch that ships {edited[0][3:]}, so it would be "
+            "removed, but it has uncommitted changes. Commit them first."
         )
 
 

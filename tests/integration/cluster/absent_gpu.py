@@ -36,6 +36,9 @@ class Worker:
     def load_model(self):
         pass
 
+    def next_kv_transfer_poll_time(self):
+        pass
+
     def shutdown(self):
         pass
 

@@ -24,7 +24,7 @@ else:
 """
 # Stands for the test suite, which cannot run inside itself.
 TEST = """#!/bin/sh
-echo "testing $(cat patches/base-version), token=$GH_TOKEN."
+echo "testing $(cat patches/base-version), token=$GH_TOKEN, path=$PYTHONPATH."
 touch left-over
 exit "$VERDICT"
 """
@@ -83,7 +83,7 @@ def test_a_release_that_passes_becomes_one_pull_request(site):
     site.drift.release()
     assert (site.follow(), site.branches()) == ([], ["main"])
     (request,) = site.follow("--publish")
-    assert "testing 9.0.0, token=." in site.done.stdout
+    assert "testing 9.0.0, token=, path=." in site.done.stdout
     assert (request["kind"], request["--title"]) == ("pr", "Rebase onto vLLM v9.0.0")
     assert "| first  | clean" in request["--body"]
     branch = request["--head"]

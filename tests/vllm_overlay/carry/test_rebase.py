@@ -83,6 +83,9 @@ def test_a_patch_that_upstream_took_is_dropped_and_its_name_stays_valid(drift):
     git(drift.upstream, "cherry-pick", "--no-commit", drift.first)
     append(drift.upstream / HELPER, "# polished by upstream\n")
     drift.release()
+    append(make_repo(drift.project.root) / "overlay" / HELPER, "# unsaved\n")
+    assert "uncommitted changes" in error_of(drift.rebase("--write", "v9.0.0"))
+    commit(drift.project.root)
     assert drift.rebase("--write", "v9.0.0").returncode == 0
     assert drift.states() == ["upstream", "clean", "clean"]
     assert not (drift.project.root / "overlay" / HELPER).exists()
