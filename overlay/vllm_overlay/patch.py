@@ -71,6 +71,9 @@ def parse_patch(name: str, text: str) -> Patch:
     # Git writes its own lines with LF, so a CRLF there means a converted file.
     if re.search(rf"^({FILE_HEADER}|From 0{{40}} ).*\r\n", text, re.MULTILINE):
         text = text.replace("\r\n", "\n")
+    # Nor does it end them with spaces, as text copied from a terminal does.
+    if re.search(rf"^{FILE_HEADER}.*[ \t]$", text, re.MULTILINE):
+        text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
     message = text[: first.start()] if first else text
     diffs = parse_diff(text[len(message) :])

@@ -15,6 +15,7 @@ SAVED_AS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "powershell": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
     "trimmed": lambda text: text.replace(" \n", "\n").encode(),
+    "padded": lambda text: text.replace("\n", "  \n").encode(),
     "blank lines around": lambda text: f"\n\n{text}\n\n".encode(),
     "no last newline": lambda text: text.rstrip().encode(),
 }

@@ -67,7 +67,10 @@ def test_a_wheel_from_an_unpacked_tree_holds_our_files(project, sdist, tmp_path)
     skipped = shutil.ignore_patterns("tests", "docs", "*.egg-info")
     shutil.copytree(sdist(SERIES.base_version()), tree, ignore=skipped)
     project.script("apply", tree)
-    env = clean_environment(VLLM_TARGET_DEVICE="empty")
+    # No device code, and with no cargo on PATH, no Rust either.
+    env = clean_environment(
+        VLLM_TARGET_DEVICE="empty", PATH=Path(sys.executable).parent
+    )
     code = "from setuptools import build_meta; print(build_meta.build_wheel('..'))"
     wheel = run(sys.executable, "-c", code, env=env, cwd=tree).stdout.split()[-1]
     assert set(SHIPPED) <= set(zipfile.ZipFile(tmp_path / wheel).namelist())
