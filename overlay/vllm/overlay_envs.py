@@ -5,9 +5,11 @@ Every registered variable is a factor of the torch.compile cache key, and is
 accepted by `--fail-on-environ-validation`.
 """
 
+import hashlib
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,28 @@ def read_manifest() -> dict[str, Any]:
     """The digest and the patches of this merged tree. Empty in a patched checkout."""
     manifest = Path(__file__).with_name("overlay_manifest.json")
     return json.loads(manifest.read_bytes()) if manifest.exists() else {}
+
+
+def moe_table_directories() -> tuple[Path, Path]:
+    """Where the user's MoE calibration tables are, and where the shipped ones are."""
+    from vllm import envs
+
+    own = os.environ.get("VLLM_OVERLAY_MOE_TABLES", "").strip()
+    return (
+        Path(os.path.expanduser(own or f"{envs.VLLM_CONFIG_ROOT}/overlay")),
+        # Beside vLLM's tile configs: its setup.py packages that directory's JSON.
+        Path(__file__).parent / "model_executor/layers/fused_moe/configs",
+    )
+
+
+def _moe_tables_digest() -> str:
+    hasher = hashlib.sha256()
+    for directory in moe_table_directories():
+        # A table that cannot be read is reported where it is needed.
+        with suppress(OSError):
+            for table in sorted(directory.glob("dispatch-*.json")):
+                hasher.update(table.read_bytes())
+    return hasher.hexdigest()[:16]
 
 
 def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], str]:
@@ -46,4 +70,7 @@ overlay_variables: dict[str, Callable[[], object]] = {
     "VLLM_OVERLAY_DISABLE": lambda: None,
     # Which path runs block-FP8 MoE layers; "auto" follows the calibration table.
     "VLLM_OVERLAY_MOE_BACKEND": _choice("VLLM_OVERLAY_MOE_BACKEND", MOE_BACKENDS),
+    # Likewise, the tables' contents count, and their location does not.
+    "VLLM_OVERLAY_MOE_TABLES": lambda: None,
+    "VLLM_OVERLAY_MOE_TABLES_DIGEST": _moe_tables_digest,
 }

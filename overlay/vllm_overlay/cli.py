@@ -69,11 +69,31 @@ def _parser() -> argparse.ArgumentParser:
     run = _add(verbs, "run", "launch:run", "run a command with the overlay on")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD")
     _add(verbs, "check", "check:check", "run each patch beside stock, on the CPU")
+    _add_calibrate(verbs)
     bench = verbs.add_parser("bench", help="time the overlay against stock")
     _add_benchmarks(bench.add_subparsers(metavar="AREA", required=True))
     _add_checkout_verbs(verbs)
     _add_rebase_verbs(verbs)
     return parser
+
+
+def _add_calibrate(verbs: Any) -> None:
+    summary = "measure where the MoE GEMV wins on this GPU"
+    verb = _add(verbs, "calibrate", "moe.calibrate:calibrate", summary)
+    verb.add_argument(
+        "model", metavar="MODEL", nargs="?", help="only its config is read"
+    )
+    verb.add_argument("--tensor-parallel-size", "-tp", type=_positive, metavar="N")
+    verb.add_argument(
+        "--shape",
+        dest="shapes",
+        action="append",
+        metavar="EXPERTS,N,K,TOP_K",
+        help="a per-rank shape, as `vllm serve` logs it; can be repeated",
+    )
+    verb.add_argument(
+        "--plot", dest="plot_file", type=Path, metavar="FILE", help="draw the crossover"
+    )
 
 
 def _add_checkout_verbs(verbs: Any) -> None:

@@ -24,12 +24,17 @@ def capture(calls: Calls) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
 
 def time_captured(arms: Sequence[Calls]) -> list[float]:
     """Each arm's microseconds a call, as the median of CUDA graph replays."""
+    return [statistics.median(times) for times in sample_captured(arms)]
+
+
+def sample_captured(arms: Sequence[Calls]) -> list[list[float]]:
+    """Each arm's microseconds a call, in each round of CUDA graph replays."""
     graphs = [capture(calls) for calls in arms]
     return _in_turns([[graph.replay] for graph, _ in graphs], len(arms[0]), rounds=31)
 
 
-def time_eager(arms: Sequence[Calls]) -> list[float]:
-    """Each arm's microseconds a call, with the host's launch time included."""
+def sample_eager(arms: Sequence[Calls]) -> list[list[float]]:
+    """The same for eager calls, with the host's launch time included."""
     # Eager calls are slow, and a few show it as well as many.
     return _in_turns([calls[:8] for calls in arms], len(arms[0][:8]), rounds=5)
 
@@ -42,7 +47,7 @@ def bytes_per_microsecond() -> float:
     return 2 * source.nbytes / microseconds
 
 
-def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[float]:
+def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[list[float]]:
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     other_data = torch.ones(2 * l2_bytes, dtype=torch.int32, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -61,4 +66,4 @@ def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[float]:
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1000 / count)
-    return [statistics.median(times) for times in samples]
+    return samples

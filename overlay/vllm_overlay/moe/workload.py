@@ -8,6 +8,7 @@ from functools import partial
 
 import torch
 
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import why_not_layer
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.bench.timing import capture
 from vllm_overlay.errors import OverlayError
@@ -27,9 +28,11 @@ class Workload:
 
     def __init__(self, shape: MoEShape, backend: str | None) -> None:
         self.shape = shape
-        weights = [make_weights(shape, "cuda", seed) for seed in range(_LAYERS)]
+        weights = [make_weights(shape, "cuda", n) for n in range(_layer_count(shape))]
         self.stock = [make_layer(each, "upstream") for each in weights]
         self.overlay = [make_layer(each, backend) for each in weights]
+        if backend and (reason := why_not_layer(self.stock[0].kernel, shape)):
+            raise OverlayError(f"the GEMV cannot run {shape} here, because {reason}.")
 
     def batches(self, num_tokens: int, route: str) -> list[Batch]:
         weights = self.stock[0].weights
@@ -43,7 +46,7 @@ class Workload:
     def arms(self, batches: list[Batch]) -> list[list[Callable[[], object]]]:
         """The calls to time: stock's, then the overlay's."""
         return [
-            [partial(layers[n % _LAYERS], batch) for n, batch in enumerate(batches)]
+            [partial(layers[n % len(layers)], batch) for n, batch in enumerate(batches)]
             for layers in (self.stock, self.overlay)
         ]
 
@@ -70,6 +73,19 @@ class Workload:
                 "with VLLM_OVERLAY_MOE_BACKEND=upstream, and report this."
             )
         return path
+
+
+def _layer_count(shape: MoEShape) -> int:
+    """As many as fit in half the free memory. Those that do not, dwarf the L2."""
+    torch.cuda.empty_cache()
+    free, _ = torch.cuda.mem_get_info()
+    size = 3 * shape.experts * shape.intermediate * shape.hidden
+    if 2 * size > free:
+        raise OverlayError(
+            f"measuring {shape} takes {2 * size / 2**30:.1f} GiB, and the GPU has "
+            f"{free / 2**30:.1f} free. Use an idle GPU, through CUDA_VISIBLE_DEVICES."
+        )
+    return int(min(_LAYERS, free // (2 * size)))
 
 
 def _replayed(layer: Layer, batch: Batch) -> torch.Tensor:

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The choice between the GEMV and stock, for one layer and for each of its calls."""
 
+from dataclasses import astuple
+
 import torch
 
 import vllm.envs as envs
@@ -121,10 +123,13 @@ def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window |
     if backend == "gemv":
         return table.Window(eager=MAX_TOKENS, captured=MAX_TOKENS)
     device = device_name()
-    window = table.load_table(table.SHIPPED_TABLES, device).get(shape)
+    window = table.find_window(device, shape)
     if window is None:
-        return f"this shape is not calibrated for {device}"
-    return window if window.captured else f"the GEMV measured no faster on {device}"
+        return (
+            f"this shape is not calibrated for {device}. To calibrate it, run "
+            f"`vllm-overlay calibrate --shape {','.join(map(str, astuple(shape)))}`"
+        )
+    return window if window.captured else f"no table shows a gain on {device}"
 
 
 def _is_capturing(tensor: torch.Tensor) -> bool:

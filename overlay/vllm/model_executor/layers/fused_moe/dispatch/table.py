@@ -3,19 +3,20 @@
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay_envs import moe_table_directories
 
 logger = init_logger(__name__)
 
 FORMAT_VERSION = 1
-# Beside vLLM's tile configs: its setup.py packages that directory's JSON files.
-SHIPPED_TABLES = Path(__file__).parent.with_name("configs")
+# What reading a file that is no usable table can raise.
+UNUSABLE = (OSError, ValueError, KeyError, TypeError)
 
 
 @dataclass(frozen=True)
@@ -36,40 +37,37 @@ def table_path(directory: Path, device: str) -> Path:
     return directory / f"dispatch-{name}.json"
 
 
-def dump_table(
-    device: str, windows: dict[MoEShape, Window], measured_with: dict[str, str]
-) -> str:
-    table = {
-        "version": FORMAT_VERSION,
-        "device": device,
-        "measured_with": measured_with,
-        "entries": [
-            {"shape": asdict(shape), "gemv_max_m": asdict(window)}
-            for shape, window in windows.items()
-        ],
-    }
-    return json.dumps(table, indent=2) + "\n"
+def find_window(device: str, shape: MoEShape) -> Window | None:
+    """Look in the user's table, then in the shipped one."""
+    for directory in moe_table_directories():
+        windows = load_table(directory, device)
+        if windows is None:
+            # It may have said that the GEMV loses here, so no other table counts.
+            return Window(eager=0, captured=0)
+        if shape in windows:
+            return windows[shape]
+    return None
 
 
 @cache
-def load_table(directory: Path, device: str) -> dict[MoEShape, Window]:
-    """Read a device's table. One that is missing or unusable holds nothing."""
+def load_table(directory: Path, device: str) -> dict[MoEShape, Window] | None:
+    """Read a device's table. A missing one is empty, and an unusable one is None."""
     path = table_path(directory, device)
     try:
-        return _parse(json.loads(path.read_bytes()), device)
-    except FileNotFoundError:
+        return parse_table(json.loads(path.read_bytes()), device)
+    except (FileNotFoundError, NotADirectoryError):
         return {}
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except UNUSABLE as error:
         logger.warning(
-            "Ignoring the MoE calibration table %s (%r); its layers run stock "
-            "kernels. Restore the file.",
+            "Cannot use the MoE calibration table %s (%r), so MoE layers run stock "
+            "kernels. Restore or remove the file.",
             path,
             error,
         )
-        return {}
+        return None
 
 
-def _parse(table: Any, device: str) -> dict[MoEShape, Window]:
+def parse_table(table: Any, device: str) -> dict[MoEShape, Window]:
     if table["version"] != FORMAT_VERSION:
         raise ValueError(f"format version {table['version']} is not {FORMAT_VERSION}")
     if table["device"] != device:

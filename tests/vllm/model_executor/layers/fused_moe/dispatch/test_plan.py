@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEParallelConfig
@@ -16,11 +17,14 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
     MoEPrepareAndFinalizeNaiveDPEPModular,
 )
+from vllm.overlay_envs import moe_table_directories
 from vllm_overlay.bench.timing import capture
+from vllm_overlay.moe import table_file
 from vllm_overlay.moe.inputs import SHAPES, make_batch
 from vllm_overlay.moe.layer import make_layer
 
 ONE_RANK = FusedMoEParallelConfig.make_no_parallel()
+SHIPPED = moe_table_directories()[1]
 STOCK = object()
 
 
@@ -31,14 +35,11 @@ class RepackedExperts(TritonExperts):
 @pytest.fixture
 def calibrate(tmp_path, monkeypatch, weights):
     """Give this device a table that holds the shape of `weights`."""
-    monkeypatch.setattr(table, "SHIPPED_TABLES", tmp_path)
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
 
     def write(eager, captured, shape=weights.shape):
-        device = plan.device_name()
-        path = table.table_path(tmp_path, device)
-        windows = {shape: table.Window(eager, captured)}
-        path.write_text(table.dump_table(device, windows, {}))
-        return path
+        window = table.Window(eager, captured)
+        return table_file.save(tmp_path, plan.device_name(), shape, window)
 
     return write
 
@@ -73,6 +74,33 @@ def test_a_neighbouring_shape_is_not_borrowed(weights, calibrate, log):
     calibrate(4, 4, replace(weights.shape, experts=weights.shape.experts + 1))
     assert reaches_stock(make_layer(weights), make_batch(weights, 1))
     assert "stock, because this shape is not calibrated" in log.text
+    assert "`vllm-overlay calibrate --shape 16,128,256,2`" in log.text
+
+
+def test_a_users_table_comes_before_the_shipped_one(tmp_path, monkeypatch):
+    device, (first, second, *_) = "NVIDIA H200", SHAPES.values()
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
+    path = table_file.save(tmp_path, device, first, table.Window(0, 1))
+    assert table.find_window(device, first) == table.Window(0, 1)
+    assert (
+        table.find_window(device, second) == table.load_table(SHIPPED, device)[second]
+    )
+    path.write_text("{")
+    table.load_table.cache_clear()
+    assert table.find_window(device, second) == table.Window(0, 0)
+
+
+def test_tables_but_not_their_location_are_in_the_compile_cache_key(
+    calibrate, tmp_path, monkeypatch
+):
+    keys = [envs.compile_factors()]
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path / "elsewhere"))
+    assert envs.compile_factors() == keys[0]
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
+    for bound in (1, 2):
+        calibrate(bound, bound)
+        assert envs.compile_factors() not in keys
+        keys.append(envs.compile_factors())
 
 
 @pytest.mark.parametrize(
@@ -90,15 +118,15 @@ def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage)
     path = calibrate(4, 4)
     path.write_text(damage(path.read_text()))
     assert reaches_stock(make_layer(weights), make_batch(weights, 1))
-    assert f"Ignoring the MoE calibration table {path}" in log.text
+    assert f"Cannot use the MoE calibration table {path}" in log.text
 
 
 def test_shipped_tables_cover_the_benchmark_shapes():
-    paths = list(table.SHIPPED_TABLES.glob("dispatch-*.json"))
+    paths = list(SHIPPED.glob("dispatch-*.json"))
     assert len(paths) >= 2
     for path in paths:
         device = json.loads(path.read_text())["device"]
-        windows = table.load_table(table.SHIPPED_TABLES, device)
+        windows = table.load_table(SHIPPED, device)
         assert all(windows[shape].captured >= 1 for shape in SHAPES.values())
 
 

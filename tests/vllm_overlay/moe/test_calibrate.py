@@ -1,0 +1,121 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`calibrate`. Without a GPU, its clock and its graph replays are stand-ins."""
+
+import json
+
+import pytest
+import torch
+
+from vllm.model_executor.layers.fused_moe.dispatch import plan, table
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay import cli, models
+from vllm_overlay.bench import timing
+from vllm_overlay.moe import calibrate, crossover, table_file, workload
+from vllm_overlay.moe.crossover import Point
+from vllm_overlay.moe.inputs import make_weights
+from vllm_overlay.moe.layer import make_layer
+
+SHAPE = MoEShape(4, 128, 128, 1)
+OTHER = MoEShape(5, 128, 128, 2)
+
+
+@pytest.fixture
+def path(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path / "my tables"))
+    return table.table_path(tmp_path / "my tables", plan.device_name())
+
+
+@pytest.fixture
+def absent_gpu(monkeypatch, device):
+    """The real workload and checks. Only hot routes at M=2 are slow, in graphs."""
+
+    def sample(arms, slow):
+        ids = arms[1][0].args[0].topk_ids
+        hot = len(ids) == 2 and ids.unique().numel() == 1
+        return [[10.0] * 5, [slow if hot else 5.0] * 5]
+
+    monkeypatch.setattr(calibrate, "require_gpu", plan.device_name)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 20, 1 << 20))
+    monkeypatch.setattr(
+        workload, "make_weights", lambda shape, _, n: make_weights(shape, device, n)
+    )
+    monkeypatch.setattr(
+        workload, "_replayed", lambda layer, batch: layer(batch).clone()
+    )
+    monkeypatch.setattr(timing, "sample_captured", lambda arms: sample(arms, 9.9))
+    monkeypatch.setattr(timing, "sample_eager", lambda arms: sample(arms, 5.0))
+
+
+def test_the_next_layer_uses_what_was_measured(path, absent_gpu, device, capsys):
+    tiny = {"num_experts": 4, "num_experts_per_tok": 1, "hidden_size": 128}
+    work = path.parent.parent
+    models.write_config(work, tiny | {"moe_intermediate_size": 256})
+    arguments = [str(work), "-tp", "2", "--plot", str(work / "plot.svg")]
+    assert cli.main(["calibrate", *arguments]) == 0
+    output = capsys.readouterr().out
+    assert "| 1 | 2.00x gemv     | 2.00x gemv  |" in output
+    assert "| 2 | 1.01x stock    | 2.00x stock |" in output
+    assert str(SHAPE) in (work / "plot.svg").read_text()
+    layer = make_layer(make_weights(SHAPE, device))
+    assert layer.kernel.dispatch_plan.window == table.Window(eager=1, captured=1)
+
+
+def test_a_wrong_result_earns_nothing(path, absent_gpu, monkeypatch, capsys):
+    monkeypatch.setattr(workload, "_replayed", lambda layer, batch: layer(batch) * 1.02)
+    assert cli.main(["calibrate", "--shape", "4,128,128,1"]) == 1
+    assert "the gemv path is wrong" in capsys.readouterr().err
+    assert not path.exists()
+
+
+@pytest.mark.parametrize("text", ["{", '{"version": 2, "device": "x", "entries": []}'])
+def test_an_unusable_table_is_never_overwritten(path, absent_gpu, capsys, text):
+    path.parent.mkdir()
+    path.write_text(text)
+    assert cli.main(["calibrate", "--shape", "4,128,128,1"]) == 1
+    assert f"cannot add to {path}" in capsys.readouterr().err
+    assert path.read_text() == text
+
+
+def test_saving_keeps_other_entries_and_unknown_fields(tmp_path):
+    path = table_file.save(tmp_path, "GPU", OTHER, table.Window(7, 7))
+    before = json.loads(path.read_text()) | {"note": "mine"}
+    path.write_bytes(json.dumps(before).encode("utf-8-sig"))
+    for bound in (1, 2):
+        table_file.save(tmp_path, "GPU", SHAPE, table.Window(bound, bound))
+    after = json.loads(path.read_text())
+    assert after["entries"].pop()["gemv_max_m"] == {"eager": 2, "captured": 2}
+    assert after == before
+
+
+def test_a_win_must_hold_beyond_the_noise():
+    assert crossover.assured_speedup([11] * 5, [10] * 5) > crossover.MIN_SPEEDUP
+    assert crossover.assured_speedup([9, 10, 11, 12, 13], [10] * 5) == 1
+
+
+def test_a_window_has_no_holes():
+    speedups = [(2, 2), (2, 1.02), (1.03, 2), (1.02, 2), (2, 2)]
+    points = list(crossover.sweep(lambda m: Point(m, *speedups[m - 1]), 5))
+    assert len(points) == 4
+    assert crossover.bounds(points) == (1, 3)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ([], "give a MODEL"),
+        (["--shape", "8,100,128,2"], "multiples of 128"),
+        (["--shape", "qwen"], "EXPERTS,N,K,TOP_K"),
+        (["--shape", "8,128,128,2", "-tp", "2"], "--shape is per rank"),
+        (["--shape", "8,128,128,2", "--plot", "plot.doc"], "ends in .png"),
+    ],
+)
+def test_mistakes_are_reported_before_measuring(capsys, arguments, expected):
+    assert cli.main(["calibrate", *arguments]) == 1
+    assert expected in capsys.readouterr().err
+
+
+@pytest.mark.gpu
+def test_a_real_calibration_finds_a_window(path):
+    assert cli.main(["calibrate", "--shape", "128,768,2048,8"]) == 0
+    (entry,) = json.loads(path.read_text())["entries"]
+    assert 1 <= entry["gemv_max_m"]["captured"] < 32
