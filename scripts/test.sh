@@ -6,4 +6,4 @@ ensure_venv dev
 cd "$root"
 export PATH=$venv/bin:$PATH
 pre-commit run --all-files --show-diff-on-failure
-exec pytest "$@"
+exec pytest --numprocesses 2 --dist loadfile "$@"

@@ -86,7 +86,7 @@ def check_world() -> None:
         return
     # The store, not a collective, which a stock rank would never join.
     store = torch.distributed.distributed_c10d._get_default_store()
-    keys = [f"vllm_overlay/{rank}" for rank in range(size)]
+    keys = [f"overlay-patch-set/{rank}" for rank in range(size)]
     store.set(keys[torch.distributed.get_rank()], patch_set())
     with suppress(RuntimeError):
         store.wait(keys, REPORT_TIMEOUT)
