@@ -7,7 +7,7 @@ patched checkout hold the same bytes.
 
 from vllm_overlay.diff import FileDiff, Hunk
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.text import split_lines
+from vllm_overlay.text import decode, encode, split_lines
 
 
 def apply_diff(diff: FileDiff, text: str | None) -> str | None:
@@ -29,6 +29,11 @@ def apply_diff(diff: FileDiff, text: str | None) -> str | None:
     if diff.deletes and lines:
         raise OverlayError(f"{diff.path} holds more lines than the patch deletes")
     return None if diff.deletes else "".join(lines)
+
+
+def apply_to_bytes(diff: FileDiff, data: bytes | None) -> bytes | None:
+    after = apply_diff(diff, None if data is None else decode(data))
+    return None if after is None else encode(after)
 
 
 def _locate(hunk: Hunk, lines: list[str], written: list[bool]) -> int | None:

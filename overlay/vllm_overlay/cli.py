@@ -60,12 +60,10 @@ def _parser() -> argparse.ArgumentParser:
     verbs = parser.add_subparsers(metavar="COMMAND", required=True)
 
     status = _add(verbs, "status", "commands:status", "show the state of each patch")
-    status.add_argument("--json", dest="as_json", action="store_true", help="as JSON")
+    _flag(status, "--json", "as JSON", dest="as_json")
     _add(verbs, "build", "commands:build", "build the patched tree and print its path")
     prune = _add(verbs, "prune", "commands:prune", "remove old trees that are idle")
-    prune.add_argument(
-        "--all", dest="everything", action="store_true", help="the current one too"
-    )
+    _flag(prune, "--all", "the current one too", dest="everything")
     run = _add(verbs, "run", "launch:run", "run a command with the overlay on")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD")
     _add(verbs, "check", "check:check", "run each patch beside stock, on the CPU")

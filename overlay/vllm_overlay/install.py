@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.text import encode
+from vllm_overlay.text import encode, read_if_file
 
 
 @dataclass(frozen=True)
@@ -40,8 +40,7 @@ class Install:
 
     def read(self, path: str) -> bytes | None:
         """Read a file given as `vllm/...`; None if there is none."""
-        file = self.package / path.removeprefix("vllm/")
-        return file.read_bytes() if file.is_file() else None
+        return read_if_file(self.package / path.removeprefix("vllm/"))
 
     def walk(self, bytecode: bool) -> Iterator[tuple[str, os.stat_result]]:
         """Yield each file's path below the package, and its status, in order."""

@@ -5,14 +5,14 @@ import hashlib
 from dataclasses import dataclass
 from typing import Literal
 
-from vllm_overlay.applier import apply_diff
+from vllm_overlay.applier import apply_to_bytes
 from vllm_overlay.diff import FileDiff
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.install import Install
 from vllm_overlay.patch import Patch, load_patch
 from vllm_overlay.series import Series
 from vllm_overlay.settings import Settings
-from vllm_overlay.text import decode, encode
+from vllm_overlay.text import encode
 
 State = Literal["applied", "disabled", "upstream", "not-applicable"]
 # New contents by `vllm/...` path. None deletes the file.
@@ -144,8 +144,7 @@ def _already_in(install: Install, patches: list[Patch]) -> set[str]:
 
 def _edit(diff: FileDiff, install: Install, changes: Changes) -> None:
     before = changes[diff.path] if diff.path in changes else install.read(diff.path)
-    after = apply_diff(diff, None if before is None else decode(before))
-    changes[diff.path] = None if after is None else encode(after)
+    changes[diff.path] = apply_to_bytes(diff, before)
 
 
 def _apply(patch: Patch, install: Install, changes: Changes) -> None:

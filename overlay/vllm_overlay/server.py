@@ -19,12 +19,16 @@ _TIMEOUT_SECONDS = 3600
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
+def free_port() -> int:
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return int(probe.getsockname()[1])
+
+
 class Server:
     def __init__(
         self, command: list[str], environment: dict[str, str], log: Path
     ) -> None:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            self.port = probe.getsockname()[1]
+        self.port = free_port()
         self.log = log
         with log.open("wb") as output:
             self._process = subprocess.Popen(

@@ -24,6 +24,10 @@ def split_lines(text: str) -> list[str]:
     return [f"{line}\n" for line in lines] + ([last] if last else [])
 
 
+def read_if_file(path: Path) -> bytes | None:
+    return path.read_bytes() if path.is_file() else None
+
+
 def read_text(path: Path) -> str:
     """Read a file without its byte order mark. Line endings are left alone."""
     try:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import socket
 import subprocess
 import sys
 import tempfile
@@ -20,6 +19,7 @@ from tests.repos import append
 from tests.sandbox import SERIES, clean_environment, run
 from vllm_overlay import launch, models
 from vllm_overlay.merge import current_merge
+from vllm_overlay.server import free_port
 
 CLUSTER = Path(__file__).with_name("cluster")
 LOOPBACK = {
@@ -53,11 +53,6 @@ def test_ranks_that_share_no_driver_refuse_another_patch_set_and_none(tmp_path):
         )
         assert re.search(r"rank 1: digest \w+ \(overlay-hooks", done.stderr)
         assert "rank 2: stock vLLM" in done.stderr
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from vllm_overlay.carry.transaction import all_or_nothing, write_files
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.install import is_shim
 from vllm_overlay.merge import Changes
-from vllm_overlay.text import encode
+from vllm_overlay.text import encode, read_if_file
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",
@@ -51,8 +51,7 @@ class Directory:
         self.git = Git(root)
 
     def read(self, path: str) -> bytes | None:
-        file = self.root / path
-        return file.read_bytes() if file.is_file() else None
+        return read_if_file(self.root / path)
 
     def applied(self) -> dict[str, Commit]:
         return {}
@@ -62,9 +61,16 @@ class Directory:
 
     def require_clean(self, paths: Iterable[str] = ()) -> None:
         """Edits are safe, since patches go on top of them. Other things may not be."""
-        for path in paths:
-            if os.path.lexists(self.root / path) and self.read(path) is None:
-                raise OverlayError(f"{self.root / path} is in the way. Move it away.")
+        if found := self._in_the_way(paths):
+            raise OverlayError(f"{self.root / found[0]} is in the way. Move it away.")
+
+    def _in_the_way(self, paths: Iterable[str]) -> list[str]:
+        """The paths that hold something which is not one of the source's files."""
+        return [
+            path
+            for path in paths
+            if os.path.lexists(self.root / path) and self.read(path) is None
+        ]
 
     def advance(self, steps: list[Step], start: str | None = None) -> None:
         write_files(self.root, merged_changes(steps))
@@ -99,12 +105,7 @@ class Repository(Directory):
                 raise OverlayError(
                     f"a git {operation} is under way in {self.root}. Finish it first."
                 )
-        untracked = (
-            path
-            for path in paths
-            if os.path.lexists(self.root / path) and self.read(path) is None
-        )
-        if found := [*self.uncommitted(), *untracked]:
+        if found := [*self.uncommitted(), *self._in_the_way(paths)]:
             more = f" and {len(found) - 3} more" if len(found) > 3 else ""
             raise OverlayError(
                 f"{self.root} has uncommitted work: {', '.join(found[:3])}{more}. "

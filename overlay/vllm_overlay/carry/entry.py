@@ -4,7 +4,7 @@
 import re
 from dataclasses import dataclass
 
-from vllm_overlay.applier import apply_diff
+from vllm_overlay.applier import apply_to_bytes
 from vllm_overlay.carry import messages
 from vllm_overlay.carry.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.workbench import Workbench
@@ -88,9 +88,7 @@ class Entry:
         expected: dict[str, bytes | None] = dict(self.ships)
         try:
             for diff in self.patch.diffs:
-                old = git.blob(parent, diff.path)
-                new = apply_diff(diff, None if old is None else decode(old))
-                expected[diff.path] = None if new is None else encode(new)
+                expected[diff.path] = apply_to_bytes(diff, git.blob(parent, diff.path))
         except OverlayError:
             return False
         return set(git.changed(parent, commit.id)) <= set(expected) and all(

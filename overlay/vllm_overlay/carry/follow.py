@@ -21,7 +21,7 @@ from vllm_overlay.carry.workspace import Workspace
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series import Series
 
-# The tests run newly released code, which gets no token, and the clone's own overlay.
+# The tests need no token, and must find the clone's own overlay.
 _WITHHELD = ("GH_TOKEN", "GITHUB_TOKEN", "PYTHONPATH")
 _LOG_LINES = 60
 # GitHub refuses a body of more than 65,536 characters.

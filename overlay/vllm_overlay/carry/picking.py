@@ -1,13 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Merge one patch onto the target, and say how that went."""
 
-from vllm_overlay.applier import apply_diff
+from vllm_overlay.applier import apply_to_bytes
 from vllm_overlay.carry.entry import Entry
 from vllm_overlay.carry.outcome import Conflict, Outcome
 from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.diff import FileDiff
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.text import decode, encode
 
 BASE = "refs/overlay/base"
 TARGET = "refs/overlay/target"
@@ -29,7 +28,7 @@ def pick(bench: Workbench, entry: Entry, failed: list[Entry]) -> Outcome:
         return Outcome(entry.name, "upstream")
 
     if not start_pick(bench, entry):
-        conflicts = [_conflict(bench, entry, path) for path in unmerged(bench)]
+        conflicts = [_conflict(bench, entry, path) for path in bench.unmerged()]
         bench.reset()
         files = {conflict.file for conflict in conflicts}
         waits = [each.name for each in failed if files & set(each.edits)]
@@ -46,7 +45,7 @@ def start_pick(bench: Workbench, entry: Entry) -> bool:
     try:
         bench.run("cherry-pick", "--no-commit", original(entry.name))
     except OverlayError:
-        if not unmerged(bench):
+        if not bench.unmerged():
             raise
         return False
     return True
@@ -60,10 +59,6 @@ def finish_pick(bench: Workbench, entry: Entry) -> bool:
     return True
 
 
-def unmerged(bench: Workbench) -> list[str]:
-    return bench.paths("diff", "--name-only", "--diff-filter=U")
-
-
 def _builds_on(entry: Entry, other: Entry) -> bool:
     return other.name in entry.patch.requires or bool({*entry.edits} & {*other.ships})
 
@@ -72,7 +67,7 @@ def _fits_bare_base(bench: Workbench, entry: Entry, files: set[str]) -> bool:
     """Whether the patch can do without the earlier patches' lines in these files."""
     try:
         for diff in (diff for diff in entry.patch.diffs if diff.path in files):
-            apply_diff(diff, decode(bench.blob(BASE, diff.path) or b""))
+            apply_to_bytes(diff, bench.blob(BASE, diff.path) or b"")
     except OverlayError:
         return False
     return True
@@ -99,7 +94,7 @@ def _conflict(bench: Workbench, entry: Entry, path: str) -> Conflict:
 
 
 def _merges(bench: Workbench, diff: FileDiff, base: bytes, target: bytes) -> bool:
-    ours = encode(apply_diff(diff, decode(base)) or "")
+    ours = apply_to_bytes(diff, base) or b""
     sides = {".git/target": target, ".git/base": base, ".git/ours": ours}
     bench.write(sides)
     return bench.succeeds("merge-file", "--stdout", *sides)

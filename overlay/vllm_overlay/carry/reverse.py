@@ -53,7 +53,7 @@ def _revert(bench: Workbench, git: Git, commit: Commit, name: str) -> None:
         copy = bench.commit(commit.header)
     bench.reset(current)
     if not bench.succeeds("revert", "--no-commit", copy):
-        files = bench.paths("diff", "--name-only", "--diff-filter=U")
+        files = bench.unmerged()
         raise OverlayError(
             f"cannot reverse {name}: later commits changed its lines in "
             f"{', '.join(files)}. Nothing changed. Run `git revert {commit.id[:10]}` "

@@ -10,6 +10,7 @@ from pathlib import Path
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.merge import Changes
 from vllm_overlay.output import write_atomically
+from vllm_overlay.text import read_if_file
 
 _INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
@@ -23,7 +24,7 @@ def all_or_nothing(
     Signals wait until the block has ended. Child processes inherit that, so git is
     never stopped while it holds a lock.
     """
-    saved = {file: (_contents(file), _mode(file)) for file in files}
+    saved = {file: (read_if_file(file), _mode(file)) for file in files}
     absent = {
         parent for file in saved for parent in file.parents if not parent.exists()
     }
@@ -48,7 +49,9 @@ def all_or_nothing(
 
 def write_files(root: Path, changes: Changes) -> list[str]:
     """Make the changes, and return the paths that were not already so."""
-    needed = [path for path, data in changes.items() if _contents(root / path) != data]
+    needed = [
+        path for path, data in changes.items() if read_if_file(root / path) != data
+    ]
     try:
         with all_or_nothing(root / path for path in needed):
             for path in needed:
@@ -63,16 +66,12 @@ def write_files(root: Path, changes: Changes) -> list[str]:
     return needed
 
 
-def _contents(file: Path) -> bytes | None:
-    return file.read_bytes() if file.is_file() else None
-
-
 def _mode(file: Path) -> int | None:
     return file.stat().st_mode & 0o777 if file.is_file() else None
 
 
 def _put(file: Path, data: bytes | None, mode: int | None) -> None:
-    if _contents(file) == data:
+    if read_if_file(file) == data:
         return
     if data is None:
         file.unlink()

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vllm_overlay.carry.git import EMAIL, NAME, Git, Header
 from vllm_overlay.merge import Changes
-from vllm_overlay.text import encode
+from vllm_overlay.text import encode, read_if_file
 
 _CONFIG = f"""
 [user]
@@ -61,8 +61,7 @@ class Workbench(Git):
             yield bench
 
     def read(self, path: str) -> bytes | None:
-        file = self.root / path
-        return file.read_bytes() if file.is_file() else None
+        return read_if_file(self.root / path)
 
     def write(self, changes: Mapping[str, bytes | None]) -> None:
         for path, data in changes.items():
@@ -90,6 +89,9 @@ class Workbench(Git):
     def reset(self, revision: str = "HEAD") -> None:
         self.run("reset", "--quiet", "--hard", revision)
         self.run("clean", "-dxfq")
+
+    def unmerged(self) -> list[str]:
+        return self.paths("diff", "--name-only", "--diff-filter=U")
 
     def last_changes(self) -> Changes:
         return {path: self.read(path) for path in self.changed("HEAD^", "HEAD")}

@@ -93,7 +93,7 @@ class Workspace:
     def take_edits(self, progress: Progress, entries: dict[str, Entry]) -> None:
         """Turn what was done by hand into the patches' commits."""
         bench = self.bench
-        if files := picking.unmerged(bench):
+        if files := bench.unmerged():
             raise OverlayError(
                 f"{', '.join(files)} in {self.root} is still unmerged. Resolve it, "
                 "then `git add` it."
