@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 from vllm_overlay.install import Install
 from vllm_overlay.patch import load_patch
@@ -126,3 +127,13 @@ class Sandbox:
 
     def entries(self):
         return sorted(path for path in self.cache.glob("*") if path.name != ".lock")
+
+
+def install_absent_gpu(directory):
+    """Return the PYTHONPATH entries that give vLLM a platform with no hardware."""
+    plugin = Path(directory, "absent_gpu-0.dist-info")
+    plugin.mkdir()
+    (plugin / "METADATA").write_text("Name: absent-gpu\nVersion: 0\n")
+    entry = "[vllm.platform_plugins]\nabsent_gpu = absent_gpu:register\n"
+    (plugin / "entry_points.txt").write_text(entry)
+    return [ROOT / "tests/integration/cluster", directory]

@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-MOE_BACKENDS = ("auto", "gemv", "upstream")
+MOE_BACKENDS = ("auto", "gemv", "upstream", "deepgemm")
 
 
 def read_manifest() -> dict[str, Any]:

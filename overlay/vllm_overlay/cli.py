@@ -12,6 +12,7 @@ from typing import Any
 from vllm_overlay import __version__
 from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.models import DIMENSIONS
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -76,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _add_calibrate(verbs: Any) -> None:
-    summary = "measure where the MoE GEMV wins on this GPU"
+    summary = "measure where each MoE path wins on this GPU"
     verb = _add(verbs, "calibrate", "moe.calibrate:calibrate", summary)
     verb.add_argument(
         "model", metavar="MODEL", nargs="?", help="only its config is read"
@@ -139,8 +140,20 @@ def _add_benchmarks(areas: Any) -> None:
     moe.add_argument(
         "--m", dest="sizes", nargs="+", type=_positive, help="token counts"
     )
-    serve = _add(areas, "serve", "bench.serve:bench", "time per token of `vllm serve`")
-    serve.add_argument("model", help="a model, or qwen3-30b for its dimensions")
+    _flag(moe, "--eager", "time eager calls, as in prefill, not CUDA graphs")
+    _flag(moe, "--retune", "give stock the best of a sweep over its tile sizes")
+    serve = _add(areas, "serve", "bench.serve:bench", "`vllm serve`, off and on")
+    serve.add_argument(
+        "model", help=f"a model, or for random weights one of {', '.join(DIMENSIONS)}"
+    )
+    serve.add_argument(
+        "--batch",
+        dest="batches",
+        type=_positives,
+        action="extend",
+        metavar="SIZES",
+        help="comma-separated; default: 1,4,16,64",
+    )
     serve.add_argument(
         "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
     )
@@ -164,6 +177,10 @@ def _flag(verb: argparse.ArgumentParser, name: str, summary: str, **more: Any) -
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _positives(text: str) -> list[int]:
+    return [_positive(word) for word in _names(text) or [text]]
 
 
 def _positive(text: str) -> int:

@@ -10,6 +10,13 @@ def gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
+def free_memory() -> int:
+    """The GPU's free bytes."""
+    import torch
+
+    return torch.cuda.mem_get_info()[0]
+
+
 def require_gpu() -> str:
     if name := gpu_name():
         return name

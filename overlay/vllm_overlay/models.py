@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Configurations of block-FP8 Qwen3-MoE models that need no download."""
+"""Configurations of block-FP8 MoE models that need no download."""
 
 import json
 from pathlib import Path
@@ -26,7 +26,13 @@ _COMMON = {
     "quantization_config": _FP8,
 }
 
-# Published models, by their dimensions alone.
+
+def _fp8_except(layers: int, *modules: str) -> dict[str, Any]:
+    names = [f"model.layers.{n}.{module}" for n in range(layers) for module in modules]
+    return _FP8 | {"modules_to_not_convert": names}
+
+
+# Published models, by their dimensions alone. Routers stay in BF16.
 DIMENSIONS: dict[str, dict[str, Any]] = {
     "qwen3-30b": {
         "num_hidden_layers": 48,
@@ -36,6 +42,53 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "vocab_size": 151936,
         "max_position_embeddings": 40960,
+        "quantization_config": _fp8_except(48, "mlp.gate"),
+    },
+    # The language model, without the vision tower.
+    "qwen3.5-35b": {
+        "architectures": ["Qwen3_5MoeForCausalLM"],
+        "model_type": "qwen3_5_moe_text",
+        "num_hidden_layers": 40,
+        "full_attention_interval": 4,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 2,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "mamba_ssm_dtype": "float32",
+        "num_experts": 256,
+        "moe_intermediate_size": 512,
+        "shared_expert_intermediate_size": 512,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "quantization_config": _fp8_except(
+            40, "linear_attn.in_proj_a", "linear_attn.in_proj_b"
+        ),
+    },
+    "v2-lite": {
+        "architectures": ["DeepseekV2ForCausalLM"],
+        "model_type": "deepseek_v2",
+        "num_hidden_layers": 27,
+        "first_k_dense_replace": 1,
+        "intermediate_size": 10944,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "q_lora_rank": None,
+        "kv_lora_rank": 512,
+        "n_routed_experts": 64,
+        "n_shared_experts": 2,
+        "num_experts_per_tok": 6,
+        "n_group": 1,
+        "topk_group": 1,
+        "norm_topk_prob": False,
+        "moe_intermediate_size": 1408,
+        "vocab_size": 102400,
+        "max_position_embeddings": 163840,
+        # The dense first layer is no whole number of blocks wide.
+        "quantization_config": _fp8_except(
+            1, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
+        ),
     },
 }
 
@@ -50,14 +103,9 @@ SMALL: dict[str, Any] = {
     "eos_token_id": 256,
     "max_position_embeddings": 2048,
     # Only the experts are FP8, which spares the start the dense FP8 kernels' JIT.
-    "quantization_config": _FP8
-    | {
-        "modules_to_not_convert": [
-            f"model.layers.{layer}.{module}"
-            for layer in range(2)
-            for module in ("mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo"))
-        ]
-    },
+    "quantization_config": _fp8_except(
+        2, "mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo")
+    ),
 }
 
 

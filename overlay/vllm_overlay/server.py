@@ -9,7 +9,9 @@ import subprocess
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Iterator
 from contextlib import suppress
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 
@@ -60,6 +62,18 @@ class Server:
         raise self._failure("did not start")
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
+        return json.loads(b"".join(self._lines(path, body)) or "null")
+
+    def stream(self, path: str, body: dict[str, Any]) -> Iterator[Any]:
+        """Yield each server-sent event as it arrives."""
+        for line in self._lines(path, body | {"stream": True}):
+            if line.startswith(b"data: {"):
+                event = json.loads(line.removeprefix(b"data: "))
+                if "error" in event:
+                    raise self._failure(f"answered {path} with {event['error']}")
+                yield event
+
+    def _lines(self, path: str, body: dict[str, Any]) -> Iterator[bytes]:
         request = urllib.request.Request(
             self._url(path),
             json.dumps(body).encode(),
@@ -67,10 +81,10 @@ class Server:
         )
         try:
             with _NO_PROXY.open(request, timeout=_TIMEOUT_SECONDS) as response:
-                return json.loads(response.read() or "null")
+                yield from response
         except urllib.error.HTTPError as error:
             raise self._failure(f"answered {path} with {error.read()!r}") from None
-        except OSError as error:
+        except (OSError, HTTPException) as error:
             raise self._failure(f"did not answer {path} ({error})") from None
 
     def _url(self, path: str) -> str:

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 
 from tests.repos import append
-from tests.sandbox import SERIES, clean_environment, run
+from tests.sandbox import SERIES, clean_environment, install_absent_gpu, run
 from vllm_overlay import launch, models
 from vllm_overlay.merge import current_merge
 from vllm_overlay.server import free_port
@@ -62,10 +62,7 @@ def ray_cluster(*path, **variables):
     port = free_port()
     # Not pytest's directory, whose path is too long for Ray's sockets.
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as work:
-        plugin = Path(work, "absent_gpu-0.dist-info")
-        append(plugin / "METADATA", "Name: absent-gpu\nVersion: 0\n")
-        entry = "[vllm.platform_plugins]\nabsent_gpu = absent_gpu:register\n"
-        append(plugin / "entry_points.txt", entry)
+        plugin = install_absent_gpu(work)
         base = clean_environment(**LOOPBACK, RAY_ADDRESS=f"127.0.0.1:{port}")
         base.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=os.urandom(32).hex())
         for name in ("VLLM_TARGET_DEVICE", "CUDA_VISIBLE_DEVICES"):
@@ -76,7 +73,7 @@ def ray_cluster(*path, **variables):
         base["VLLM_OVERLAY_CACHE"] = os.environ["VLLM_OVERLAY_CACHE"]
 
         def environment(*first):
-            entries = (*first, CLUSTER, work, base["PYTHONPATH"])
+            entries = (*first, *plugin, base["PYTHONPATH"])
             return base | {"PYTHONPATH": os.pathsep.join(str(e) for e in entries if e)}
 
         def drive(*scenarios, overlay=True, **settings):

@@ -2,10 +2,13 @@
 """The rows that every benchmark saves."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.output import write_atomically
+from vllm_overlay.text import read_text
 
 
 @dataclass(frozen=True)
@@ -15,6 +18,8 @@ class Row:
     gpu: str | None
     stock_us: float
     overlay_us: float
+    # What an area measures besides the two times.
+    details: dict[str, Any] = field(default_factory=dict)
 
     @property
     def speedup(self) -> float:
@@ -24,14 +29,27 @@ class Row:
 def save(path: Path | None, rows: list[Row]) -> None:
     if path is None:
         return
-    records = (
-        asdict(row)
-        | {"stock_us": round(row.stock_us, 2), "overlay_us": round(row.overlay_us, 2)}
-        for row in rows
-    )
-    lines = ",\n".join(f"  {json.dumps(record)}" for record in records)
+    lines = ",\n".join(f"  {json.dumps(_record(row))}" for row in rows)
     write_atomically(path, f"[\n{lines}\n]\n".encode())
 
 
 def load(path: Path) -> list[Row]:
-    return [Row(**record) for record in json.loads(path.read_bytes())]
+    text = read_text(path)
+    try:
+        rows = [Row(**record) for record in json.loads(text.strip() or "[]")]
+        for row in rows:
+            _record(row)
+    except (ValueError, TypeError) as error:
+        raise OverlayError(
+            f"{path} does not hold a benchmark's rows ({error}). Move it away, or name "
+            "another file."
+        ) from None
+    return rows
+
+
+def _record(row: Row) -> dict[str, Any]:
+    record = asdict(row)
+    record.update(stock_us=round(row.stock_us, 2), overlay_us=round(row.overlay_us, 2))
+    if not row.details:
+        del record["details"]
+    return record

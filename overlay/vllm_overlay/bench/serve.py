@@ -1,129 +1,158 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`bench serve`: time per output token of a real `vllm serve`, off and on.
+"""`bench serve`: a real `vllm serve` with the overlay off and on."""
 
-Both servers run at once and take turns, so the model must fit on the GPU twice.
-"""
-
-import gzip
-import json
-import random
+import hashlib
+import os
+import signal
 import statistics
 import tempfile
-import time
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from pathlib import Path
+from typing import Any
 
-from vllm_overlay import launch, models
-from vllm_overlay.bench import results
-from vllm_overlay.errors import OverlayError
-from vllm_overlay.gpu import require_gpu
+from vllm_overlay import launch
+from vllm_overlay.bench.serving import evidence
+from vllm_overlay.bench.serving.arms import ARMS, Setup
+from vllm_overlay.bench.serving.client import (
+    OUTPUT_TOKENS,
+    PROMPT_TOKENS,
+    Texts,
+    complete,
+    make_prompts,
+)
+from vllm_overlay.bench.serving.record import Record
+from vllm_overlay.gpu import free_memory, require_gpu
 from vllm_overlay.merge import current_merge
 from vllm_overlay.output import check_writable, format_table
 from vllm_overlay.server import Server
 
-PROMPT_TOKENS = 4096
-OUTPUT_TOKENS = 1024
+BATCHES = (1, 4, 16, 64)
 _REPEATS = 3
-_PROFILED_STEPS = 8
-_ARMS = {"stock": {"VLLM_OVERLAY_DISABLE": "all"}, "overlay": {}}
-_OPTIONS = (
-    "--max-model-len=8192",
-    "--max-num-seqs=8",
-    "--no-enable-prefix-caching",
-    # A fixed size: memory profiling would count the other server's allocations.
-    "--kv-cache-memory-bytes=2G",
-    "--gpu-memory-utilization=0.3",
-)
+_WARM_UP_TOKENS = 32
 
 
-def bench(model: str, options: list[str], output: Path | None) -> None:
+def bench(
+    model: str,
+    options: list[str],
+    output: Path | None,
+    batches: list[int] | None = None,
+) -> None:
     check_writable(output)
     current_merge()  # Report a broken patch set before loading a model.
     gpu = require_gpu()
-    with ExitStack() as stack:
-        work = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        command = ["vllm", "serve", *_model_arguments(model, work), *_OPTIONS, *options]
-        print("Starting a stock and an overlay server.", flush=True)
-        servers = {
-            arm: stack.enter_context(_start(arm, command, work)) for arm in _ARMS
-        }
-        for server in servers.values():
-            server.wait_until_ready()
-            _seconds_for(server, 64)
+    batches = sorted(set(batches or BATCHES))
+    record = Record(output, model, gpu, _digest(options))
+    with _stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
+        setup = Setup(model, options, batches[-1], Path(work))
+        for arms in setup.shifts(free_memory()):
+            if wanted := record.lacking("moe_calls", batches, arms):
+                _measure(setup, arms, wanted, record)
+    record.save()
+    print(f"{gpu}, {model}, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out.")
+    print(_describe(record, batches))
 
-        samples: dict[str, list[float]] = {arm: [] for arm in servers}
-        for _ in range(_REPEATS):
-            for arm, server in servers.items():
-                decode = _seconds_for(server, OUTPUT_TOKENS) - _seconds_for(server, 1)
-                samples[arm].append(decode * 1e6 / (OUTPUT_TOKENS - 1))
-                print(f"{arm}: {samples[arm][-1] / 1000:.3f} ms a token", flush=True)
-        stock, overlay = (statistics.median(samples[arm]) for arm in _ARMS)
-        row = results.Row("serve", {"model": model, "batch": 1}, gpu, stock, overlay)
-        results.save(output, [row])
 
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Unwind as on Ctrl-C, or the servers would live on and hold the GPU."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _measure(setup: Setup, arms: list[str], batches: list[int], record: Record) -> None:
+    print(f"Starting the server for: {', '.join(arms)}.", flush=True)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        servers = {arm: stack.enter_context(setup.start(arm)) for arm in arms}
+
+        def on_all(job: Callable[[str], Any]) -> dict[str, Any]:
+            return dict(zip(arms, pool.map(job, arms), strict=True))
+
+        on_all(lambda arm: servers[arm].wait_until_ready())
+        if setup.random_weights:
+            on_all(lambda arm: evidence.call_probe(servers[arm], "spread_routing"))
+        for batch in record.lacking("token_us", batches, arms):
+            record.add(batch, _time(setup, servers, batch))
         # Last, because the profiler can slow a process even after it has stopped.
-        lines = [
-            (
-                arm,
-                f"{us / 1000:.3f}",
-                f"{1e6 / us:.1f}",
-                _gemvs(servers[arm], work / arm),
+        for batch in batches:
+            prompts = make_prompts(batch, setup.vocabulary)
+
+            def prove(arm: str, prompts: Texts = prompts) -> dict[str, Any]:
+                calls = evidence.count_calls(servers[arm], setup.traces(arm), prompts)
+                return {"moe_calls": calls}
+
+            record.add(batch, on_all(prove))
+
+
+def _time(
+    setup: Setup, servers: dict[str, Server], batch: int
+) -> dict[str, dict[str, float]]:
+    prompts = make_prompts(batch, setup.vocabulary)
+    figures: dict[str, dict[str, float]] = {arm: {} for arm in servers}
+    for arm, server in servers.items():
+        outputs, _ = complete(server, prompts, _WARM_UP_TOKENS)
+        if setup.random_weights and arm == "overlay":
+            texts = [a + b for a, b in zip(prompts, outputs, strict=True)]
+            figures[arm]["experts_touched"] = evidence.experts_touched(server, texts)
+
+    repeats: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
+    for _ in range(_REPEATS):
+        for arm, server in servers.items():
+            _, timing = complete(server, prompts, OUTPUT_TOKENS)
+            repeats[arm].append(asdict(timing))
+            print(
+                f"batch {batch}, {arm}: {timing.first_token_us / 1000:.1f} ms to the "
+                f"first token, then {timing.token_us / 1000:.3f} ms a token",
+                flush=True,
             )
-            for arm, us in zip(_ARMS, (stock, overlay), strict=True)
-        ]
-    print(f"{gpu}, {model}, batch 1, {PROMPT_TOKENS} tokens in, {OUTPUT_TOKENS} out.")
-    proof = f"GEMV calls in {_PROFILED_STEPS} steps"
-    print(format_table(("arm", "ms a token", "tokens a second", proof), lines))
-    print(f"Speed-up: {row.speedup:.3f}x")
+    for arm, timings in repeats.items():
+        for field in timings[0]:
+            median = statistics.median(timing[field] for timing in timings)
+            figures[arm][field] = round(median, 2)
+    return figures
 
 
-def _model_arguments(model: str, work: Path) -> list[str]:
-    if model not in models.DIMENSIONS:
-        return [model]
-    directory = work / model
-    models.write_config(directory, models.DIMENSIONS[model])
-    return [str(directory), "--load-format=dummy", "--skip-tokenizer-init"]
-
-
-def _start(arm: str, command: list[str], work: Path) -> Server:
-    profiler = {
-        "profiler": "torch",
-        "torch_profiler_dir": str(work / arm / "traces"),
-        "torch_profiler_with_stack": False,
-        "ignore_frontend": True,
-    }
-    return Server(
-        [*command, f"--profiler-config={json.dumps(profiler)}"],
-        launch.environment(VLLM_CACHE_ROOT=str(work / arm / "cache"), **_ARMS[arm]),
-        work / f"{arm}.log",
+def _digest(options: list[str]) -> str:
+    """Cover what a resumed run must share with the one that it continues."""
+    variables = sorted(
+        each for each in os.environ.items() if each[0].startswith("VLLM_")
     )
+    launch.enable()
+    from vllm import envs
+
+    tables = getattr(envs, "VLLM_OVERLAY_MOE_TABLES_DIGEST", None)
+    setup = (options, current_merge().digest, tables, variables)
+    return hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
 
 
-def _seconds_for(server: Server, tokens: int) -> float:
-    request = {
-        "prompt": random.Random(0).choices(range(256), k=PROMPT_TOKENS),
-        "max_tokens": tokens,
-        "ignore_eos": True,
-        "temperature": 0,
-    }
-    start = time.perf_counter()
-    generated = server.post("/v1/completions", request)["usage"]["completion_tokens"]
-    elapsed = time.perf_counter() - start
-    if generated != tokens:
-        raise OverlayError(
-            f"asked for {tokens} tokens and got {generated}. Remove options that "
-            "limit the output."
-        )
-    return elapsed
-
-
-def _gemvs(server: Server, directory: Path) -> int:
-    """Count the GEMV calls that the GPU ran while decoding, graph replays included."""
-    server.post("/start_profile", {})
-    _seconds_for(server, _PROFILED_STEPS + 1)
-    server.post("/stop_profile", {})
-    return sum(
-        event.get("cat") == "kernel" and event["name"] == "moe_gemv_down"
-        for trace in (directory / "traces").rglob("*.json.gz")
-        for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+def _describe(record: Record, batches: list[int]) -> str:
+    lines = []
+    for batch in batches:
+        stock = record.figures[batch]["stock"]
+        for arm in ARMS:
+            own = record.figures[batch][arm]
+            calls = (f"{count} {path}" for path, count in own["moe_calls"].items())
+            gain = own["tokens_per_second"] / stock["tokens_per_second"] - 1
+            lines.append(
+                (
+                    batch,
+                    arm,
+                    f"{own['tokens_per_second']:.1f}"
+                    + ("" if own is stock else f" ({gain:+.1%})"),
+                    f"{own['first_token_us'] / 1000:.1f}",
+                    f"{own['token_us'] / 1000:.3f}",
+                    own.get("experts_touched", ""),
+                    ", ".join(calls) or "another backend",
+                )
+            )
+    header = (
+        *("batch", "arm", "tokens a second", "first token, ms", "ms a token"),
+        "experts a step",
+        f"MoE calls in a prefill and {evidence.PROFILED_STEPS} steps",
     )
+    return format_table(header, lines)

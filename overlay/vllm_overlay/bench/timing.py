@@ -27,16 +27,21 @@ def time_captured(arms: Sequence[Calls]) -> list[float]:
     return [statistics.median(times) for times in sample_captured(arms)]
 
 
-def sample_captured(arms: Sequence[Calls]) -> list[list[float]]:
+def time_eager(arms: Sequence[Calls]) -> list[float]:
+    """Each arm's microseconds a call, as the median of eager rounds."""
+    return [statistics.median(times) for times in sample_eager(arms, rounds=21)]
+
+
+def sample_captured(arms: Sequence[Calls], rounds: int = 31) -> list[list[float]]:
     """Each arm's microseconds a call, in each round of CUDA graph replays."""
     graphs = [capture(calls) for calls in arms]
-    return _in_turns([[graph.replay] for graph, _ in graphs], len(arms[0]), rounds=31)
+    return _in_turns([[graph.replay] for graph, _ in graphs], len(arms[0]), rounds)
 
 
-def sample_eager(arms: Sequence[Calls]) -> list[list[float]]:
+def sample_eager(arms: Sequence[Calls], rounds: int = 5) -> list[list[float]]:
     """The same for eager calls, with the host's launch time included."""
     # Eager calls are slow, and a few show it as well as many.
-    return _in_turns([calls[:8] for calls in arms], len(arms[0][:8]), rounds=5)
+    return _in_turns([calls[:8] for calls in arms], len(arms[0][:8]), rounds)
 
 
 @functools.cache
@@ -47,15 +52,19 @@ def bytes_per_microsecond() -> float:
     return 2 * source.nbytes / microseconds
 
 
-def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[list[float]]:
+@functools.cache
+def _other_data() -> torch.Tensor:
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-    other_data = torch.ones(2 * l2_bytes, dtype=torch.int32, device="cuda")
+    return torch.ones(2 * l2_bytes, dtype=torch.int32, device="cuda")
+
+
+def _in_turns(arms: Sequence[Calls], count: int, rounds: int) -> list[list[float]]:
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     samples: list[list[float]] = [[] for _ in arms]
     for _ in range(rounds):
         for calls, times in zip(arms, samples, strict=True):
             # Evict by reading: dirty lines would be written back inside the timing.
-            other_data.max()
+            _other_data().max()
             # Keep the GPU busy while the host launches a graph, which takes longer
             # the more kernels it has, and would count against stock.
             if len(calls) == 1:

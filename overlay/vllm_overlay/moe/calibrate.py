@@ -1,9 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`calibrate`: measure where the GEMV wins on this GPU, for `vllm serve` to use."""
+"""`calibrate`: measure where each path wins on this GPU, for `vllm serve` to use."""
 
 import re
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vllm_overlay import launch
 from vllm_overlay.errors import OverlayError
@@ -11,6 +12,10 @@ from vllm_overlay.gpu import require_gpu
 from vllm_overlay.moe import crossover, plot
 from vllm_overlay.moe.model_config import model_shape
 from vllm_overlay.output import format_table
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.dispatch.table import Window
+    from vllm_overlay.moe.workload import Workload
 
 Dimensions = tuple[int, ...]
 
@@ -40,42 +45,73 @@ def calibrate(
 
     directory = moe_table_directories()[0]
     table_file.prepare(directory, device)
-    sweeps = {}
+    sweeps, prefills = {}, {}
     for dimensions in dict.fromkeys(wanted):
         shape = MoEShape(*dimensions)
         points = sweeps[str(shape)] = _measure(dimensions)
-        eager, captured = crossover.bounds(points)
-        path = table_file.save(directory, device, shape, Window(eager, captured))
-        rows = (
-            (
-                point.num_tokens,
-                _cell(point.captured, point.num_tokens <= captured),
-                _cell(point.eager, point.num_tokens <= eager),
-            )
-            for point in points
-        )
-        print(f"{device}, {shape}: the GEMV's speed-up, and the path that will run.")
-        print(format_table(("M", "in CUDA graphs", "eager"), rows))
+        speedups = prefills[str(shape)] = _measure_deep_gemm(dimensions)
+        window = Window(*crossover.bounds(points), crossover.winning_range(speedups))
+        path = table_file.save(directory, device, shape, window)
+        print(f"{device}, {shape}: speed-ups over stock, and the path that will run.")
+        print(_describe(points, speedups, window))
         print(f"Saved in {path}. The next `vllm serve` uses it.\n", flush=True)
     if plot_file:
-        plot.draw(plot_file, device, sweeps)
+        plot.draw(plot_file, device, sweeps, prefills)
 
 
 def _measure(dimensions: Dimensions) -> list[crossover.Point]:
     from tqdm import tqdm
 
     from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS
+
+    workload = _workload(dimensions, "gemv")
+    points = crossover.sweep(partial(crossover.measure_point, workload), MAX_TOKENS)
+    title = f"{workload.shape}, GEMV"
+    return list(tqdm(points, title, MAX_TOKENS, leave=False, unit="M"))
+
+
+def _measure_deep_gemm(dimensions: Dimensions) -> dict[int, float]:
+    from tqdm import tqdm
+
+    from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
+        why_not_deep_gemm,
+    )
+
+    workload = _workload(dimensions, "deepgemm")
+    if reason := why_not_deep_gemm(workload.stock[0].kernel.fused_experts):
+        print(f"DeepGEMM is not measured, because {reason}.")
+        return {}
+    title = f"{workload.shape}, DeepGEMM"
+    sizes = tqdm(crossover.PREFILL_SIZES, title, leave=False, unit="M")
+    return {m: crossover.measure_deep_gemm(workload, m) for m in sizes}
+
+
+def _workload(dimensions: Dimensions, backend: str) -> "Workload":
     from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
     from vllm_overlay.moe.workload import Workload
 
-    shape = MoEShape(*dimensions)
-    measure = partial(crossover.measure_point, Workload(shape, "gemv"))
-    points = crossover.sweep(measure, MAX_TOKENS)
-    return list(tqdm(points, str(shape), MAX_TOKENS, leave=False, unit="M"))
+    return Workload(MoEShape(*dimensions), backend)
 
 
-def _cell(speedup: float, earned: bool) -> str:
-    return f"{speedup:.2f}x {'gemv' if earned else 'stock'}"
+def _describe(
+    points: list[crossover.Point], speedups: dict[int, float], window: "Window"
+) -> str:
+    def cell(speedup: float, path: str, earned: bool) -> str:
+        return f"{speedup:.2f}x {path if earned else 'stock'}"
+
+    gemv = (
+        (
+            point.num_tokens,
+            cell(point.captured, "gemv", point.num_tokens <= window.captured),
+            cell(point.eager, "gemv", point.num_tokens <= window.eager),
+        )
+        for point in points
+    )
+    deep_gemm = (
+        (m, "stock", cell(speedup, "deepgemm", m in window.deepgemm))
+        for m, speedup in speedups.items()
+    )
+    return format_table(("M", "in CUDA graphs", "eager"), (*gemv, *deep_gemm))
 
 
 def _parse_shape(text: str) -> Dimensions:

@@ -1,15 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Find the M at which the GEMV stops beating stock."""
+"""Find the M at which the GEMV stops beating stock, and where DeepGEMM does."""
 
 import statistics
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from vllm_overlay.moe.workload import Workload
 
 MIN_SPEEDUP = 1.03
+# Up to vLLM's largest default batch, with the sizes that stock has tiles for.
+PREFILL_SIZES = (256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
+_ROUNDS = 9
+_CALLS = 16
 
 
 @dataclass(frozen=True)
@@ -33,12 +38,30 @@ def measure_point(workload: "Workload", num_tokens: int) -> Point:
 
     captured, eager = [], []
     for route in ROUTES:
-        batches = workload.batches(num_tokens, route)
-        if workload.verify(batches[0]) != "gemv":
+        batches = workload.batches(num_tokens, route)[:_CALLS]
+        if workload.verify(batches[0], workload.expected(num_tokens, route)) != "gemv":
             return Point(num_tokens, captured=1.0, eager=1.0)
-        captured.append(assured_speedup(*sample_captured(workload.arms(batches))))
-        eager.append(assured_speedup(*sample_eager(workload.arms(batches))))
+        arms = workload.arms(batches)
+        captured.append(assured_speedup(*sample_captured(arms, _ROUNDS)))
+        eager.append(assured_speedup(*sample_eager(arms)))
     return Point(num_tokens, min(captured), min(eager))
+
+
+def measure_deep_gemm(workload: "Workload", num_tokens: int) -> float:
+    """DeepGEMM's eager speed-up on its worst route, or on the first that it loses."""
+    from vllm_overlay.bench.timing import sample_eager
+    from vllm_overlay.moe.inputs import ROUTES
+
+    worst = float("inf")
+    for route in ROUTES:
+        batches = workload.batches(num_tokens, route)
+        expected = workload.expected(num_tokens, route)
+        if workload.verify(batches[0], expected, eager=True) != "deepgemm":
+            return 1.0
+        worst = min(worst, assured_speedup(*sample_eager(workload.arms(batches))))
+        if worst < MIN_SPEEDUP:
+            break
+    return worst
 
 
 def sweep(measure: Callable[[int], Point], largest: int) -> Iterator[Point]:
@@ -59,3 +82,13 @@ def bounds(points: Sequence[Point]) -> tuple[int, int]:
 
     captured = last_win([point.captured for point in points])
     return min(last_win([point.eager for point in points]), captured), captured
+
+
+def winning_range(speedups: Mapping[int, float]) -> range:
+    """The longest run of sizes that all win, and of equally long runs the last."""
+    groups = groupby(sorted(speedups), lambda m: speedups[m] >= MIN_SPEEDUP)
+    runs = [list(sizes) for wins, sizes in groups if wins]
+    if not runs:
+        return range(0)
+    longest = max(reversed(runs), key=len)
+    return range(longest[0], longest[-1] + 1)

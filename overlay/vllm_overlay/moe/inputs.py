@@ -2,6 +2,7 @@
 """Seeded MoE weights and batches, shared by tests, checks and benchmarks."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -15,6 +16,12 @@ SHAPES = {
     "v4-flash-tp8": MoEShape(256, 256, 4096, 6),
     "v2-lite": MoEShape(64, 1408, 2048, 6),
     "qwen3-30b": MoEShape(128, 768, 2048, 8),
+}
+# The other shapes in the shipped tables.
+MORE_SHAPES = {
+    "v3-tp8": MoEShape(256, 256, 7168, 8),
+    "v4-flash-tp4": MoEShape(256, 512, 4096, 6),
+    "qwen3-235b-tp4": MoEShape(128, 384, 4096, 8),
 }
 # Tokens share as few experts as they can, share them by chance, or share them all.
 ROUTES = ("balanced", "random", "hot")
@@ -35,15 +42,19 @@ class Batch:
     topk_weights: torch.Tensor
     topk_ids: torch.Tensor
 
+    def head(self, num_tokens: int) -> "Batch":
+        return Batch(*(tensor[:num_tokens] for tensor in vars(self).values()))
+
 
 def named_shapes(names: list[str] | None) -> dict[str, MoEShape]:
-    """The shapes that a user asked for, or all of them."""
-    if unknown := set(names or ()) - set(SHAPES):
+    """The shapes that a user asked for, or the five in `SHAPES`."""
+    known = SHAPES | MORE_SHAPES
+    if unknown := set(names or ()) - set(known):
         raise OverlayError(
             f"no shape is named {', '.join(sorted(unknown))}. Choose from "
-            f"{', '.join(SHAPES)}."
+            f"{', '.join(known)}."
         )
-    return {name: SHAPES[name] for name in names or SHAPES}
+    return {name: known[name] for name in names or SHAPES}
 
 
 def make_weights(shape: MoEShape, device: str, seed: int = 0) -> Weights:
@@ -60,19 +71,16 @@ def make_batch(
     dtype: torch.dtype = torch.bfloat16,
     seed: int = 0,
 ) -> Batch:
-    shape, generator = weights.shape, torch.Generator().manual_seed(seed)
+    shape, device = weights.shape, weights.w1.device
+    generator = torch.Generator(device).manual_seed(seed)
+    drawn: dict[str, Any] = {"generator": generator, "device": device}
     if route == "random":
-        scores = torch.rand(num_tokens, shape.experts, generator=generator)
+        scores = torch.rand(num_tokens, shape.experts, **drawn)
         ids = scores.topk(shape.top_k).indices
     else:
         distinct = {"balanced": shape.experts, "hot": shape.top_k}[route]
-        slots = torch.arange(num_tokens * shape.top_k).view(num_tokens, shape.top_k)
-        ids = torch.randperm(shape.experts, generator=generator)[slots % distinct]
-    logits = torch.randn(num_tokens, shape.top_k, generator=generator)
-    hidden_states = torch.randn(num_tokens, shape.hidden, generator=generator)
-    device = weights.w1.device
-    return Batch(
-        hidden_states.to(device, dtype),
-        logits.softmax(-1).to(device),
-        ids.to(device, torch.int32),
-    )
+        slots = torch.arange(num_tokens * shape.top_k, device=device) % distinct
+        ids = torch.randperm(shape.experts, **drawn)[slots].view(-1, shape.top_k)
+    logits = torch.randn(num_tokens, shape.top_k, **drawn)
+    hidden_states = torch.randn(num_tokens, shape.hidden, **drawn)
+    return Batch(hidden_states.to(dtype), logits.softmax(-1), ids.int())

@@ -39,6 +39,11 @@ class Layer:
         plan = self.kernel.dispatch_plan
         return 0 if plan is None else int(plan.gemv_calls)
 
+    @property
+    def deep_gemm_calls(self) -> int:
+        plan = self.kernel.dispatch_plan
+        return 0 if plan is None else int(plan.deep_gemm_calls)
+
 
 def make_layer(
     weights: Weights,

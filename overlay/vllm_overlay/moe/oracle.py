@@ -32,5 +32,10 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 
 def accurate(error: float, stock_error: float) -> bool:
-    """The bar for a fast path. NaN does not pass."""
+    """The bar for the GEMV. NaN does not pass."""
     return error <= MAX_ERROR and error <= stock_error
+
+
+def as_accurate(error: float, stock_error: float) -> bool:
+    """The bar for DeepGEMM, which rounds activations to FP8 where stock does."""
+    return error <= 1.1 * stock_error

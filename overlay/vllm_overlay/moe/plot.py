@@ -21,21 +21,37 @@ def check_plot(path: Path) -> None:
         raise OverlayError("--plot needs matplotlib. Run `pip install matplotlib`.")
 
 
-def draw(path: Path, device: str, sweeps: Mapping[str, Sequence[Point]]) -> None:
+def draw(
+    path: Path,
+    device: str,
+    sweeps: Mapping[str, Sequence[Point]],
+    prefills: Mapping[str, Mapping[int, float]] | None = None,
+) -> None:
+    """Draw, for each shape, the GEMV's points and DeepGEMM's speed-up at each M."""
     from matplotlib.figure import Figure
-    from matplotlib.ticker import MaxNLocator
 
-    figure = Figure(figsize=(10, 4), layout="constrained")
-    figure.suptitle(f"GEMV speed-up over stock on its worst route, {device}")
-    modes = {"captured": "In CUDA graphs", "eager": "Eager"}
-    for axes, (mode, title) in zip(figure.subplots(1, 2), modes.items(), strict=True):
-        for shape, points in sweeps.items():
-            sizes = [point.num_tokens for point in points]
-            axes.plot(sizes, [getattr(p, mode) for p in points], ".-", label=shape)
+    panels: dict[str, Mapping[str, Mapping[int, float]]] = {
+        title: {
+            shape: {point.num_tokens: getattr(point, mode) for point in points}
+            for shape, points in sweeps.items()
+        }
+        for title, mode in (
+            ("GEMV in CUDA graphs", "captured"),
+            ("GEMV, eager", "eager"),
+        )
+    }
+    if prefills and any(prefills.values()):
+        panels["DeepGEMM, eager"] = prefills
+    figure = Figure(figsize=(4.5 * len(panels), 4), layout="constrained")
+    figure.suptitle(f"Speed-up over stock on the worst route, {device}")
+    for axes, title in zip(figure.subplots(1, len(panels)), panels, strict=True):
+        for shape, speedups in panels[title].items():
+            axes.plot(list(speedups), list(speedups.values()), ".-", label=shape)
         axes.axhline(MIN_SPEEDUP, color="grey", linestyle="--", label="threshold")
         axes.set(title=title, xlabel="M, tokens in a call", ylabel="speed-up")
-        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-    axes.legend()
+        axes.set_xscale("log", base=2)
+        axes.xaxis.set_major_formatter("{x:g}")
+    figure.axes[0].legend(fontsize="small")
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower())
     write_atomically(path, image.getvalue())

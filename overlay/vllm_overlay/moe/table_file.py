@@ -36,7 +36,7 @@ def save(directory: Path, device: str, shape: MoEShape, window: table.Window) ->
     path = table.table_path(directory, device)
     entry = {
         "shape": asdict(shape),
-        "gemv_max_m": asdict(window),
+        **table.window_fields(window),
         "measured_with": {name: version(name) for name in ("vllm", "torch", "triton")},
     }
     # Several GPUs of one machine may be calibrating different shapes.

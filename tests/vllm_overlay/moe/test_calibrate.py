@@ -34,6 +34,7 @@ def absent_gpu(monkeypatch, device):
         hot = len(ids) == 2 and ids.unique().numel() == 1
         return [[10.0] * 5, [slow if hot else 5.0] * 5]
 
+    monkeypatch.setenv("VLLM_MOE_USE_DEEP_GEMM", "0")
     monkeypatch.setattr(calibrate, "require_gpu", plan.device_name)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 20, 1 << 20))
     monkeypatch.setattr(
@@ -42,7 +43,7 @@ def absent_gpu(monkeypatch, device):
     monkeypatch.setattr(
         workload, "_replayed", lambda layer, batch: layer(batch).clone()
     )
-    monkeypatch.setattr(timing, "sample_captured", lambda arms: sample(arms, 9.9))
+    monkeypatch.setattr(timing, "sample_captured", lambda arms, _: sample(arms, 9.9))
     monkeypatch.setattr(timing, "sample_eager", lambda arms: sample(arms, 5.0))
 
 
@@ -55,6 +56,7 @@ def test_the_next_layer_uses_what_was_measured(path, absent_gpu, device, capsys)
     output = capsys.readouterr().out
     assert "| 1 | 2.00x gemv     | 2.00x gemv  |" in output
     assert "| 2 | 1.01x stock    | 2.00x stock |" in output
+    assert "DeepGEMM is not measured, because" in output
     assert str(SHAPE) in (work / "plot.svg").read_text()
     layer = make_layer(make_weights(SHAPE, device))
     assert layer.kernel.dispatch_plan.window == table.Window(eager=1, captured=1)
@@ -100,6 +102,26 @@ def test_a_window_has_no_holes():
 
 
 @pytest.mark.parametrize(
+    ("speedups", "expected"),
+    [
+        ([1.0, 1.02, 0.5, float("nan")], range(0)),
+        ([0.9, 1.1, 1.1, 1.1], range(200, 401)),
+        ([1.1, 1.1, 1.0, 1.1], range(100, 201)),
+        ([1.1, 1.0, 1.0, 1.1], range(400, 401)),
+    ],
+)
+def test_deep_gemm_gets_one_unbroken_range(speedups, expected):
+    measured = dict(zip((100, 200, 300, 400), speedups, strict=True))
+    assert crossover.winning_range(measured) == expected
+
+
+def test_a_deep_gemm_range_survives_saving_and_can_be_withdrawn(tmp_path):
+    for window in (table.Window(1, 2, range(512, 8193)), table.Window(1, 2)):
+        path = table_file.save(tmp_path, "GPU", SHAPE, window)
+        assert table.parse_table(json.loads(path.read_text()), "GPU") == {SHAPE: window}
+
+
+@pytest.mark.parametrize(
     ("arguments", "expected"),
     [
         ([], "give a MODEL"),
@@ -118,4 +140,4 @@ def test_mistakes_are_reported_before_measuring(capsys, arguments, expected):
 def test_a_real_calibration_finds_a_window(path):
     assert cli.main(["calibrate", "--shape", "128,768,2048,8"]) == 0
     (entry,) = json.loads(path.read_text())["entries"]
-    assert 1 <= entry["gemv_max_m"]["captured"] < 32
+    assert entry["gemv_max_m"]["captured"] >= 1

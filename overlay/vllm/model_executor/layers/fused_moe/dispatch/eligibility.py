@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether the GEMV computes what stock would. Each check returns why not, or None."""
+"""Whether a fast path computes what stock would. Checks return why not, or None."""
 
 from collections.abc import Iterator
 
@@ -22,6 +22,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 )
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
+from vllm.utils.deep_gemm import is_deep_gemm_supported
 
 # Pairs of (the obstacle is there, what it is), produced lazily so that a check may
 # rely on the ones before it.
@@ -31,6 +32,33 @@ _Obstacles = Iterator[tuple[bool, str]]
 def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> str | None:
     """Check what is fixed once the layer is built."""
     return _first(_layer_obstacles(kernel, shape))
+
+
+def why_not_deep_gemm(experts: TritonExperts) -> str | None:
+    """Check what DeepGEMM needs of a layer that has passed `why_not_layer`."""
+
+    def obstacles() -> _Obstacles:
+        yield (
+            not (envs.VLLM_USE_DEEP_GEMM and envs.VLLM_MOE_USE_DEEP_GEMM),
+            "VLLM_USE_DEEP_GEMM or VLLM_MOE_USE_DEEP_GEMM is 0",
+        )
+        yield experts.moe_config.in_dtype != torch.bfloat16, "it writes only BF16"
+        # vLLM's Triton backend also finds a clamp in the layer's config.
+        yield (
+            experts.activation_config.clamp_limit
+            != experts.quant_config.gemm1_clamp_limit,
+            "it would miss the SwiGLU clamp",
+        )
+        # Blackwell's wants E8M0 scales, which would mean requantising the weights.
+        yield (
+            not (
+                current_platform.is_cuda() and current_platform.is_device_capability(90)
+            ),
+            "it takes the checkpoint's scales only on Hopper",
+        )
+        yield not is_deep_gemm_supported(), "vLLM finds no DeepGEMM, or no nvcc for it"
+
+    return _first(obstacles())
 
 
 def why_not_call(

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The choice between the GEMV and stock, for one layer and for each of its calls."""
+"""The choice between GEMV, DeepGEMM and stock, for a layer and for each call."""
 
-from dataclasses import astuple
+import sys
+from dataclasses import astuple, replace
 
 import torch
 
@@ -10,8 +11,10 @@ import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.dispatch import table
+from vllm.model_executor.layers.fused_moe.dispatch.deep_gemm import MoEDeepGemm
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
     why_not_call,
+    why_not_deep_gemm,
     why_not_layer,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_gemv
@@ -21,18 +24,26 @@ from vllm.platforms import current_platform
 
 logger = init_logger(__name__)
 
+_EVERY_SIZE = range(1, sys.maxsize)
+
 
 class MoEDispatchPlan:
     """Runs the calls of one eligible layer that fall inside its window."""
 
     def __init__(
-        self, experts: TritonExperts, shape: MoEShape, window: table.Window
+        self,
+        experts: TritonExperts,
+        shape: MoEShape,
+        window: table.Window,
+        deep_gemm: MoEDeepGemm | None = None,
     ) -> None:
         self.experts = experts
         self.shape = shape
         self.window = window
+        self.deep_gemm = deep_gemm
         # Host-side calls, so a captured call counts once however often it replays.
         self.gemv_calls = 0
+        self.deep_gemm_calls = 0
 
     def try_apply(
         self,
@@ -50,10 +61,16 @@ class MoEDispatchPlan:
         if torch.compiler.is_compiling():
             return None
         num_tokens = hidden_states.shape[0]
-        if not 1 <= num_tokens <= min(self.window.captured, MAX_TOKENS):
-            return None
-        if num_tokens > self.window.eager and not _is_capturing(hidden_states):
-            return None
+        if 1 <= num_tokens <= min(self.window.captured, MAX_TOKENS):
+            deep_gemm = None
+            if num_tokens > self.window.eager and not _is_capturing(hidden_states):
+                return None
+        else:
+            deep_gemm = self.deep_gemm
+            if deep_gemm is None or num_tokens < deep_gemm.sizes.start:
+                return None
+            if _is_capturing(hidden_states):
+                return None
         if reason := why_not_call(
             self.experts,
             self.shape,
@@ -68,6 +85,12 @@ class MoEDispatchPlan:
         ):
             _log_stock(self.shape, reason)
             return None
+        if deep_gemm is not None:
+            deep_gemm.prepare(hidden_states, w1, w2, topk_weights, topk_ids)
+            if num_tokens not in deep_gemm.sizes:
+                return None
+            self.deep_gemm_calls += 1
+            return deep_gemm(hidden_states, w1, w2, topk_weights, topk_ids)
         self.gemv_calls += 1
         return moe_gemv(
             self.shape,
@@ -95,14 +118,24 @@ def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
     if isinstance(window, str):
         _log_stock(shape, window)
         return kernel
-    logger.info_once(
-        "MoE dispatch for %s: GEMV up to M=%d in CUDA graphs and M=%d in eager calls.",
-        shape,
-        window.captured,
-        window.eager,
-    )
-    kernel.dispatch_plan = MoEDispatchPlan(kernel.fused_experts, shape, window)
-    moe_gemv.register_warmup(shape, window.captured, config.in_dtype)
+    experts, deep_gemm = kernel.fused_experts, None
+    if window.captured:
+        logger.info_once(
+            "MoE dispatch for %s: GEMV up to M=%d in CUDA graphs and M=%d in eager "
+            "calls.",
+            shape,
+            window.captured,
+            window.eager,
+        )
+        moe_gemv.register_warmup(shape, window.captured, config.in_dtype)
+    if sizes := window.deepgemm:
+        logger.info_once(
+            "MoE dispatch for %s: DeepGEMM in eager calls%s.",
+            shape,
+            "" if sizes == _EVERY_SIZE else f" from M={sizes[0]} to M={sizes[-1]}",
+        )
+        deep_gemm = MoEDeepGemm(kernel, shape, sizes)
+    kernel.dispatch_plan = MoEDispatchPlan(experts, shape, window, deep_gemm)
     return kernel
 
 
@@ -123,13 +156,23 @@ def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window |
     if backend == "gemv":
         return table.Window(eager=MAX_TOKENS, captured=MAX_TOKENS)
     device = device_name()
-    window = table.find_window(device, shape)
-    if window is None:
+    if backend == "deepgemm":
+        window = table.Window(eager=0, captured=0, deepgemm=_EVERY_SIZE)
+    elif calibrated := table.find_window(device, shape):
+        window = calibrated
+    else:
         return (
             f"this shape is not calibrated for {device}. To calibrate it, run "
             f"`vllm-overlay calibrate --shape {','.join(map(str, astuple(shape)))}`"
         )
-    return window if window.captured else f"no table shows a gain on {device}"
+    if window.deepgemm and (reason := why_not_deep_gemm(kernel.fused_experts)):
+        if not window.captured:
+            return f"DeepGEMM cannot run: {reason}"
+        logger.info_once("MoE dispatch for %s: no DeepGEMM, because %s.", shape, reason)
+        return replace(window, deepgemm=range(0))
+    if not (window.captured or window.deepgemm):
+        return f"no table shows a gain on {device}"
+    return window
 
 
 def _is_capturing(tensor: torch.Tensor) -> bool:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Calibration tables: on each device and shape, up to which M the GEMV wins."""
+"""Calibration tables: on each device and shape, for which M each path wins."""
 
 import json
 import re
@@ -26,10 +26,13 @@ class Window:
     A window has no holes, and `eager` never exceeds `captured`. vLLM's profile run
     and its eager warm-up before each capture therefore reach stock's kernels
     whenever a later call can, and reserve their workspace in time.
+
+    DeepGEMM runs the eager calls whose M is in `deepgemm`, which lies above that.
     """
 
     eager: int
     captured: int
+    deepgemm: range = range(0)
 
 
 def table_path(directory: Path, device: str) -> Path:
@@ -42,7 +45,7 @@ def find_window(device: str, shape: MoEShape) -> Window | None:
     for directory in moe_table_directories():
         windows = load_table(directory, device)
         if windows is None:
-            # It may have said that the GEMV loses here, so no other table counts.
+            # It may have said that stock wins here, so no other table counts.
             return Window(eager=0, captured=0)
         if shape in windows:
             return windows[shape]
@@ -72,11 +75,27 @@ def parse_table(table: Any, device: str) -> dict[MoEShape, Window]:
         raise ValueError(f"format version {table['version']} is not {FORMAT_VERSION}")
     if table["device"] != device:
         raise ValueError(f"it was measured on {table['device']}, not {device}")
-    windows = {}
-    for entry in table["entries"]:
-        window = Window(**entry["gemv_max_m"])
-        integers = type(window.eager) is type(window.captured) is int
-        if not (integers and 0 <= window.eager <= window.captured):
-            raise ValueError(f"{window} is not 0 <= eager <= captured")
-        windows[MoEShape(**entry["shape"])] = window
-    return windows
+    return {
+        MoEShape(**entry["shape"]): _parse_window(entry) for entry in table["entries"]
+    }
+
+
+def window_fields(window: Window) -> dict[str, Any]:
+    """A window as the fields of a table's entry."""
+    sizes = window.deepgemm
+    return {
+        "gemv_max_m": {"eager": window.eager, "captured": window.captured},
+        "deepgemm_m": {"min": sizes[0], "max": sizes[-1]} if sizes else None,
+    }
+
+
+def _parse_window(entry: Any) -> Window:
+    eager, captured = entry["gemv_max_m"]["eager"], entry["gemv_max_m"]["captured"]
+    if not (type(eager) is type(captured) is int and 0 <= eager <= captured):
+        raise ValueError(f"{entry['gemv_max_m']} is not 0 <= eager <= captured")
+    if (sizes := entry.get("deepgemm_m")) is None:
+        return Window(eager, captured)
+    low, high = sizes["min"], sizes["max"]
+    if not (type(low) is type(high) is int and captured < low <= high):
+        raise ValueError(f"{sizes} is not captured < min <= max")
+    return Window(eager, captured, range(low, high + 1))

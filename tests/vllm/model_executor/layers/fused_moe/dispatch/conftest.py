@@ -4,7 +4,9 @@ import logging
 import pytest
 
 from vllm.logger import _print_info_once
+from vllm.model_executor.layers.fused_moe.dispatch import plan, table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay.moe import table_file
 from vllm_overlay.moe.inputs import make_weights
 
 
@@ -20,3 +22,15 @@ def log(caplog, monkeypatch):
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "vllm"):
         yield caplog
+
+
+@pytest.fixture
+def calibrate(tmp_path, monkeypatch, weights):
+    """Give this device a table that holds the shape of `weights`."""
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
+
+    def write(eager, captured, shape=weights.shape, deepgemm=range(0)):
+        window = table.Window(eager, captured, deepgemm)
+        return table_file.save(tmp_path, plan.device_name(), shape, window)
+
+    return write

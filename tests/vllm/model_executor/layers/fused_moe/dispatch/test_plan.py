@@ -32,18 +32,6 @@ class RepackedExperts(TritonExperts):
     pass
 
 
-@pytest.fixture
-def calibrate(tmp_path, monkeypatch, weights):
-    """Give this device a table that holds the shape of `weights`."""
-    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
-
-    def write(eager, captured, shape=weights.shape):
-        window = table.Window(eager, captured)
-        return table_file.save(tmp_path, plan.device_name(), shape, window)
-
-    return write
-
-
 def reaches_stock(layer, batch, **overrides):
     """Call the layer, and stop where stock would begin to compute."""
     layer.kernel.impl.apply = lambda **_: STOCK
@@ -112,6 +100,9 @@ def test_tables_but_not_their_location_are_in_the_compile_cache_key(
         lambda text: json.dumps(json.loads(text) | {"device": "other"}),
         lambda text: text.replace('"eager": 4', '"eager": 5'),
         lambda text: text.replace('"eager": 4', '"eager": "4"'),
+        lambda text: text.replace("null", '{"min": 4, "max": 512}'),
+        lambda text: text.replace("null", '{"min": 512}'),
+        lambda text: text.replace("null", "512"),
     ],
 )
 def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage):
@@ -119,6 +110,13 @@ def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage)
     path.write_text(damage(path.read_text()))
     assert reaches_stock(make_layer(weights), make_batch(weights, 1))
     assert f"Cannot use the MoE calibration table {path}" in log.text
+
+
+def test_a_table_without_a_deep_gemm_field_opens_whole():
+    shape = {"experts": 128, "intermediate": 768, "hidden": 2048, "top_k": 8}
+    entry = {"shape": shape, "gemv_max_m": {"eager": 3, "captured": 4}}
+    stored = {"version": 1, "device": "GPU", "entries": [entry]}
+    assert table.parse_table(stored, "GPU") == {SHAPES["qwen3-30b"]: table.Window(3, 4)}
 
 
 def test_shipped_tables_cover_the_benchmark_shapes():

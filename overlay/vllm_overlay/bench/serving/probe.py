@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A vLLM worker extension for models with random weights, in either arm."""
+
+from typing import Any
+
+import torch
+
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+# Far more than all the layers add to a token.
+_EMBEDDING_SIZE = 1e4
+
+
+class RoutingProbe:
+    """Its methods are called through the server's `/collective_rpc`."""
+
+    model_runner: Any
+    _routes: dict[MoERunner, list[torch.Tensor]]
+
+    def spread_routing(self) -> None:
+        """Make a token's experts depend on the token.
+
+        vLLM's dummy embeddings vanish beside what attention adds, which is much the
+        same for every token.
+        """
+        for module in self.model_runner.get_model().modules():
+            if type(module) is VocabParallelEmbedding:
+                generator = torch.Generator(module.weight.device).manual_seed(0)
+                module.weight.data.normal_(0, _EMBEDDING_SIZE, generator=generator)
+
+    def record_routing(self) -> None:
+        """Keep the routes of eager calls. Graph replays run no Python."""
+        modules = self.model_runner.get_model().modules()
+        self._routes = {each: [] for each in modules if isinstance(each, MoERunner)}
+        for layer, calls in self._routes.items():
+            layer.router.set_capture_fn(lambda ids, to=calls: to.append(ids.clone()))
+
+    def recorded_routing(self, tokens: str) -> dict[str, Any]:
+        """Stop recording, and give each layer's routes for the last `tokens` tokens."""
+        routes = []
+        for layer, calls in self._routes.items():
+            layer.router.set_capture_fn(None)
+            routes.append(torch.cat(calls)[-int(tokens) :].tolist())
+        return {"experts": layer.moe_config.num_experts, "routes": routes}

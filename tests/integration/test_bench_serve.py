@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench serve` against a real `vllm serve`. Without a GPU, its worker is made up."""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox import install_absent_gpu
+from vllm_overlay import cli, models
+from vllm_overlay.bench import serve
+from vllm_overlay.bench.serving.arms import Setup
+
+NO_WARM_UP = '--kernel-config={"enable_jit_warmup":false}'
+OTHER_ROW = {
+    "area": "moe",
+    "case": {"m": 1},
+    "gpu": "GPU",
+    "stock_us": 2.0,
+    "overlay_us": 1.0,
+}
+
+
+@pytest.fixture
+def absent_gpu(tmp_path, monkeypatch):
+    entries = install_absent_gpu(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, entries)))
+    monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
+    monkeypatch.setattr(serve, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(serve, "free_memory", lambda: 0)
+    models.write_config(
+        tmp_path / "model",
+        models.SMALL | {"quantization_config": None, "max_position_embeddings": 8192},
+    )
+    # With no KV cache vLLM does not split prompts, so they have to fit in a step.
+    return [
+        "--worker-cls=absent_engine.Worker",
+        "--no-async-scheduling",
+        "--max-num-batched-tokens=16384",
+    ]
+
+
+def bench(work, batches, *options):
+    arguments = [work / "model", "--batch", batches, "--json", work / "rows.json", "--"]
+    arguments += ["--skip-tokenizer-init", "--enforce-eager", *options]
+    return cli.main(["bench", "serve", *map(str, arguments)])
+
+
+def test_it_times_both_arms_and_resumes(tmp_path, absent_gpu, monkeypatch, capsys):
+    path = Path(tmp_path, "rows.json")
+    path.write_text(json.dumps([OTHER_ROW]))
+    assert bench(tmp_path, "1, 3", *absent_gpu) == 0
+    first = capsys.readouterr().out
+    other, *rows = json.loads(path.read_text())
+    assert other == OTHER_ROW
+    assert [row["case"]["batch"] for row in rows] == [1, 3]
+    for row in rows:
+        assert row["stock_us"] > 0 < row["overlay_us"]
+        assert list(row["details"]["stock"]["moe_calls"]) == ["triton"]
+        assert list(row["details"]["overlay"]["moe_calls"]) == ["gemv"]
+    assert rows[0]["details"]["overlay"]["moe_calls"] == {"gemv": 9}
+    assert first.count("batch 3, overlay") == 3
+
+    def start(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Setup, "start", start)
+    assert bench(tmp_path, "1,3", *absent_gpu) == 0
+    assert first.endswith(capsys.readouterr().out)
+    assert bench(tmp_path, "1,2", *absent_gpu) == 130
+    assert bench(tmp_path, "1", *absent_gpu, "--seed=1") == 130
+    assert json.loads(path.read_text()) == [other, *rows]
+
+
+@pytest.mark.gpu
+def test_an_uncalibrated_shape_is_served_by_stock_kernels(tmp_path):
+    changes = {"num_experts": 24, "max_position_embeddings": 8192}
+    models.write_config(tmp_path / "model", models.SMALL | changes)
+    options = ["--load-format=dummy", "--kv-cache-memory-bytes=64M"]
+    options += ["--gpu-memory-utilization=0.01", NO_WARM_UP]
+    assert bench(tmp_path, "1", *options) == 0
+    (row,) = json.loads((tmp_path / "rows.json").read_text())
+    for arm in ("stock", "overlay"):
+        assert row["details"][arm]["moe_calls"] == {"triton": 2 * 9}
