@@ -17,6 +17,16 @@ def free_memory() -> int:
     return torch.cuda.mem_get_info()[0]
 
 
+def busy_percent() -> int | None:
+    """For how much of the last moment the GPU ran a kernel, if NVML can tell."""
+    import torch
+
+    try:
+        return torch.cuda.utilization()
+    except Exception:  # NVML is optional, and has error types of its own.
+        return None
+
+
 def require_gpu() -> str:
     if name := gpu_name():
         return name

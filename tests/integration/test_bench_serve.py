@@ -41,6 +41,11 @@ def absent_gpu(tmp_path, monkeypatch):
     ]
 
 
+@pytest.fixture(autouse=True)
+def quick_start(monkeypatch):
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
+
+
 def bench(work, batches, *options):
     arguments = [work / "model", "--batch", batches, "--json", work / "rows.json", "--"]
     arguments += ["--skip-tokenizer-init", "--enforce-eager", *options]

@@ -103,8 +103,10 @@ def _time(
     repeats: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
     for _ in range(_REPEATS):
         for arm, server in servers.items():
-            _, timing = complete(server, prompts, OUTPUT_TOKENS)
-            repeats[arm].append(asdict(timing))
+            with evidence.gpu_load() as load:
+                _, timing = complete(server, prompts, OUTPUT_TOKENS)
+            busy = {"gpu_busy_percent": statistics.median(load)} if load else {}
+            repeats[arm].append(asdict(timing) | busy)
             print(
                 f"batch {batch}, {arm}: {timing.first_token_us / 1000:.1f} ms to the "
                 f"first token, then {timing.token_us / 1000:.3f} ms a token",
@@ -112,7 +114,7 @@ def _time(
             )
     for arm, timings in repeats.items():
         for field in timings[0]:
-            median = statistics.median(timing[field] for timing in timings)
+            median = statistics.median(each[field] for each in timings if field in each)
             figures[arm][field] = round(median, 2)
     return figures
 
@@ -146,13 +148,14 @@ def _describe(record: Record, batches: list[int]) -> str:
                     + ("" if own is stock else f" ({gain:+.1%})"),
                     f"{own['first_token_us'] / 1000:.1f}",
                     f"{own['token_us'] / 1000:.3f}",
+                    own.get("gpu_busy_percent", ""),
                     own.get("experts_touched", ""),
                     ", ".join(calls) or "another backend",
                 )
             )
     header = (
         *("batch", "arm", "tokens a second", "first token, ms", "ms a token"),
-        "experts a step",
+        *("GPU busy, %", "experts a step"),
         f"MoE calls in a prefill and {evidence.PROFILED_STEPS} steps",
     )
     return format_table(header, lines)

@@ -1,23 +1,26 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a server really ran: which MoE kernels, and on how many experts."""
+"""What a server really ran: which MoE kernels, how busily, and on how many experts."""
 
 import gzip
 import json
 import shutil
 import statistics
+import threading
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from vllm_overlay.bench.serving.client import Texts, complete
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.gpu import busy_percent
 from vllm_overlay.server import Server
 
 PROFILED_STEPS = 8
 # A kernel of each path, and how many times one MoE call launches it.
 _KERNELS = {
     "moe_gemv_down": ("gemv", 1),
-    "moe_grouped_sum": ("gemv", 1),
     "_fwd_kernel_ep_gather": ("deepgemm", 1),
     "fused_moe_kernel": ("triton", 2),
 }
@@ -48,6 +51,25 @@ def count_calls(server: Server, traces: Path, prompts: Texts) -> dict[str, int]:
     for kernel, (path, each) in _KERNELS.items():
         calls[path] += launches[kernel] // each
     return dict(+calls)
+
+
+@contextmanager
+def gpu_load() -> Iterator[list[int]]:
+    """Collect how busy the GPU is. Well below 100%, the CPU sets the pace."""
+    samples: list[int] = []
+    done = threading.Event()
+
+    def sample() -> None:
+        while not done.wait(0.5) and (percent := busy_percent()) is not None:
+            samples.append(percent)
+
+    thread = threading.Thread(target=sample)
+    thread.start()
+    try:
+        yield samples
+    finally:
+        done.set()
+        thread.join()
 
 
 def experts_touched(server: Server, texts: Texts) -> float:

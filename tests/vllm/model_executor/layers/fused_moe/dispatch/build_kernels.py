@@ -42,7 +42,7 @@ def stack_size(launch, capability):
 
 for capability in (89, 90, 100):
     for name in SHAPES if capability == 90 else ["qwen3-30b"]:
-        for m in (1, 4):
+        for m in (1, 4, 16) if name == "v4-flash-tp8" else (1, 4):
             for launch in launches(SHAPES[name], m, use_pdl=capability >= 90):
                 stack = stack_size(launch, capability)
                 print(f"sm_{capability}", name, m, launch.kernel.__name__, stack)

@@ -8,7 +8,13 @@ import torch
 
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.bench.timing import capture
-from vllm_overlay.moe.inputs import ROUTES, SHAPES, make_batch, make_weights
+from vllm_overlay.moe.inputs import (
+    MORE_SHAPES,
+    ROUTES,
+    SHAPES,
+    make_batch,
+    make_weights,
+)
 from vllm_overlay.moe.layer import make_layer
 from vllm_overlay.moe.oracle import MAX_ERROR, accurate, reference, relative_error
 
@@ -40,13 +46,14 @@ def test_is_as_accurate_as_stock(weights, dtype, clamp):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.parametrize("name", SHAPES | MORE_SHAPES)
 def test_is_as_accurate_as_stock_on_real_shapes(name):
-    weights = make_weights(SHAPES[name], "cuda")
+    weights = make_weights((SHAPES | MORE_SHAPES)[name], "cuda")
     for num_tokens, dtype, clamp in (
         (1, torch.bfloat16, None),
         (1, torch.float16, 1.0),
         (3, torch.bfloat16, 10.0),
+        (16, torch.bfloat16, None),
     ):
         batch = make_batch(weights, num_tokens, dtype=dtype)
         assert_as_accurate_as_stock(weights, batch, clamp)
@@ -112,7 +119,7 @@ def test_the_largest_weights_do_not_overflow(weights):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", SHAPES)
-@pytest.mark.parametrize("num_tokens", [1, 3])
+@pytest.mark.parametrize("num_tokens", [1, 4])
 def test_graph_replays_equal_eager_bitwise(name, num_tokens):
     weights = make_weights(SHAPES[name], "cuda")
     layer, static = make_layer(weights, "gemv"), make_batch(weights, num_tokens)
