@@ -39,6 +39,7 @@ def test_run_passes_text_and_exit_status_through():
         (["run"], "no command given"),
         (["run", "--", "no-such-program"], "no such program on PATH"),
         (["bench", "moe", "--json", "/no/such/rows.json"], "cannot write"),
+        (["bench", "moe", "--eager", "--retune"], "Leave out --eager"),
         (["bench", "moe"], "torch sees none"),
         (["bench", "serve", "qwen3-30b"], "torch sees none"),
     ],
@@ -50,6 +51,18 @@ def test_mistakes_get_a_short_error(arguments, expected):
 def test_bench_serve_passes_on_what_follows_the_dashes():
     options = parse(["bench", "serve", "m", "--json", "f", "--", "--json", "{}"])
     assert (options["output"].name, options["options"]) == ("f", ["--json", "{}"])
+
+
+def test_batch_sizes_add_up_over_commas_spaces_and_repeats():
+    options = parse(["bench", "serve", "m", "--batch", " 1, 4 ", "--batch=16"])
+    assert options["batches"] == [1, 4, 16]
+
+
+@pytest.mark.parametrize("text", ["", ",", "0", "1,x", "1.5", "-1"])
+def test_a_bad_batch_size_is_named(text, capsys):
+    with pytest.raises(SystemExit):
+        parse(["bench", "serve", "m", f"--batch={text}"])
+    assert "is not a whole number above 0" in capsys.readouterr().err
 
 
 def test_bench_refuses_to_time_a_disabled_patch():

@@ -36,8 +36,13 @@ def save(path: Path | None, rows: list[Row]) -> None:
 def load(path: Path) -> list[Row]:
     text = read_text(path)
     try:
-        rows = [Row(**record) for record in json.loads(text.strip() or "[]")]
+        records = json.loads(text.strip() or "[]")
+        if not isinstance(records, list):
+            raise TypeError("it is not a list")
+        rows = [Row(**record) for record in records]
         for row in rows:
+            if not (isinstance(row.case, dict) and isinstance(row.details, dict)):
+                raise TypeError("`case` and `details` must be objects")
             _record(row)
     except (ValueError, TypeError) as error:
         raise OverlayError(
