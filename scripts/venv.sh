@@ -39,7 +39,7 @@ ensure_venv() {
 # run_rebaser ARGUMENTS: run_overlay, with a Python that has the extra `rebase`.
 run_rebaser() {
     require_python
-    if ! "$python" -c 'import jedi, packaging, unearth' 2>/dev/null; then
+    if ! "$python" -c 'import jedi, packaging, remotezip, unearth' 2>/dev/null; then
         ensure_venv rebase
         python=$venv/bin/python
     fi

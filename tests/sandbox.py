@@ -8,14 +8,23 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from vllm_overlay.install import Install
 from vllm_overlay.patch import load_patch
+from vllm_overlay.payload import VENDORED, payload_of
 from vllm_overlay.series import Series
 
 SERIES = Series.default()
 ROOT = SERIES.overlay.parent
 PATCHES = [load_patch(path) for path in SERIES.patch_files().values()]
 PATCHED_FILES = sorted({diff.path for patch in PATCHES for diff in patch.diffs})
+PAYLOADS = [payload_of(patch, SERIES) for patch in PATCHES]
+# The same for a wheel, which has no cmake/ and holds the vendored packages.
+INSTALLED_FILES = sorted(
+    {diff.path for payload in PAYLOADS for diff in payload.diffs}
+    | {f"{VENDORED}/{name}/__init__.py" for each in PAYLOADS for name in each.packages}
+)
 STOCK = Install.find().package
 
 
@@ -42,6 +51,14 @@ def run(*command, env=None, cwd=None, check=True):
     )
     assert not check or done.returncode == 0, done.stdout + done.stderr
     return done
+
+
+def sanitized(tool, *command):
+    """The command under compute-sanitizer, with exit status 86 for a finding."""
+    program = shutil.which("compute-sanitizer")
+    if program is None:
+        pytest.skip("needs compute-sanitizer")
+    return program, f"--tool={tool}", "--error-exitcode=86", *command
 
 
 def error_of(done):
@@ -83,7 +100,7 @@ class Sandbox:
         self.site = root / "site"
         self.cache = root / "cache"
         copy_patch_set(root / "project")
-        for path in ("vllm/__init__.py", "vllm/_version.py", *PATCHED_FILES):
+        for path in ("vllm/__init__.py", "vllm/_version.py", *INSTALLED_FILES):
             (self.site / path).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy2(STOCK.parent / path, self.site / path)
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`vllm-overlay check`: drive each patch through vLLM's entry point, beside stock."""
 
+import importlib
 import os
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from vllm.config.utils import hash_factors
 from vllm.envs import compile_factors
 print(hash_factors(compile_factors())[:12])
 """
+_RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
 
 
 @dataclass(frozen=True)
@@ -23,7 +25,8 @@ class Finding:
     what: str
     stock: str
     overlay: str
-    passed: bool
+    # None if it could not be checked here.
+    passed: bool | None
 
 
 def check() -> int:
@@ -43,7 +46,7 @@ def check() -> int:
             rows.append((patch.name, "it has no check", "", "", "skipped"))
         else:
             for found in CHECKS[patch.name]():
-                result = "ok" if found.passed else "FAILED"
+                result = _RESULTS[found.passed]
                 rows.append(
                     (patch.name, found.what, found.stock, found.overlay, result)
                 )
@@ -67,13 +70,15 @@ def _overlay_hooks() -> Iterator[Finding]:
     yield Finding("compile cache key", stock, overlay, (stock != overlay) == patched)
 
 
-def _moe_dispatch() -> Iterator[Finding]:
-    from vllm_overlay.moe.check import findings
-
-    return findings()
+def _rows_of(module: str) -> Callable[[], Iterator[Finding]]:
+    """Imported late, since it may import vLLM."""
+    return lambda: importlib.import_module(f"vllm_overlay.{module}").findings()
 
 
 CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "overlay-hooks": _overlay_hooks,
-    "moe-dispatch": _moe_dispatch,
+    "moe-dispatch": _rows_of("moe.check"),
+    "msa-planner": _rows_of("planner.check"),
+    "topk-mapper-bounds": _rows_of("dsv4.mapper"),
+    "rocm-dense-decode": _rows_of("dsv4.check_rocm"),
 }

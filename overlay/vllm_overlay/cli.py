@@ -26,7 +26,7 @@ def _load(module: str) -> ModuleType:
     try:
         return importlib.import_module(f"vllm_overlay.{module}")
     except ModuleNotFoundError as error:
-        if error.name not in ("jedi", "packaging"):
+        if error.name not in ("jedi", "packaging", "remotezip"):
             raise
         raise OverlayError(
             f"this needs the package {error.name}. Use scripts/rebase.sh, or install "
@@ -157,7 +157,10 @@ def _add_benchmarks(areas: Any) -> None:
     serve.add_argument(
         "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
     )
-    for area in (imports, moe, serve):
+    planner = _add(areas, "planner", "bench.planner:bench", "MiniMax-M3's planner")
+    rocm = _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on gfx950")
+    mapper = _add(areas, "mapper", "bench.mapper:bench", "DeepSeek-V4's top-k mapper")
+    for area in (imports, moe, serve, planner, rocm, mapper):
         area.add_argument(
             "--json", dest="output", type=Path, metavar="FILE", help="save the rows"
         )

@@ -8,6 +8,7 @@ this module is used when serving.
 
 import functools
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -33,6 +34,8 @@ def emulate_gpu() -> None:
     from triton.runtime import interpreter
 
     interpreter._convert_float = _convert_float
+    builder = interpreter.InterpreterBuilder
+    builder.create_dot = _widening(builder.create_dot)
     for name, operator in (
         ("_C::silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant),
         ("_moe_C::moe_sum", _moe_sum),
@@ -49,6 +52,19 @@ def _convert_float(data: Any, source: Any, target: Any, _rounding: Any) -> Any:
         values = values.clamp(-448, 448)
     converted = values.to(_FLOATS[target.name]).view(torch.uint8).numpy()
     return converted.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _widening(dot: Callable[..., Any]) -> Callable[..., Any]:
+    """Multiply BF16 operands as numbers. The interpreter would multiply their bits."""
+    import triton.language as tl
+
+    def widen(operand: Any) -> Any:
+        if operand.dtype != tl.bfloat16:
+            return operand
+        values = (operand.data.astype(np.uint32) << 16).view(np.float32)
+        return type(operand)(values, tl.float32)
+
+    return lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
 
 
 def _silu_and_mul_per_block_quant(

@@ -10,6 +10,13 @@ def gpu_name() -> str | None:
     return torch.cuda.get_device_name() if torch.cuda.is_available() else None
 
 
+def architecture() -> str:
+    """The NVIDIA GPU's name for nvcc, such as sm_90."""
+    import torch
+
+    return "sm_{}{}".format(*torch.cuda.get_device_capability())
+
+
 def free_memory() -> int:
     """The GPU's free bytes."""
     import torch

@@ -51,8 +51,10 @@ def enable(*required: str) -> None:
     """Make this process's `import vllm` load the overlay, with the named patches."""
     for patch in current_merge().patches:
         if patch.name in required and patch.state not in ("applied", "upstream"):
+            disabled = patch.state == "disabled"
+            fix = "Unset VLLM_OVERLAY_DISABLE" if disabled else "Use vLLM's CUDA build"
             raise OverlayError(
                 f"this needs the patch {patch.name}, which is {patch.state} "
-                f"({patch.reason}). Unset VLLM_OVERLAY_DISABLE."
+                f"({patch.reason}). {fix}."
             )
     sys.path.insert(0, str(Series.default().overlay))

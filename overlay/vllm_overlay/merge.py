@@ -10,6 +10,7 @@ from vllm_overlay.diff import FileDiff
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.install import Install
 from vllm_overlay.patch import Patch, load_patch
+from vllm_overlay.payload import VENDORED, Payload, payload_of
 from vllm_overlay.series import Series
 from vllm_overlay.settings import Settings
 from vllm_overlay.text import encode
@@ -65,6 +66,7 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
     _check_version(version, series.base_version(), settings)
 
     patches: dict[str, Patch] = {}
+    payloads: dict[str, Payload] = {}
     for name, path in files.items():
         try:
             if not path.is_file():
@@ -73,11 +75,12 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
                     f"{path.parent}. Restore the file, or remove its line."
                 )
             patches[name] = load_patch(path)
+            payloads[name] = payload_of(patches[name], series)
         except OverlayError:
             if name not in settings.disabled:
                 raise
 
-    upstream = _already_in(install, list(patches.values()))
+    upstream = _already_in(install, payloads)
     changes: Changes = {}
     hasher = hashlib.sha256(encode(version))
     for name in files:
@@ -85,14 +88,17 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
             status = PatchStatus(name, "upstream", "the installed vLLM already has it")
         elif name in settings.disabled:
             status = PatchStatus(name, "disabled", _ASKED)
+        elif lacking := _lacking_packages(install, payloads[name]):
+            reason = f"the installed vLLM has no {lacking}"
+            status = PatchStatus(name, "not-applicable", reason)
         else:
             status = _status_from_requirements(patches[name], statuses)
         statuses[name] = status
         if status.state == "applied":
-            _apply(patches[name], install, changes)
+            _apply(name, payloads[name], install, changes)
             hasher.update(encode(f"\0{name}\0{patches[name].text}"))
-        if status.state != "disabled":
-            _ship(patches[name], status.state, series, install, changes)
+        if status.state in ("applied", "upstream"):
+            _ship(status, payloads[name], series, install, changes)
 
     for changed, data in sorted(changes.items()):
         hasher.update(encode(f"\0{changed}\0") + hashlib.sha256(data or b"").digest())
@@ -118,27 +124,31 @@ def _status_from_requirements(
                 f"patch {patch.name} requires {name}, which the series does not list "
                 "before it. Correct patches/series."
             )
-        if earlier[name].state == "disabled":
-            reason = f"requires {name}, which is disabled"
-            return PatchStatus(patch.name, "disabled", reason)
+        if (state := earlier[name].state) in ("disabled", "not-applicable"):
+            return PatchStatus(patch.name, state, f"requires {name}, which is {state}")
     return PatchStatus(patch.name, "applied")
 
 
-def _already_in(install: Install, patches: list[Patch]) -> set[str]:
+def _lacking_packages(install: Install, payload: Payload) -> str:
+    paths = (f"{VENDORED}/{package}" for package in sorted(payload.packages))
+    return ", ".join(p for p in paths if install.read(f"{p}/__init__.py") is None)
+
+
+def _already_in(install: Install, payloads: dict[str, Payload]) -> set[str]:
     """Name the patches that can be taken back out of the install, last one first."""
     names = set()
     peeled: Changes = {}
-    for patch in reversed(patches):
-        if not patch.diffs and None in map(install.read, patch.ships):
+    for name, payload in reversed(payloads.items()):
+        if not payload.diffs and None in map(install.read, payload.files):
             continue
         attempt = dict(peeled)
         try:
-            for diff in reversed(patch.diffs):
+            for diff in reversed(payload.diffs):
                 _edit(diff.reverse(), install, attempt)
         except OverlayError:
             continue
         peeled = attempt
-        names.add(patch.name)
+        names.add(name)
     return names
 
 
@@ -147,26 +157,30 @@ def _edit(diff: FileDiff, install: Install, changes: Changes) -> None:
     changes[diff.path] = apply_to_bytes(diff, before)
 
 
-def _apply(patch: Patch, install: Install, changes: Changes) -> None:
+def _apply(name: str, payload: Payload, install: Install, changes: Changes) -> None:
     try:
-        for diff in patch.diffs:
+        for diff in payload.diffs:
             _edit(diff, install, changes)
     except OverlayError as error:
         raise OverlayError(
-            f"patch {patch.name} does not apply to {install.package}: {error}. "
+            f"patch {name} does not apply to {install.package}: {error}. "
             "Install the unmodified base version of vLLM, or leave the patch out "
-            f"with VLLM_OVERLAY_DISABLE={patch.name}."
+            f"with VLLM_OVERLAY_DISABLE={name}."
         ) from None
 
 
 def _ship(
-    patch: Patch, state: State, series: Series, install: Install, changes: Changes
+    patch: PatchStatus,
+    payload: Payload,
+    series: Series,
+    install: Install,
+    changes: Changes,
 ) -> None:
-    for path in patch.ships:
-        data, installed = series.shipped(patch.name, path), install.read(path)
+    for path, source in payload.files.items():
+        data, installed = series.shipped(patch.name, source), install.read(path)
         if installed is None:
             changes[path] = data
-        elif state == "applied" and installed != data:
+        elif patch.state == "applied" and installed != data:
             raise OverlayError(
                 f"patch {patch.name} ships {path}, but {install.package} already has "
                 "another file of that name. Install an unmodified vLLM, or leave the "

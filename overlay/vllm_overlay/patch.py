@@ -50,9 +50,11 @@ def trailers(message: str, key: str) -> tuple[str, ...]:
     return tuple(value for value in values if value)
 
 
-def check_path(path: str) -> None:
+def check_path(path: str, edited: bool = False) -> None:
+    """New files go in the package. An edit may also be to its build."""
     top, *rest = path.split("/")
-    if top != "vllm" or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
+    allowed = top == "vllm" or (edited and top == "cmake")
+    if not allowed or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
         raise OverlayError(f"the path {path!r} is outside the vllm package")
 
 
@@ -68,22 +70,30 @@ def load_patch(path: Path) -> Patch:
 
 
 def parse_patch(name: str, text: str) -> Patch:
-    # Git writes its own lines with LF, so a CRLF there means a converted file.
-    if re.search(rf"^({FILE_HEADER}|From 0{{40}} ).*\r\n", text, re.MULTILINE):
-        text = text.replace("\r\n", "\n")
-    # Nor does it end them with spaces, as text copied from a terminal does.
-    if re.search(rf"^{FILE_HEADER}.*[ \t]$", text, re.MULTILINE):
-        text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
-    first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
-    message = text[: first.start()] if first else text
-    diffs = parse_diff(text[len(message) :])
+    text = _as_git_wrote_it(text)
+    message = _message(text)
     ships = trailers(message, "Ships")
     # A patch may only ship files. Its signature then shows that it is whole.
-    if not diffs and not (ships and _ENDING.search(text) and "\n---\n" not in text):
-        raise OverlayError("it holds no diff, so it is truncated or not a git patch")
+    only_ships = message == text and ships and _ENDING.search(text)
+    diffs = [] if only_ships and "\n---\n" not in text else parse_diffs(text)
+    for path in ships:
+        check_path(path)
+    for diff in diffs:
+        check_path(diff.path, edited=True)
+    if SHIM in ships:
+        raise OverlayError(f"{SHIM} is the shim, which no patch may ship")
+    return Patch(name, text, tuple(diffs), ships, trailers(message, "Requires"))
 
+
+def parse_diffs(text: str) -> list[FileDiff]:
+    """The diffs of a patch file, which must have some and be whole."""
+    text = _as_git_wrote_it(text)
+    message = _message(text)
+    diffs = parse_diff(text[len(message) :])
+    if not diffs:
+        raise OverlayError("it holds no diff, so it is truncated or not a git patch")
     # A patch that was cut between two hunks is still a well-formed diff.
-    if diffs and (stat := _DIFFSTAT.search(message)):
+    if stat := _DIFFSTAT.search(message):
         promised = int(stat[1] or 0) + int(stat[2] or 0)
         found = sum(diff.changed_lines for diff in diffs)
         if found < promised:
@@ -91,9 +101,19 @@ def parse_patch(name: str, text: str) -> Patch:
                 f"truncated after hunk {len(diffs[-1].hunks)} of {diffs[-1].path}: "
                 f"its summary counts {promised} changed lines and {found} are there"
             )
+    return diffs
 
-    for path in (*ships, *(diff.path for diff in diffs)):
-        check_path(path)
-    if SHIM in ships:
-        raise OverlayError(f"{SHIM} is the shim, which no patch may ship")
-    return Patch(name, text, tuple(diffs), ships, trailers(message, "Requires"))
+
+def _as_git_wrote_it(text: str) -> str:
+    # Git writes its own lines with LF, so a CRLF there means a converted file.
+    if re.search(rf"^({FILE_HEADER}|From 0{{40}} ).*\r\n", text, re.MULTILINE):
+        text = text.replace("\r\n", "\n")
+    # Nor does it end them with spaces, as text copied from a terminal does.
+    if re.search(rf"^{FILE_HEADER}.*[ \t]$", text, re.MULTILINE):
+        text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
+    return text
+
+
+def _message(text: str) -> str:
+    first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
+    return text[: first.start()] if first else text

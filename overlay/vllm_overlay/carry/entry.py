@@ -148,8 +148,8 @@ def _from_commit(git: Git, commit: Commit, name: str) -> Entry:
     raw = git.paths("diff-tree", "-r", "--no-renames", commit.parents[0], commit.id)
     before, after, ships = {}, {}, {}
     for status, path in zip(raw[::2], raw[1::2], strict=True):
-        check_path(path)
         old_mode, new_mode = status[1:].split()[:2]
+        check_path(path, edited=old_mode != "000000")
         same_file = old_mode == new_mode and old_mode.startswith("100")
         if not same_file and f"{old_mode} {new_mode}" not in _PLAIN_MODES:
             raise OverlayError(f"{path} is a link, or changes its mode")

@@ -41,6 +41,8 @@ class Outcome:
     conflicts: list[Conflict] = field(default_factory=list)
     blocked_by: list[str] = field(default_factory=list)
     problems: list[Problem] = field(default_factory=list)
+    # What could not be checked. It holds nothing up.
+    notes: list[str] = field(default_factory=list)
 
     @property
     def failed(self) -> bool:
@@ -78,7 +80,7 @@ class Report:
         details = "\n".join(
             f"- {row.name}: {detail}"
             for row in self.patches
-            for detail in (*row.conflicts, *row.problems)
+            for detail in (*row.conflicts, *row.problems, *row.notes)
         )
         table = format_table(("patch", "state", "needs work"), rows)
         title = f"The patches for vLLM {self.base}, rebased onto {self.target}:"

@@ -15,6 +15,7 @@ from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.install import Install
 
+_PATCHED = ("vllm", "cmake")
 # What building vLLM leaves in its source tree.
 _BUILT = (":(exclude,glob)**/__pycache__/**", ":(exclude,glob)**/*.so")
 
@@ -72,22 +73,22 @@ def find_base(version: str, target: Source) -> Source:
 
 
 def import_source(bench: Workbench, source: Source) -> str:
-    """Return a parentless commit that holds the source's `vllm` package."""
+    """Return a parentless commit that holds the source's `vllm` and `cmake`."""
     if source.revision:
         # With the user's configuration, for its proxies and credentials.
         fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--")
         Git(bench.root).run(*fetch, source.location, source.revision)
-        package = bench.resolve("FETCH_HEAD:vllm")
-        if package is None:
+        if bench.resolve("FETCH_HEAD:vllm") is None:
             raise OverlayError(f"{source.label} has no vllm package. Check --upstream.")
-        tree = bench.text("mktree", stdin=f"040000 tree {package}\tvllm\n".encode())
+        tree = bench.text("mktree", stdin=bench.run("ls-tree", "FETCH_HEAD", *_PATCHED))
     else:
         index = str(bench.root / ".git/import-index")
         directory = Workbench(Path(source.location))
         where = (f"--git-dir={bench.root / '.git'}", "--work-tree=.")
         bench.run("read-tree", "--empty", GIT_INDEX_FILE=index)
+        tops = (top for top in _PATCHED if (directory.root / top).is_dir())
         directory.run(
-            *where, "add", "--force", "--", "vllm", *_BUILT, GIT_INDEX_FILE=index
+            *where, "add", "--force", "--", *tops, *_BUILT, GIT_INDEX_FILE=index
         )
         tree = bench.text("write-tree", GIT_INDEX_FILE=index)
     return bench.commit_tree(tree, None, Header(f"vLLM {source.label}"))

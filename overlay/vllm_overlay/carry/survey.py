@@ -10,6 +10,7 @@ from vllm_overlay.carry import messages, picking
 from vllm_overlay.carry.api import find_problems
 from vllm_overlay.carry.entry import Entry
 from vllm_overlay.carry.outcome import Outcome
+from vllm_overlay.carry.vendored import check_vendored
 from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.carry.workspace import Progress
 
@@ -33,7 +34,7 @@ def survey(
             elif not failed:
                 settled[name] = outcomes[-1].state
                 resume = bench.text("rev-parse", "HEAD")
-        _check_api(bench, entries, outcomes, failed)
+        _check_api(bench, entries, outcomes, failed, progress.version)
     except BaseException:
         bench.reset(start)
         raise
@@ -50,6 +51,7 @@ def _check_api(
     entries: dict[str, Entry],
     outcomes: list[Outcome],
     failed: list[Entry],
+    version: str | None,
 ) -> None:
     if not entries:
         return
@@ -75,6 +77,7 @@ def _check_api(
                 paths = bench.changed(commit.parents[0], commit.id)
             else:
                 paths = list(entries[outcome.name].ships) if outcome.failed else []
+            check_vendored(outcome, bench.root, paths, version)
             for path in paths:
                 if not path.endswith(".py") or bench.read(path) is None:
                     continue

@@ -1,0 +1,68 @@
+# SPDX-License-Identifier: Apache-2.0
+"""When DeepSeek-V4's decode on ROCm skips the ragged repack, and what it passes."""
+
+from typing import Any
+
+import torch
+
+import vllm.v1.attention.ops.rocm_aiter_mla_sparse as ops
+from vllm.config import VllmConfig
+from vllm.logger import init_logger
+from vllm.triton_utils import tl
+from vllm.v1.attention.ops.rocm_dense_rows import SlotRows, TopkRows
+
+logger = init_logger(__name__)
+
+# Each program of the kernel reads its whole row. V4 has 512 entries, and V4-Pro 1024.
+_WIDTHS = (64, 128, 256, 512, 1024, 2048)
+
+
+def why_not_dense(layer: Any) -> str | None:
+    """The reason why this attention layer needs ragged input, or None."""
+    if not ops._ON_GFX950:
+        return "the GPU is not a gfx950"
+    if not hasattr(layer, "_use_aiter_sparse_mla_decode"):
+        return "the attention layer is of an unknown kind"
+    if layer._use_aiter_sparse_mla_decode:
+        return "AITER runs the attention"
+    if layer.compress_ratio == 4:
+        indices = layer.topk_indices_buffer
+        if indices is None or indices.ndim != 2 or indices.shape[1] not in _WIDTHS:
+            return f"the top-k is not one of {_WIDTHS}"
+        if indices.dtype != torch.int32 or indices.stride(1) != 1:
+            return "the top-k indices are not rows of int32"
+    return None
+
+
+def is_dense(layer: Any) -> bool:
+    reason = why_not_dense(layer)
+    logger.info_once(
+        "DeepSeek-V4 decode metadata: %s.",
+        f"ragged, because {reason}" if reason else "dense",
+    )
+    return reason is None
+
+
+def all_dense(vllm_config: VllmConfig, layer_names: list[str]) -> bool:
+    """Whether none of a metadata builder's layers needs ragged input."""
+    layers = vllm_config.compilation_config.static_forward_context
+    return bool(layer_names) and all(is_dense(layers.get(name)) for name in layer_names)
+
+
+def slot_rows(lengths: torch.Tensor, capacity: int) -> Any:
+    """What stands for the `indptr` of a C128 layer."""
+    return SlotRows(lengths, tl.constexpr(capacity))
+
+
+def topk_rows(
+    buffer: torch.Tensor, swa_metadata: Any, attn_metadata: Any, block_size: int
+) -> tuple[torch.Tensor, Any]:
+    """What stands for the ragged indices and the `indptr` of a C4 layer."""
+    table = attn_metadata.block_table
+    sizes = (buffer.stride(0), buffer.shape[1], table.stride(0), block_size)
+    return buffer[: swa_metadata.num_decode_tokens], TopkRows(
+        swa_metadata.is_valid_token,
+        swa_metadata.token_to_req_indices,
+        table,
+        *map(tl.constexpr, sizes),
+    )

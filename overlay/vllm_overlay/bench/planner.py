@@ -1,0 +1,71 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench planner`: one launch of MSA's plan kernel."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from vllm_overlay import launch
+from vllm_overlay.bench import results
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.gpu import architecture, require_gpu
+from vllm_overlay.merge import current_merge
+from vllm_overlay.output import check_writable, format_table
+from vllm_overlay.planner import inputs, library, parity
+from vllm_overlay.planner.case import Case
+
+_WARM_LAUNCHES = 8
+
+
+def bench(output: Path | None) -> None:
+    check_writable(output)
+    launch.enable("msa-planner")
+    if "msa-planner" in current_merge().names("upstream"):
+        raise OverlayError(
+            "the installed vLLM has msa-planner built in, so there is no stock planner "
+            "to compare with. Run this where an unmodified vLLM is installed."
+        )
+    gpu = require_gpu()
+    import torch
+
+    from vllm_overlay.bench.timing import time_captured
+
+    stock, patched = library.load_both("main", architecture())
+    (floor,) = time_captured([[torch.zeros(1, device="cuda").zero_]])
+    rows, lines = [], []
+    for name, case in inputs.benchmarks().items():
+        path = parity.compare(stock, patched, case)
+        if path == parity.DIFFERENT:
+            raise OverlayError(
+                f"the plan for {name} is not stock's. Serve with "
+                "VLLM_OVERLAY_DISABLE=msa-planner, and report this."
+            )
+        calls = [_launcher(planner, case) for planner in (stock, patched)]
+        cold = time_captured([[call] for call in calls])
+        warm = time_captured([[call] * _WARM_LAUNCHES for call in calls])
+        details = {
+            "path": path,
+            "waves": patched.run(case).waves,
+            "warm_us": [round(time, 2) for time in warm],
+            "floor_us": round(floor, 2),
+        }
+        row = results.Row("planner", {"name": name}, gpu, cold[0], cold[1], details)
+        rows.append(row)
+        times = (f"{time:.1f}" for time in (*cold, *warm))
+        lines.append((name, path, details["waves"], *times, f"{row.speedup:.2f}x"))
+
+    results.save(output, rows)
+    print(f"{gpu}, microseconds a plan. Floor: {floor:.1f} for an empty launch.")
+    times = (f"{arm}{how}" for how in ("", ", warm") for arm in ("stock", "overlay"))
+    print(format_table(("name", "path", "waves", *times, "speed-up"), lines))
+
+
+def _launcher(planner: library.Planner, case: Case) -> Callable[[], None]:
+    import torch
+
+    arrays = [torch.from_numpy(array).cuda() for array in case.arrays()]
+
+    def call() -> None:
+        pointers = [array.data_ptr() if array.numel() else 0 for array in arrays]
+        planner.launch(case, pointers, torch.cuda.current_stream().cuda_stream)
+
+    return call

@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Compile for gfx950, with no GPU, each launch of the decode kernel beside stock's."""
+
+import json
+import re
+from types import SimpleNamespace
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
+from vllm_overlay.dsv4.decode import Layer, Step
+from vllm_overlay.dsv4.gfx950 import as_gfx950
+from vllm_overlay.dsv4.stock import stock_module
+
+KERNEL = "_sparse_attn_decode_gfx950_partial_kernel"
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("hip", "gfx950", 64),
+    )
+)
+compile_only = triton.JITFunction.run
+
+
+def launch_of(step, ragged):
+    with (
+        as_gfx950(),
+        mock.patch.object(triton.JITFunction, "run"),
+        mock.patch.object(getattr(ops, KERNEL), "run") as partial,
+    ):
+        layer = Layer(step, ragged)
+        layer.decode(layer.build(), adaptive=step.ratio == 128)
+    return partial.call_args
+
+
+def build(module, launch):
+    options = launch.kwargs | {"warmup": True}
+    text = compile_only(getattr(module, KERNEL), *launch.args, **options).asm["amdgcn"]
+    figures = re.findall(r"\.(vgpr_count|[sv]gpr_spill_count): +(\d+)", text)
+    instructions = re.findall(r"^\t([a-z][^;\n]*)", text, re.MULTILINE)
+    return {name: int(value) for name, value in figures} | {
+        "code": hash(tuple(instructions))
+    }
+
+
+for ratio, rows, heads, topk in [(4, 16, 16, 512), (4, 1, 8, 1024), (128, 16, 32, 512)]:
+    step = Step(ratio, rows, "cpu", heads, topk, max_length=1024 * ratio)
+    step.fill([1024] * rows)
+    ragged, dense = launch_of(step, ragged=True), launch_of(step, ragged=False)
+    builds = {
+        "stock": build(stock_module(ops.__name__), ragged),
+        "ragged": build(ops, ragged),
+        "dense": build(ops, dense),
+    }
+    print(json.dumps({"adaptive": dense.kwargs["ADAPTIVE_SPLITS"]} | builds))
