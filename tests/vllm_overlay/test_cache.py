@@ -9,7 +9,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-from tests.sandbox import PATCHES, error_of, replace, run, snapshot
+from tests.sandbox import PATCHES, PAYLOADS, error_of, replace, run, snapshot
+from vllm_overlay.payload import VENDORED
 from vllm_overlay.tree import MANIFEST
 
 # Builds as the shim does, and reports each time that it writes a tree.
@@ -54,11 +55,14 @@ def test_tree_is_what_git_would_make_and_the_install_is_untouched(sandbox):
     assert snapshot(sandbox.site) == before
 
     for patch in PATCHES:
-        run("git", "apply", sandbox.patch(patch.name), cwd=sandbox.site)
+        options = ("--exclude=cmake/*", sandbox.patch(patch.name))
+        run("git", "apply", *options, cwd=sandbox.site)
+    for nested in sorted(sandbox.overlay.glob(f"{VENDORED}/patches/*/*.patch")):
+        run("git", "apply", nested, cwd=sandbox.site / VENDORED / nested.parent.name)
     shipped = {
-        path: (sandbox.overlay / path).read_bytes()
-        for patch in PATCHES
-        for path in patch.ships
+        path: (sandbox.overlay / source).read_bytes()
+        for payload in PAYLOADS
+        for path, source in payload.files.items()
     }
     built = snapshot(tree)
     del built[MANIFEST]

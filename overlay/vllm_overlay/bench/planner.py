@@ -31,7 +31,7 @@ def bench(output: Path | None) -> None:
 
     stock, patched = library.load_both("main", architecture())
     (floor,) = time_captured([[torch.zeros(1, device="cuda").zero_]])
-    rows, lines = [], []
+    rows = []
     for name, case in inputs.benchmarks().items():
         path = parity.compare(stock, patched, case)
         if path == parity.DIFFERENT:
@@ -48,15 +48,28 @@ def bench(output: Path | None) -> None:
             "warm_us": [round(time, 2) for time in warm],
             "floor_us": round(floor, 2),
         }
-        row = results.Row("planner", {"name": name}, gpu, cold[0], cold[1], details)
-        rows.append(row)
-        times = (f"{time:.1f}" for time in (*cold, *warm))
-        lines.append((name, path, details["waves"], *times, f"{row.speedup:.2f}x"))
+        rows.append(
+            results.Row("planner", {"name": name}, gpu, cold[0], cold[1], details)
+        )
 
     results.save(output, rows)
     print(f"{gpu}, microseconds a plan. Floor: {floor:.1f} for an empty launch.")
-    times = (f"{arm}{how}" for how in ("", ", warm") for arm in ("stock", "overlay"))
-    print(format_table(("name", "path", "waves", *times, "speed-up"), lines))
+    print(describe(rows))
+
+
+def describe(rows: list[results.Row]) -> str:
+    lines = (
+        (
+            row.case["name"],
+            row.details["path"],
+            row.details["waves"] or "",
+            f"{row.stock_us:.1f} → {row.overlay_us:.1f}",
+            f"{row.speedup:.1f}x",
+            " → ".join(f"{time:.1f}" for time in row.details["warm_us"]),
+        )
+        for row in rows
+    )
+    return format_table(("name", "path", "waves", "cold", "speed-up", "warm"), lines)
 
 
 def _launcher(planner: library.Planner, case: Case) -> Callable[[], None]:

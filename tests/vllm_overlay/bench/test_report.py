@@ -12,6 +12,12 @@ def test_the_docs_show_the_recorded_figures(page):
     assert report.render(page, ROOT) == text, "run python -m vllm_overlay.bench.report"
 
 
+def test_the_plot_follows_the_rows():
+    rows = report.recorded(ROOT)
+    assert report.draw(rows).startswith(b"\x89PNG")
+    assert report.draw(rows) != report.draw([r for r in rows if r.case.get("m") != 16])
+
+
 def test_rows_survive_saving(tmp_path):
     rows = [results.Row("moe", {"shape": "a", "m": 1}, "GPU", 3.0, 1.5)]
     results.save(tmp_path / "rows.json", rows)

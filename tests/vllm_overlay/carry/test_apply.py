@@ -73,7 +73,9 @@ def test_a_wheel_from_an_unpacked_tree_holds_our_files(project, sdist, tmp_path)
     )
     code = "from setuptools import build_meta; print(build_meta.build_wheel('..'))"
     wheel = run(sys.executable, "-c", code, env=env, cwd=tree).stdout.split()[-1]
-    assert set(SHIPPED) <= set(zipfile.ZipFile(tmp_path / wheel).namelist())
+    # The others reach a wheel through CMake, which this build does not run.
+    direct = {path for path in SHIPPED if "/third_party/patches/" not in path}
+    assert direct <= set(zipfile.ZipFile(tmp_path / wheel).namelist())
 
 
 def test_each_commit_holds_its_patch_and_a_second_run_changes_nothing(project, repo):

@@ -10,11 +10,18 @@ from tests.sandbox import PATCHES, error_of, replace, snapshot
 
 PLAN = "vllm/model_executor/layers/fused_moe/dispatch/plan.py"
 KERNEL = "vllm/model_executor/layers/fused_moe/modular_kernel.py"
+UP_TO_MOE = ("--only", "moe-dispatch")
 
 
 @pytest.fixture
 def applied(project, repo):
     project.script("apply", repo)
+    return repo
+
+
+@pytest.fixture
+def moe_on_top(project, repo):
+    project.script("apply", *UP_TO_MOE, repo)
     return repo
 
 
@@ -38,11 +45,11 @@ def refusal(project, repo):
     return message
 
 
-def assert_round_trips(project, repo):
+def assert_round_trips(project, repo, *options):
     assert export(project, repo) == set()
     edited = snapshot(repo / "vllm")
     git(repo, "reset", "--hard", git(repo, "rev-list", "--max-parents=0", "HEAD"))
-    project.script("apply", repo)
+    project.script("apply", *options, repo)
     assert snapshot(repo / "vllm") == edited
     assert export(project, repo) == set()
 
@@ -54,30 +61,30 @@ def test_no_edits_change_nothing_even_where_hunks_have_moved(project, repo):
     assert export(project, repo) == set()
 
 
-def test_amendments_reach_the_patch_and_the_modules(project, applied):
+def test_amendments_reach_the_patch_and_the_modules(project, moe_on_top):
     for setting in ("diff.noprefix", "format.signOff", "format.numbered"):
-        git(applied, "config", setting, "true")
-    append(applied / PLAN, "# edited\n")
-    replace(applied / KERNEL, "a faster kernel", "a better kernel")
-    append(applied / "vllm/new/data.bin", "\0")
+        git(moe_on_top, "config", setting, "true")
+    append(moe_on_top / PLAN, "# edited\n")
+    replace(moe_on_top / KERNEL, "a faster kernel", "a better kernel")
+    append(moe_on_top / "vllm/new/data.bin", "\0")
     gone = PATCHES[1].ships[0]
-    (applied / gone).unlink()
-    amend(applied)
-    assert export(project, applied) == {
+    (moe_on_top / gone).unlink()
+    amend(moe_on_top)
+    assert export(project, moe_on_top) == {
         "patches/0002-moe-dispatch.patch",
         *(f"overlay/{path}" for path in (PLAN, "vllm/new/data.bin", gone)),
     }
     text = (project.root / "patches/0002-moe-dispatch.patch").read_text()
     assert text.splitlines()[:4] == PATCHES[1].text.splitlines()[:4]
-    assert_round_trips(project, applied)
+    assert_round_trips(project, moe_on_top, *UP_TO_MOE)
 
 
-def test_a_commit_reworded_without_its_trailer_is_still_its_patch(project, applied):
+def test_a_commit_reworded_without_its_trailer_is_still_its_patch(project, moe_on_top):
     message = "[Kernel] Résumé of a new subject\n\nRequires: overlay-hooks"
-    git(applied, "commit", "--quiet", "--amend", "--message", message)
-    assert export(project, applied) == {"patches/0002-moe-dispatch.patch"}
-    assert_round_trips(project, applied)
-    assert git(applied, "log", "-1", "--format=%s") == message.partition("\n")[0]
+    git(moe_on_top, "commit", "--quiet", "--amend", "--message", message)
+    assert export(project, moe_on_top) == {"patches/0002-moe-dispatch.patch"}
+    assert_round_trips(project, moe_on_top, *UP_TO_MOE)
+    assert git(moe_on_top, "log", "-1", "--format=%s") == message.partition("\n")[0]
 
 
 def test_new_commits_become_patches_that_serve(project, applied):

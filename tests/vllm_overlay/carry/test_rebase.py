@@ -19,6 +19,7 @@ from tests.vllm_overlay.carry.drift import (
     workspace_of,
 )
 
+ROCM = "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py"
 FP8 = "vllm/model_executor/layers/fused_moe/oracle/fp8.py"
 CONFLICT = re.compile(r"<{7} .*?\n(.*?)\|{7} .*?={7}\n(.*?)>{7} .*?\n", re.DOTALL)
 real_drift = pytest.mark.skipif(
@@ -198,20 +199,40 @@ def shared_releases(project, sdist, *versions):
         os.symlink(sdist(version), project.cache / "releases" / version)
 
 
+def resolve_rocm_import(workspace):
+    """Before 0.35.0, the imports next to ours are not there."""
+    conflict = r"<{7}.*?\n(.*?)\|{7}.*?={7}\n.*?(from \S+dense_rows .*?\n)>{7}.*?\n"
+    text = (workspace / ROCM).read_text()
+    (workspace / ROCM).write_text(re.sub(conflict, r"\1\2", text, flags=re.DOTALL))
+    git(workspace, "add", ROCM)
+
+
 @real_drift
 def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     shared_releases(project, sdist, "0.35.0", "0.34.0")
-    project.script("rebase", "--write", "--report", tmp_path / "report", "0.34.0")
+    options = ("--write", "--report", tmp_path / "report")
+    done = project.script("rebase", *options, "0.34.0", check=False)
+    rows = json.loads((tmp_path / "report").read_text())["patches"]
+    assert [row["name"] for row in rows if row["needs_work"]] == ["rocm-dense-decode"]
+    assert not any(row["notes"] for row in rows)
+
+    resolve_rocm_import(workspace_of(done))
+    project.script("rebase", *options, "--continue")
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["needs_work"]) == ("0.34.0", False)
     assert len(report["patches"]) == len(PATCHES)
     status = json.loads(project.cli("status", "--json", path=[sdist("0.34.0")]).stdout)
     assert status["vllm_version"] == "0.34.0"
-    assert {row["state"] for row in status["patches"]} == {"applied"}
+    # A source distribution has no MSA.
+    others = [row["name"] for row in status["patches"] if row["state"] != "applied"]
+    assert others == ["msa-planner"]
 
 
 @real_drift
 def test_real_drift_to_0_33_as_a_checkout(project, sdist, whole_repo, tmp_path):
+    # For speed, only the patches up to the one that conflicts.
+    series = project.root / "patches/series"
+    series.write_text(series.read_text().partition("0003-")[0])
     repo = tmp_path / "vllm"
     shutil.copytree(sdist("0.33.0") / "vllm", repo / "vllm")
     git(make_repo(repo), "tag", "v0.33.0")

@@ -80,17 +80,20 @@ __attribute__((noinline)) inline void resume(Thread& thread) {
 }
 
 // Launches take the threads forwards and backwards in turn, so that a missing barrier
-// shows as two different results.
+// shows as two different results. CTA_WARP_TURNS lets each warp run that far ahead.
 inline void run(unsigned size, std::function<void()> body) {
   static bool backwards = true;
   backwards = !backwards;
+  const char* skew = std::getenv("CTA_WARP_TURNS");
+  const unsigned turns = skew ? std::atoi(skew) : 1;
   kernel = body;
   blockDim.x = size;
   for (threadIdx.x = 0; threadIdx.x < size; ++threadIdx.x) start(threads[threadIdx.x]);
   for (unsigned left = size; left;) {
     progressed = false;
-    for (unsigned turn = 0; turn < size; ++turn) {
-      Thread& thread = threads[threadIdx.x = backwards ? size - 1 - turn : turn];
+    for (unsigned turn = 0; turn < size * turns; ++turn) {
+      const unsigned index = turn / (32 * turns) * 32 + turn % 32;
+      Thread& thread = threads[threadIdx.x = backwards ? size - 1 - index : index];
       if (thread.finished) continue;
       resume(thread);
       left -= thread.finished;

@@ -1,0 +1,56 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A rebase checks the hunks for MSA against the target's wheel."""
+
+import json
+import zipfile
+
+import pytest
+
+from tests.repos import commit, git
+from tests.sandbox import INSTALLED_FILES, SERIES, STOCK
+
+
+@pytest.fixture
+def rebase(project, repo, tmp_path):
+    """Rebase onto a release 9.0.0, whose wheel holds the installed files, edited."""
+    (project.root / "patches/series").write_text("0003-msa-planner.patch\n")
+    git(repo, "tag", f"v{SERIES.base_version()}")
+    commit(repo, "Next", "--allow-empty")
+    git(repo, "tag", "v9.0.0")
+    index = tmp_path / "index/vllm"
+    index.mkdir(parents=True)
+    wheel, report = index / "vllm-9.0.0-py3-none-any.whl", tmp_path / "report.json"
+
+    def run(edit):
+        link = f'<a href="{wheel.name}">{wheel.name}</a>' if edit else ""
+        (index / "index.html").write_text(link)
+        with zipfile.ZipFile(wheel, "w") as archive:
+            for path in INSTALLED_FILES if edit else ():
+                archive.writestr(path, edit((STOCK.parent / path).read_text()))
+        options = ("--report", report, "--upstream", repo, "v9.0.0")
+        url = index.parent.as_uri()
+        done = project.script("rebase", *options, check=False, PIP_INDEX_URL=url)
+        rows = {row["name"]: row for row in json.loads(report.read_text())["patches"]}
+        return done, rows["msa-planner"]
+
+    return run
+
+
+def test_hunks_that_have_only_moved_need_no_work(rebase):
+    _, row = rebase(lambda text: "\n\n" + text)
+    assert (row["needs_work"], row["problems"], row["notes"]) == (False, [], [])
+
+
+def test_a_hunk_that_the_wheel_lacks_is_named(rebase):
+    done, row = rebase(lambda text: text.replace("int u = 0;", "int u{};"))
+    assert done.returncode == 1 and row["needs_work"]
+    (problem,) = row["problems"]
+    assert problem["file"].endswith("fmha_sm100/0001-fast-plan.patch")
+    assert "wheel of vLLM 9.0.0, hunk 4 of" in problem["message"]
+
+
+def test_a_release_with_no_wheel_yet_gets_a_note(rebase):
+    done, row = rebase(None)
+    assert not row["needs_work"]
+    assert "was not checked: cannot read a wheel of vLLM 9.0.0" in row["notes"][0]
+    assert row["notes"][0] in done.stdout
