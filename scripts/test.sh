@@ -5,5 +5,7 @@ source "$(dirname "$(readlink -f "$0")")/venv.sh"
 ensure_venv dev
 cd "$root"
 export PATH=$venv/bin:$PATH
+# Tests start Python many times, and would compile torch and vLLM anew each time.
+unset PYTHONDONTWRITEBYTECODE
 pre-commit run --all-files --show-diff-on-failure
 exec pytest --numprocesses 2 --dist loadfile "$@"
