@@ -5,6 +5,9 @@ A hunk lands where `git apply` would put it, so that the serve-time tree and a
 patched checkout hold the same bytes.
 """
 
+from collections.abc import Iterator
+from contextlib import suppress
+
 from vllm_overlay.diff import FileDiff, Hunk
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.text import decode, encode, split_lines
@@ -44,12 +47,20 @@ def _locate(hunk: Hunk, lines: list[str], written: list[bool]) -> int | None:
     at_bottom = hunk.lines[-1][0] != " "
     matches = (
         start
-        for start in range(last + 1)
-        if (not old or lines[start] == old[0])
-        and lines[start : start + len(old)] == old
+        for start in (_occurrences(old[0], lines) if old else range(last + 1))
+        if lines[start : start + len(old)] == old
         and (start == 0 or not at_top)
         and (start == last or not at_bottom)
         and not any(written[start : start + len(old)])
     )
     expected = hunk.new_start - 1
     return min(matches, key=lambda start: (abs(start - expected), -start), default=None)
+
+
+def _occurrences(line: str, lines: list[str]) -> Iterator[int]:
+    """Every `import vllm` searches long files, so the scan is left to `list.index`."""
+    position = -1
+    with suppress(ValueError):
+        while True:
+            position = lines.index(line, position + 1)
+            yield position

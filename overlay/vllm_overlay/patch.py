@@ -74,8 +74,8 @@ def parse_patch(name: str, text: str) -> Patch:
     message = _message(text)
     ships = trailers(message, "Ships")
     # A patch may only ship files. Its signature then shows that it is whole.
-    only_ships = message == text and ships and _ENDING.search(text)
-    diffs = [] if only_ships and "\n---\n" not in text else parse_diffs(text)
+    signed = _ENDING.search(text) and "\n---\n" not in text
+    diffs = [] if message == text and ships and signed else _whole_diffs(text, message)
     for path in ships:
         check_path(path)
     for diff in diffs:
@@ -88,7 +88,10 @@ def parse_patch(name: str, text: str) -> Patch:
 def parse_diffs(text: str) -> list[FileDiff]:
     """The diffs of a patch file, which must have some and be whole."""
     text = _as_git_wrote_it(text)
-    message = _message(text)
+    return _whole_diffs(text, _message(text))
+
+
+def _whole_diffs(text: str, message: str) -> list[FileDiff]:
     diffs = parse_diff(text[len(message) :])
     if not diffs:
         raise OverlayError("it holds no diff, so it is truncated or not a git patch")

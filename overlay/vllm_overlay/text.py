@@ -2,6 +2,7 @@
 """Read the project's text files however an editor saved them."""
 
 import codecs
+import io
 from pathlib import Path
 
 from vllm_overlay.errors import OverlayError
@@ -20,8 +21,7 @@ def encode(text: str) -> bytes:
 
 def split_lines(text: str) -> list[str]:
     """Split at LF alone and keep it; `str.splitlines` also splits at form feeds."""
-    *lines, last = text.split("\n")
-    return [f"{line}\n" for line in lines] + ([last] if last else [])
+    return io.StringIO(text, newline="\n").readlines()
 
 
 def read_if_file(path: Path) -> bytes | None:
