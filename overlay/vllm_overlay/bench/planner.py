@@ -63,9 +63,9 @@ def describe(rows: list[results.Row]) -> str:
             row.case["name"],
             row.details["path"],
             row.details["waves"] or "",
-            f"{row.stock_us:.1f} → {row.overlay_us:.1f}",
+            results.pair(row.stock_us, row.overlay_us),
             f"{row.speedup:.1f}x",
-            " → ".join(f"{time:.1f}" for time in row.details["warm_us"]),
+            results.pair(*row.details["warm_us"]),
         )
         for row in rows
     )

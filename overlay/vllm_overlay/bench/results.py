@@ -26,6 +26,10 @@ class Row:
         return self.stock_us / self.overlay_us
 
 
+def pair(stock_us: float, overlay_us: float) -> str:
+    return f"{stock_us:.1f} → {overlay_us:.1f}"
+
+
 def save(path: Path | None, rows: list[Row]) -> None:
     if path is None:
         return

@@ -29,18 +29,17 @@ def bench(output: Path | None) -> None:
 
 
 def describe(rows: list[results.Row]) -> str:
-    def pair(times: list[float] | None) -> str:
-        return "" if times is None else " → ".join(f"{time:.1f}" for time in times)
-
     lines = (
         (
             f"C{row.case['ratio']}",
             row.case["rows"],
-            pair([row.stock_us, row.overlay_us]),
+            results.pair(row.stock_us, row.overlay_us),
             f"{row.stock_us - row.overlay_us:.1f}",
             f"{row.details['floor_us']:.1f}",
-            pair(row.details.get("holes_us")),
-            pair(row.details.get("builder_us")),
+            *(
+                results.pair(*row.details[key]) if key in row.details else ""
+                for key in ("holes_us", "builder_us")
+            ),
         )
         for row in rows
     )

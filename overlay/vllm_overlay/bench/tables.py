@@ -7,7 +7,7 @@ from functools import partial
 
 from vllm_overlay.bench import mapper, planner, rocm
 from vllm_overlay.bench.imports import BUDGET_MS
-from vllm_overlay.bench.results import Row
+from vllm_overlay.bench.results import Row, pair
 from vllm_overlay.output import format_table
 
 
@@ -41,7 +41,10 @@ def _headline(rows: list[Row]) -> str:
 def _moe(area: str, rows: list[Row]) -> str:
     sizes = list(dict.fromkeys(row.case["m"] for row in rows))
     lines = [
-        (shape, *map(_pair, select(rows, area, shape=shape)))
+        (
+            shape,
+            *(pair(r.stock_us, r.overlay_us) for r in select(rows, area, shape=shape)),
+        )
         for shape in dict.fromkeys(row.case["shape"] for row in rows)
     ]
     means = (f"{mean_speedup(select(rows, area, m=m)):.2f}x" for m in sizes)
@@ -80,10 +83,6 @@ def _for_each_gpu(area: str, table: Callable[[list[Row]], str], rows: list[Row])
         f"### {gpu}\n\n{table([row for row in rows if row.gpu == gpu])}"
         for gpu in dict.fromkeys(row.gpu for row in rows)
     )
-
-
-def _pair(row: Row) -> str:
-    return f"{row.stock_us:.1f} → {row.overlay_us:.1f}"
 
 
 TABLES: dict[str, Callable[[list[Row]], str]] = {
