@@ -58,3 +58,13 @@ def enable(*required: str) -> None:
                 f"({patch.reason}). {fix}."
             )
     sys.path.insert(0, str(Series.default().overlay))
+
+
+def enable_beside_stock(patch: str) -> None:
+    """The same, for a benchmark that also runs the installed, unpatched code."""
+    enable(patch)
+    if patch in current_merge().names("upstream"):
+        raise OverlayError(
+            f"the installed vLLM has {patch} built in, so there is no stock code to "
+            "compare with. Run this where an unmodified vLLM is installed."
+        )

@@ -16,7 +16,7 @@ _CALLS = 64
 
 def bench(output: Path | None) -> None:
     check_writable(output)
-    launch.enable("topk-mapper-bounds")
+    launch.enable_beside_stock("topk-mapper-bounds")
     gpu = require_gpu()
     import torch
 

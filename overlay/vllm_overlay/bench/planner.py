@@ -8,7 +8,6 @@ from vllm_overlay import launch
 from vllm_overlay.bench import results
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu import architecture, require_gpu
-from vllm_overlay.merge import current_merge
 from vllm_overlay.output import check_writable, format_table
 from vllm_overlay.planner import inputs, library, parity
 from vllm_overlay.planner.case import Case
@@ -18,12 +17,7 @@ _WARM_LAUNCHES = 8
 
 def bench(output: Path | None) -> None:
     check_writable(output)
-    launch.enable("msa-planner")
-    if "msa-planner" in current_merge().names("upstream"):
-        raise OverlayError(
-            "the installed vLLM has msa-planner built in, so there is no stock planner "
-            "to compare with. Run this where an unmodified vLLM is installed."
-        )
+    launch.enable_beside_stock("msa-planner")
     gpu = require_gpu()
     import torch
 
