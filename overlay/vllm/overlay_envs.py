@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 MOE_BACKENDS = ("auto", "gemv", "upstream", "deepgemm")
+INDEXER_BACKENDS = ("auto", "fused", "tiled", "upstream")
 
 
 def read_manifest() -> dict[str, Any]:
@@ -44,20 +45,37 @@ def _moe_tables_digest() -> str:
     return hasher.hexdigest()[:16]
 
 
-def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], str]:
-    """Return a getter for a variable whose default is the first choice."""
+def _parsed(
+    name: str, default: str, parse: Callable[[str], object | None], fix: str
+) -> Callable[[], object]:
+    """Return a variable's getter. `parse` gives None for text that it rejects."""
 
-    def get() -> str:
-        value = os.environ.get(name, "").strip().lower() or choices[0]
-        if value not in choices:
-            raise ValueError(
-                f"{name} is {os.environ[name]!r}. Use one of {', '.join(choices)}."
-            )
+    def get() -> object:
+        value = parse(os.environ.get(name, "").strip().lower() or default)
+        if value is None:
+            raise ValueError(f"{name} is {os.environ[name]!r}. {fix}.")
         return value
 
     # Report a typo at import, not minutes later when the weights have loaded.
     get()
     return get
+
+
+def _choice(name: str, choices: tuple[str, ...]) -> Callable[[], object]:
+    """The default is the first choice."""
+    known = dict(zip(choices, choices, strict=True))
+    return _parsed(name, choices[0], known.get, f"Use one of {', '.join(choices)}")
+
+
+def _whole_number(text: str) -> int | None:
+    return int(text) if text.isdecimal() else None
+
+
+def _buckets(text: str) -> str | tuple[int, ...] | None:
+    if text in ("auto", "off"):
+        return text
+    bounds = {_whole_number(word) or 0 for word in text.replace(",", " ").split()}
+    return tuple(sorted(bounds)) if bounds and all(bounds) else None
 
 
 overlay_variables: dict[str, Callable[[], object]] = {
@@ -73,4 +91,20 @@ overlay_variables: dict[str, Callable[[], object]] = {
     # Likewise, the tables' contents count, and their location does not.
     "VLLM_OVERLAY_MOE_TABLES": lambda: None,
     "VLLM_OVERLAY_MOE_TABLES_DIGEST": _moe_tables_digest,
+    # Which route scores the sparse attention indexer's decode rows.
+    "VLLM_OVERLAY_INDEXER_BACKEND": _choice(
+        "VLLM_OVERLAY_INDEXER_BACKEND", INDEXER_BACKENDS
+    ),
+    "VLLM_OVERLAY_INDEXER_WORKSPACE_MB": _parsed(
+        "VLLM_OVERLAY_INDEXER_WORKSPACE_MB",
+        "192",
+        _whole_number,
+        "Give a whole number of MiB, such as 192",
+    ),
+    "VLLM_OVERLAY_CONTEXT_BUCKETS": _parsed(
+        "VLLM_OVERLAY_CONTEXT_BUCKETS",
+        "auto",
+        _buckets,
+        "Use auto, off, or numbers of tokens above 0, such as 2048,16384",
+    ),
 }

@@ -81,4 +81,6 @@ CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "msa-planner": _rows_of("planner.check"),
     "topk-mapper-bounds": _rows_of("dsv4.mapper"),
     "rocm-dense-decode": _rows_of("dsv4.check_rocm"),
+    "context-buckets": _rows_of("dsv4.check_buckets"),
+    "dsv4-indexer": _rows_of("indexer.check"),
 }

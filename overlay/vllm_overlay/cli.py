@@ -160,7 +160,18 @@ def _add_benchmarks(areas: Any) -> None:
     planner = _add(areas, "planner", "bench.planner:bench", "MiniMax-M3's planner")
     rocm = _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on gfx950")
     mapper = _add(areas, "mapper", "bench.mapper:bench", "DeepSeek-V4's top-k mapper")
-    for area in (imports, moe, serve, planner, rocm, mapper):
+    indexer = _add(areas, "indexer", "bench.indexer:bench", "DeepSeek-V4's indexer")
+    indexer.add_argument(
+        "--batch",
+        dest="batches",
+        nargs="+",
+        type=_batch,
+        metavar="REQUESTSxROWS",
+        help="default: 1x1 1x6 8x6 32x1",
+    )
+    indexer.add_argument("--tokens", nargs="+", type=_positive, help="context lengths")
+    buckets = _add(areas, "buckets", "bench.buckets:bench", "DeepSeek-V4's decode step")
+    for area in (imports, moe, serve, planner, rocm, mapper, indexer, buckets):
         area.add_argument(
             "--json", dest="output", type=Path, metavar="FILE", help="save the rows"
         )
@@ -180,6 +191,11 @@ def _flag(verb: argparse.ArgumentParser, name: str, summary: str, **more: Any) -
 
 def _names(text: str) -> list[str]:
     return text.replace(",", " ").split()
+
+
+def _batch(text: str) -> tuple[int, int]:
+    requests, times, rows = text.lower().partition("x")
+    return _positive(requests), _positive(rows) if times else 1
 
 
 def _positives(text: str) -> list[int]:

@@ -42,6 +42,7 @@ def emulate_gpu() -> None:
         ("_moe_C::moe_align_block_size", _moe_align_block_size),
     ):
         torch.library.custom_op(name, operator, mutates_args="unknown")
+    torch.library.impl("aten::bmm.dtype_out", "CPU", _bmm_widened)
 
 
 def _convert_float(data: Any, source: Any, target: Any, _rounding: Any) -> Any:
@@ -65,6 +66,12 @@ def _widening(dot: Callable[..., Any]) -> Callable[..., Any]:
         return type(operand)(values, tl.float32)
 
     return lambda builder, a, b, *rest: dot(builder, widen(a), widen(b), *rest)
+
+
+def _bmm_widened(
+    a: torch.Tensor, b: torch.Tensor, dtype: torch.dtype, *, out: torch.Tensor
+) -> torch.Tensor:
+    return torch.bmm(a.to(dtype), b.to(dtype), out=out)
 
 
 def _silu_and_mul_per_block_quant(

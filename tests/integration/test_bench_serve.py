@@ -26,6 +26,7 @@ OTHER_ROW = {
 def absent_gpu(tmp_path, monkeypatch):
     entries = install_absent_gpu(tmp_path)
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(map(str, entries)))
+    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")  # It starts sooner.
     monkeypatch.delenv("VLLM_TARGET_DEVICE", raising=False)
     monkeypatch.setattr(serve, "require_gpu", lambda: "GPU")
     monkeypatch.setattr(serve, "free_memory", lambda: 0)
@@ -39,11 +40,6 @@ def absent_gpu(tmp_path, monkeypatch):
         "--no-async-scheduling",
         "--max-num-batched-tokens=16384",
     ]
-
-
-@pytest.fixture(autouse=True)
-def quick_start(monkeypatch):
-    monkeypatch.setenv("VLLM_WORKER_MULTIPROC_METHOD", "fork")
 
 
 def bench(work, batches, *options):

@@ -28,8 +28,8 @@ def bench(
     gpu = require_gpu()
     from vllm_overlay.bench.timing import (
         bytes_per_microsecond,
+        sample_eager,
         time_captured,
-        time_eager,
     )
     from vllm_overlay.moe.inputs import named_shapes
     from vllm_overlay.moe.retune import with_best_tiles
@@ -48,7 +48,10 @@ def bench(
             arms = workload.arms(batches)
             if retune:
                 arms[0] = with_best_tiles(arms[0])
-            stock, overlay = (time_eager if eager else time_captured)(arms)
+            # A busy host only ever adds to an eager round, so the fastest one counts.
+            stock, overlay = (
+                map(min, sample_eager(arms, 31)) if eager else time_captured(arms)
+            )
             floor = workload.weight_bytes(batches) / bandwidth
             row = results.Row(area, {"shape": name, "m": m}, gpu, stock, overlay)
             rows.append(row)

@@ -53,6 +53,17 @@ def bytes_per_microsecond() -> float:
 
 
 @functools.cache
+def fp8_operations_per_microsecond() -> float:
+    """What cuBLAS reaches on a large product."""
+    side, one = 8192, torch.ones((), device="cuda")
+    a = torch.randn(side, side, device="cuda").to(torch.float8_e4m3fn)
+    options = {"out_dtype": torch.bfloat16, "use_fast_accum": True}
+    product = functools.partial(torch._scaled_mm, a, a.T, one, one, **options)
+    (microseconds,) = time_captured([[product]])
+    return 2 * side**3 / microseconds
+
+
+@functools.cache
 def _other_data() -> torch.Tensor:
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     return torch.ones(2 * l2_bytes, dtype=torch.int32, device="cuda")

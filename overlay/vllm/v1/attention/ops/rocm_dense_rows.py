@@ -45,7 +45,7 @@ def open_row(indices_ptr: tl.tensor, rows: "Any", row: tl.tensor) -> "Any":
         length = tl.load(rows + row + 1) - opened
     elif len(rows) == 2:
         opened = row * rows.stride
-        length = tl.minimum(tl.load(rows.lengths + row), rows.stride)
+        length = tl.minimum(tl.maximum(tl.load(rows.lengths + row), 0), rows.stride)
     else:
         opened, length = _map_row(indices_ptr + row * rows.stride, rows, row)
     return opened, length

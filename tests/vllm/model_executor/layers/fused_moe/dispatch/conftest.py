@@ -1,9 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
-import logging
-
 import pytest
 
-from vllm.logger import _print_info_once
 from vllm.model_executor.layers.fused_moe.dispatch import plan, table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.moe import table_file
@@ -13,15 +10,6 @@ from vllm_overlay.moe.inputs import make_weights
 @pytest.fixture(scope="session")
 def weights(device):
     return make_weights(MoEShape(16, 128, 256, 2), device)
-
-
-@pytest.fixture
-def log(caplog, monkeypatch):
-    """vLLM's log, with its log-once memory cleared."""
-    _print_info_once.cache_clear()
-    monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
-    with caplog.at_level(logging.INFO, "vllm"):
-        yield caplog
 
 
 @pytest.fixture

@@ -1,0 +1,189 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Score keys where they lie in the cache, reading a page once for a request's rows."""
+
+from dataclasses import dataclass
+
+import torch
+
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Batch
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import (
+    Launch,
+    dependent_launch,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
+    HEAD_DIM,
+    HEADS,
+    PAGE_KEYS,
+    load_e4m3,
+    load_keys,
+    load_scales,
+    row_stride,
+    store_scores,
+)
+from vllm.platforms import current_platform
+from vllm.triton_utils import tl, triton
+
+# Every program reads all the groups' lengths, which one warp does for up to 32.
+_GROUP_LIMITS = (32, 256)
+
+
+@dataclass(frozen=True)
+class Tile:
+    # A group of rows shares each page that it reads.
+    rows: int
+    rows_per_dot: int
+    stages: int
+    programs_per_sm: int
+
+
+# In order of preference. On Hopper the tensor cores take E4M3.
+_HOPPER = (
+    Tile(6, 2, 5, 2),
+    Tile(5, 1, 5, 2),
+    Tile(4, 2, 5, 2),
+    Tile(3, 1, 5, 2),
+    Tile(2, 2, 5, 3),
+    Tile(1, 1, 5, 4),
+)
+_OTHER = (Tile(2, 1, 3, 2), Tile(1, 1, 3, 2))
+
+
+def score_paged(batch: Batch, scores: torch.Tensor) -> None:
+    size, dtype = batch.size, _operand_dtype()
+    tile = _tile(size.rows)
+    splits = size.rows // tile.rows
+    most = _GROUP_LIMITS[-1] // splits
+    programs = tile.programs_per_sm * current_platform.num_compute_units(
+        scores.device.index
+    )
+    for first in range(0, size.requests, most):
+        part = batch.part(first, most)
+        groups = part.size.requests * splits
+        _launch(size.top_k, tile, min(n for n in _GROUP_LIMITS if n >= groups))(
+            (min(programs, groups * size.pages),),
+            part.queries.view(dtype),
+            part.weights,
+            part.cache.view(dtype),
+            part.table,
+            part.lengths,
+            scores[first * size.rows :] if first else scores,
+            part.cache.stride(0),
+            part.table.stride(0),
+            groups,
+            splits,
+            size.width,
+        )
+
+
+def compile_paged(top_k: int, rows: int) -> None:
+    operand, index, score = _operand_dtype(), torch.int32, torch.float32
+    for limit in _GROUP_LIMITS:
+        _launch(top_k, _tile(rows), limit).compile(
+            operand, score, operand, index, index, score, 16, 0, 0, 0, 0
+        )
+
+
+def _has_fp8() -> bool:
+    return bool(current_platform.is_device_capability(90))
+
+
+def _operand_dtype() -> torch.dtype:
+    return torch.float8_e4m3fn if _has_fp8() else torch.uint8
+
+
+def _tile(rows: int) -> Tile:
+    tiles = _HOPPER if _has_fp8() else _OTHER
+    return next(tile for tile in tiles if rows % tile.rows == 0)
+
+
+def _launch(top_k: int, tile: Tile, group_limit: int) -> Launch:
+    options = {
+        "K": top_k,
+        "ROWS": tile.rows,
+        "ROWS_PER_DOT": tile.rows_per_dot,
+        "PADDED_ROWS": triton.next_power_of_2(tile.rows),
+        "GROUP_LIMIT": group_limit,
+        "STAGES": tile.stages,
+    }
+    return Launch(indexer_score_pages, options | dependent_launch())
+
+
+@triton.jit(
+    do_not_specialize=["table_stride", "num_groups", "groups_per_request", "width"],
+    do_not_specialize_on_alignment=["table_ptr", "lengths_ptr"],
+)
+def indexer_score_pages(
+    queries_ptr: tl.tensor,
+    weights_ptr: tl.tensor,
+    cache_ptr: tl.tensor,
+    table_ptr: tl.tensor,
+    lengths_ptr: tl.tensor,
+    scores_ptr: tl.tensor,
+    block_stride: tl.tensor,
+    table_stride: tl.tensor,
+    num_groups: tl.tensor,
+    groups_per_request: tl.tensor,
+    width: tl.tensor,
+    K: tl.constexpr,
+    ROWS: tl.constexpr,
+    ROWS_PER_DOT: tl.constexpr,
+    PADDED_ROWS: tl.constexpr,
+    GROUP_LIMIT: tl.constexpr,
+    STAGES: tl.constexpr,
+    USE_PDL: tl.constexpr,
+) -> None:
+    """Take an equal share of all the groups' pages, however unequal the groups are."""
+    if USE_PDL:
+        tl.extra.cuda.gdc_wait()
+        tl.extra.cuda.gdc_launch_dependents()
+    groups = tl.arange(0, GROUP_LIMIT)
+    longest = tl.zeros((GROUP_LIMIT,), tl.int32)
+    for r in tl.static_range(ROWS):
+        length = tl.load(lengths_ptr + groups * ROWS + r, groups < num_groups, 0)
+        longest = tl.maximum(longest, tl.minimum(length, width))
+    # A row that keeps all its keys needs no scores.
+    pages = tl.where(longest > K, tl.cdiv(longest, PAGE_KEYS), 0)
+    ends, total = tl.cumsum(pages), tl.sum(pages)
+    share = tl.cdiv(total, tl.num_programs(0))
+    done = tl.program_id(0) * share
+    stop = tl.minimum(done + share, total)
+
+    rows = tl.arange(0, PADDED_ROWS)[None, :]
+    heads = tl.arange(0, HEADS * ROWS_PER_DOT)[None, :]
+    dims = tl.arange(0, HEAD_DIM)[:, None]
+    while done < stop:
+        group = tl.sum((ends <= done).to(tl.int32))
+        begin = tl.max(tl.where(ends <= done, ends, 0))
+        end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
+        row = group * ROWS
+        queries, weights = (), ()
+        for r in tl.static_range(0, ROWS, ROWS_PER_DOT):
+            columns = (row + r) * HEADS + heads
+            queries += (load_e4m3(queries_ptr + columns * HEAD_DIM + dims),)  # type: ignore[assignment]
+            weights += (tl.load(weights_ptr + columns),)  # type: ignore[assignment]
+        lengths = tl.load(lengths_ptr + row + rows, rows < ROWS, 0)
+        blocks_ptr = table_ptr + group // groups_per_request * table_stride
+        out_ptr = scores_ptr + row.to(tl.int64) * row_stride(width)
+
+        for page in tl.range(done - begin, end - begin, num_stages=STAGES):
+            block = tl.load(blocks_ptr + page).to(tl.int64)
+            keys = load_keys(cache_ptr + block * block_stride)
+            scales = load_scales(cache_ptr + block * block_stride)
+            sums = tl.zeros((PAGE_KEYS, PADDED_ROWS), tl.float32)
+            for n in tl.static_range(ROWS // ROWS_PER_DOT):
+                terms = tl.maximum(tl.dot(keys, queries[n]), 0.0) * weights[n]
+                sums = _sum_into(sums, terms, rows - n * ROWS_PER_DOT)
+            store_scores(out_ptr, sums * scales[:, None], page, lengths, width, ROWS)
+        done = end
+
+
+@triton.jit
+def _sum_into(sums: tl.tensor, terms: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """Sum the heads of one row or of two, into the columns where `rows` is 0 and 1."""
+    if terms.shape[1] > HEADS:
+        pair = tl.reshape(terms, (PAGE_KEYS, 2, HEADS))
+        first, second = tl.split(tl.permute(pair, (0, 2, 1)))
+        sums = tl.where(rows == 1, tl.sum(second, 1, keep_dims=True), sums)
+    else:
+        first = terms
+    return tl.where(rows == 0, tl.sum(first, 1, keep_dims=True), sums)

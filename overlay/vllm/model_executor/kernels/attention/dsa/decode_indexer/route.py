@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which route scores a call's decode rows, and why."""
+
+from typing import NamedTuple
+
+import vllm.envs as envs
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
+    MAX_KEYS,
+    TOP_KS,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import (
+    Tiling,
+    plan_tiles,
+)
+from vllm.platforms import current_platform
+from vllm.triton_utils import HAS_TRITON, triton
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+from vllm.utils.import_utils import has_deep_gemm
+
+
+class Route(NamedTuple):
+    name: str
+    reason: str
+    # Without one, our routes score with the paged kernel.
+    tiling: Tiling | None = None
+
+
+def choose_route(size: Size) -> Route:
+    """Decide for a call whose tensors have passed `eligibility`."""
+    name, reason = _preferred(size)
+    if name != "upstream" and (obstacle := _why_not(size)):
+        return Route("upstream", obstacle)
+    if name != "tiled":
+        return Route(name, reason)
+    tiling = plan_tiles(size, envs.VLLM_OVERLAY_INDEXER_WORKSPACE_MB << 20)
+    if tiling is None:
+        return Route(
+            "paged", "VLLM_OVERLAY_INDEXER_WORKSPACE_MB has no room for a tile"
+        )
+    return Route(name, reason, tiling)
+
+
+def _preferred(size: Size) -> tuple[str, str]:
+    if (forced := envs.VLLM_OVERLAY_INDEXER_BACKEND) != "auto":
+        return forced, f"VLLM_OVERLAY_INDEXER_BACKEND is {forced}"
+    if not current_platform.is_cuda():
+        return "upstream", "the GPU is not NVIDIA's"
+    if not (has_deep_gemm() and current_platform.has_device_capability(90)):
+        return "tiled", "DeepGEMM cannot run here"
+    if envs.VLLM_BATCH_INVARIANT:
+        return "upstream", "VLLM_BATCH_INVARIANT is set"
+    if not current_platform.is_device_capability(90):
+        return "upstream", "the fused route is measured only on Hopper"
+    return "fused", "it is the fastest on Hopper"
+
+
+def _why_not(size: Size) -> str | None:
+    interpreted = HAS_TRITON and triton.knobs.runtime.interpret
+    ampere = current_platform.is_cuda() and current_platform.has_device_capability(80)
+    if not (interpreted or (HAS_TRITON and ampere)):
+        return "there is no Triton, or no NVIDIA GPU of capability 8.0 or later"
+    if mqa_logits_use_mx_scales():
+        return "the keys have MX scales"
+    if size.top_k not in TOP_KS:
+        return f"the top-k is not one of {TOP_KS}"
+    if size.keys > MAX_KEYS:
+        return f"a row may have more than {MAX_KEYS} keys"
+    return None

@@ -1,0 +1,125 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Capture FULL decode graphs per context bound, and replay the smallest that fits.
+
+A graph with a bound is a twin of one of vLLM's own: it has the same batch shape and
+reads the same buffers. vLLM's graph is the last bucket, at `max_model_len`.
+"""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import replace
+from typing import Any
+
+import vllm.envs as envs
+from vllm.config import CUDAGraphMode, VllmConfig
+from vllm.logger import init_logger
+from vllm.platforms import current_platform
+
+logger = init_logger(__name__)
+
+_MULTIPLES = (1, 2, 8, 32, 64)
+# Larger batches get no twin just to skip the indexer.
+MAX_SHORT_REQUESTS = 64
+
+
+def why_not_buckets(vllm_config: VllmConfig) -> str | None:
+    """For a DeepSeek-V4 model."""
+    parallel = vllm_config.parallel_config
+    if envs.VLLM_OVERLAY_CONTEXT_BUCKETS == "off":
+        return "VLLM_OVERLAY_CONTEXT_BUCKETS is off"
+    if not current_platform.is_cuda():
+        return "the GPU is not NVIDIA's"
+    if (
+        parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        > 1
+    ):
+        return "context parallelism splits the lengths"
+    if not vllm_config.compilation_config.cudagraph_mode.separate_routine():
+        return "decode batches have no graphs of their own"
+    return None
+
+
+def short_bound(config: Any) -> int:
+    """Up to this many tokens, every indexer of the model selects all its keys."""
+    ratios = (config.compress_rates.get(kind, 0) for kind in config.layer_types)
+    return int(config.index_topk * min((n for n in ratios if n > 1), default=0))
+
+
+def context_bounds(short: int, max_model_len: int) -> list[int]:
+    """In ascending order, and ending with `max_model_len`."""
+    bounds = envs.VLLM_OVERLAY_CONTEXT_BUCKETS
+    if bounds == "auto":
+        bounds = [short * multiple for multiple in _MULTIPLES]
+    return [*(bound for bound in bounds if 0 < bound < max_model_len), max_model_len]
+
+
+class ContextBuckets:
+    """Adds twins to a graph manager's descriptors, and picks among them."""
+
+    def __init__(
+        self, vllm_config: VllmConfig, descriptors: dict[Any, list[Any]]
+    ) -> None:
+        self._twins: dict[Any, list[Any]] = {}
+        full = descriptors.get(CUDAGraphMode.FULL)
+        model = vllm_config.model_config
+        if not full or "DeepseekV4ForCausalLM" not in model.architectures:
+            return
+        if reason := why_not_buckets(vllm_config):
+            logger.info_once("No context buckets, because %s.", reason)
+            return
+
+        self._short = short_bound(model.hf_text_config)
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        # Set by the patch dsv4-indexer, whose routes may depend on the bound.
+        self._indexers = {getattr(each, "decode_indexer", None) for each in layers}
+        bounds = context_bounds(self._short, model.max_model_len)
+        self._twins = {
+            descriptor: sorted(self._twins_of(descriptor, bounds), key=_bound_of)
+            for descriptor in full
+            if descriptor.num_ubatches == 1
+        }
+        twins = [twin for each in self._twins.values() for twin in each]
+        # Last, since memory profiling samples the first, which must be the largest.
+        full += twins
+        logger.info_once(
+            "Context buckets: %d more CUDA graphs, for contexts of up to %s tokens.",
+            len(twins),
+            ", ".join(map(str, sorted({*map(_bound_of, twins), model.max_model_len}))),
+        )
+
+    def select(self, descriptor: Any, batch: Any) -> Any:
+        """The graph to replay. The CPU's lengths count every draft as accepted."""
+        if twins := self._twins.get(descriptor):
+            longest = int(batch.seq_lens_cpu_upper_bound.max())
+            return next((t for t in twins if t.context_bound >= longest), descriptor)
+        return descriptor
+
+    def _twins_of(self, descriptor: Any, bounds: list[int]) -> Iterator[Any]:
+        """One for each bound whose graph would differ from the next larger one's."""
+        # vLLM's own graph never skips, even if `max_model_len` is short.
+        larger = self._scoring(descriptor, bounds[-1])
+        for bound in reversed(bounds):
+            skips = bound <= self._short and descriptor.num_reqs <= MAX_SHORT_REQUESTS
+            work = None if skips else self._scoring(descriptor, bound)
+            if work != larger:
+                yield replace(descriptor, context_bound=bound)
+            larger = work
+
+    def _scoring(self, descriptor: Any, bound: int) -> Hashable:
+        rows = descriptor.uniform_token_count or 1
+        return frozenset(
+            indexer.graph_variant(descriptor.num_tokens // rows, rows, bound)
+            for indexer in self._indexers
+            if indexer is not None
+        )
+
+
+def _bound_of(descriptor: Any) -> int:
+    return int(descriptor.context_bound)
+
+
+def set_context_bound(attn_metadata: dict[str, Any] | None, descriptor: Any) -> None:
+    """Tell the layers, as a twin is warmed up or captured, how long rows can get."""
+    if descriptor.context_bound is not None:
+        for metadata in (attn_metadata or {}).values():
+            if hasattr(metadata, "context_bound"):
+                metadata.context_bound = descriptor.context_bound

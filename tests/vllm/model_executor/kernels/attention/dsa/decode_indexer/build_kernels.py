@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Warm up for a GPU that need not be there, and then make calls that launch nothing."""
+
+import json
+import os
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm_overlay.indexer.step import Step
+
+capability = int(sys.argv[1])
+triton.runtime.driver.set_active(
+    SimpleNamespace(
+        get_current_device=lambda: 0,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+)
+built, launched = {}, set()
+run = triton.JITFunction.run
+
+
+def compile_only(kernel, *arguments, warmup, **options):
+    binary = run(kernel, *arguments, warmup=True, **options)
+    built[binary.hash] = binary
+    if not warmup:
+        launched.add(binary.name)
+
+
+triton.JITFunction.run = compile_only
+torch.bmm = mock.Mock()
+os.environ["VLLM_OVERLAY_INDEXER_WORKSPACE_MB"] = "2"
+registry = JitWarmupRegistry(None)
+with (
+    registry.activate(),
+    mock.patch("vllm.config.VllmConfig.num_speculative_tokens", 5),
+):
+    Step([[1]], "cpu", max_keys=262144)
+steps = [
+    Step([[keys] * rows] * requests, "cpu")
+    for rows in range(1, 7)
+    for requests, keys in ((1, 1), (3, 1000), (16, 2500), (1, 16385), (300, 64))
+]
+
+type(current_platform).get_device_capability = classmethod(
+    lambda *_, **__: DeviceCapability(*divmod(capability, 10))
+)
+current_platform.is_cuda = route.has_deep_gemm = lambda: True
+current_platform.is_arch_support_pdl = lambda: capability >= 90
+registry._registrations = {warm_up: registry._registrations[warm_up]}
+registry.warmup()
+warm = dict(built)
+for step in steps:
+    step()
+shared = {}
+for binary in built.values():
+    shared[binary.name] = max(binary.metadata.shared, shared.get(binary.name, 0))
+late = [binary.name for key, binary in built.items() if key not in warm]
+print(json.dumps({"shared": shared, "launched": sorted(launched), "late": late}))

@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The kernels build for each supported GPU, and never in the middle of a request."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.sandbox import ROOT, run
+from vllm_overlay.gpu import gpu_name
+
+SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
+
+
+@pytest.mark.parametrize(
+    "capability", [90, 86, *(pytest.param(n, marks=pytest.mark.full) for n in (80, 89))]
+)
+def test_the_warm_up_builds_all_that_requests_launch(capability):
+    # A process of its own, because the interpreter replaces the compiler.
+    env = dict(os.environ, TRITON_INTERPRET="0")
+    script = Path(__file__).with_name("build_kernels.py")
+    done = run(sys.executable, script, str(capability), env=env)
+    result = json.loads(done.stdout.splitlines()[-1])
+    names = {"score_pages", "select"}
+    if capability < 90:
+        names |= {"gather_keys", "reduce_heads"}
+    assert {name.removeprefix("indexer_") for name in result["shared"]} == names
+    assert set(result["launched"]) == set(result["shared"])
+    assert max(result["shared"].values()) <= SHARED_KIB[capability] << 10
+    assert result["late"] == []
+
+
+@pytest.mark.skipif(bool(gpu_name()), reason="needs a machine with no GPU")
+def test_the_layer_imports_where_vllm_has_no_triton():
+    env = dict(os.environ, PYTHONPATH=str(ROOT / "overlay"), VLLM_TARGET_DEVICE="cpu")
+    # vLLM does without Triton if no driver is active, unless the GPUs are hidden.
+    del env["TRITON_INTERPRET"], env["CUDA_VISIBLE_DEVICES"]
+    code = (
+        "import vllm.triton_utils as utils; assert not utils.HAS_TRITON;"
+        "from vllm.model_executor.layers.sparse_attn_indexer import hooks;"
+        "print(hooks.choose_route(hooks.Size(1, 1, 4096, 512)).name)"
+    )
+    assert run(sys.executable, "-c", code, env=env).stdout.split()[-1] == "upstream"
