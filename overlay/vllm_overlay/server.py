@@ -30,7 +30,12 @@ class Server:
     def __init__(
         self, command: list[str], environment: dict[str, str], log: Path
     ) -> None:
-        self.port = free_port()
+        # vLLM binds the port only once it has started up. Until then this keeps it
+        # from being handed out again, and both sockets allow the other's binding.
+        self._reservation = socket.socket()
+        self._reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        self._reservation.bind(("127.0.0.1", 0))
+        self.port = self._reservation.getsockname()[1]
         self.log = log
         with log.open("wb") as output:
             self._process = subprocess.Popen(
@@ -52,6 +57,7 @@ class Server:
         with suppress(ProcessLookupError):
             os.killpg(self._process.pid, signal.SIGKILL)
         self._process.wait()
+        self._reservation.close()
 
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS

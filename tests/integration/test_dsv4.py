@@ -3,6 +3,7 @@
 
 import statistics
 from contextlib import ExitStack
+from itertools import cycle, permutations
 
 import pytest
 import torch
@@ -50,10 +51,13 @@ def runs(tmp_path_factory):
             speculative_config=mtp if drafts else None,
         )
 
+    # Engines that start on different prompts share the work of compiling for them.
+    orders = cycle(permutations(PROMPTS))
+
     def trace(engine):
         return {
-            name: engine.send("trace", model.prompt(tokens), STEPS)
-            for name, tokens in PROMPTS.items()
+            name: engine.send("trace", model.prompt(PROMPTS[name]), STEPS)
+            for name in next(orders)
         } | {"routes": engine.send("routes")}
 
     with ExitStack() as stack:

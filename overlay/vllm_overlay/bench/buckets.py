@@ -20,7 +20,7 @@ CASES = (
     *((1024, batch) for batch in (1, 4, 16, 32, 64)),
     *((tokens, 1) for tokens in (1900, 32668, 178479, 287077)),
 )
-_STEPS, _ROUNDS = 32, 3
+_STEPS, _ROUNDS = 20, 3
 _NEEDED_GIB = 70
 
 

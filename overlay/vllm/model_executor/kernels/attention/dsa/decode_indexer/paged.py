@@ -2,6 +2,7 @@
 """Score keys where they lie in the cache, reading a page once for a request's rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -25,6 +26,7 @@ from vllm.triton_utils import tl, triton
 
 # Every program reads all the groups' lengths, which one warp does for up to 32.
 _GROUP_LIMITS = (32, 256)
+_RUN = tl.constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -32,20 +34,20 @@ class Tile:
     # A group of rows shares each page that it reads.
     rows: int
     rows_per_dot: int
-    stages: int
+    # As many as fit in an SM's registers. One more is up to 30% slower.
     programs_per_sm: int
 
 
 # In order of preference. On Hopper the tensor cores take E4M3.
 _HOPPER = (
-    Tile(6, 2, 5, 2),
-    Tile(5, 1, 5, 2),
-    Tile(4, 2, 5, 2),
-    Tile(3, 1, 5, 2),
-    Tile(2, 2, 5, 3),
-    Tile(1, 1, 5, 4),
+    Tile(6, 2, 2),
+    Tile(5, 1, 2),
+    Tile(4, 2, 2),
+    Tile(3, 1, 2),
+    Tile(2, 2, 3),
+    Tile(1, 1, 4),
 )
-_OTHER = (Tile(2, 1, 3, 2), Tile(1, 1, 3, 2))
+_OTHER = (Tile(2, 1, 2), Tile(1, 1, 2))
 
 
 def score_paged(batch: Batch, scores: torch.Tensor) -> None:
@@ -103,7 +105,6 @@ def _launch(top_k: int, tile: Tile, group_limit: int) -> Launch:
         "ROWS_PER_DOT": tile.rows_per_dot,
         "PADDED_ROWS": triton.next_power_of_2(tile.rows),
         "GROUP_LIMIT": group_limit,
-        "STAGES": tile.stages,
     }
     return Launch(indexer_score_pages, options | dependent_launch())
 
@@ -129,7 +130,6 @@ def indexer_score_pages(
     ROWS_PER_DOT: tl.constexpr,
     PADDED_ROWS: tl.constexpr,
     GROUP_LIMIT: tl.constexpr,
-    STAGES: tl.constexpr,
     USE_PDL: tl.constexpr,
 ) -> None:
     """Take an equal share of all the groups' pages, however unequal the groups are."""
@@ -151,10 +151,15 @@ def indexer_score_pages(
     rows = tl.arange(0, PADDED_ROWS)[None, :]
     heads = tl.arange(0, HEADS * ROWS_PER_DOT)[None, :]
     dims = tl.arange(0, HEAD_DIM)[:, None]
+    run = tl.arange(0, _RUN)
     while done < stop:
         group = tl.sum((ends <= done).to(tl.int32))
         begin = tl.max(tl.where(ends <= done, ends, 0))
         end = tl.min(tl.where(ends > done, tl.minimum(ends, stop), stop))
+        first, last = done - begin, end - begin
+        # The table is read a run at a time, so that no page's load waits for another.
+        blocks_ptr = table_ptr + group // groups_per_request * table_stride + run
+        blocks = tl.load(blocks_ptr + first, first + run < last, 0)
         row = group * ROWS
         queries, weights = (), ()
         for r in tl.static_range(0, ROWS, ROWS_PER_DOT):
@@ -162,19 +167,31 @@ def indexer_score_pages(
             queries += (load_e4m3(queries_ptr + columns * HEAD_DIM + dims),)  # type: ignore[assignment]
             weights += (tl.load(weights_ptr + columns),)  # type: ignore[assignment]
         lengths = tl.load(lengths_ptr + row + rows, rows < ROWS, 0)
-        blocks_ptr = table_ptr + group // groups_per_request * table_stride
         out_ptr = scores_ptr + row.to(tl.int64) * row_stride(width)
 
-        for page in tl.range(done - begin, end - begin, num_stages=STAGES):
-            block = tl.load(blocks_ptr + page).to(tl.int64)
-            keys = load_keys(cache_ptr + block * block_stride)
-            scales = load_scales(cache_ptr + block * block_stride)
-            sums = tl.zeros((PAGE_KEYS, PADDED_ROWS), tl.float32)
-            for n in tl.static_range(ROWS // ROWS_PER_DOT):
-                terms = tl.maximum(tl.dot(keys, queries[n]), 0.0) * weights[n]
-                sums = _sum_into(sums, terms, rows - n * ROWS_PER_DOT)
-            store_scores(out_ptr, sums * scales[:, None], page, lengths, width, ROWS)
+        for start in range(first, last, _RUN):
+            later = tl.load(blocks_ptr + start + _RUN, start + _RUN + run < last, 0)
+            for page in tl.range(start, tl.minimum(start + _RUN, last), num_stages=3):
+                block = tl.sum(tl.where(run == page - start, blocks, 0)).to(tl.int64)
+                scores = _score(
+                    cache_ptr + block * block_stride, queries, weights, rows
+                )
+                store_scores(out_ptr, scores, page, lengths, width, ROWS)
+            blocks = later
         done = end
+
+
+@triton.jit
+def _score(
+    page_ptr: tl.tensor, queries: "Any", weights: "Any", rows: tl.tensor
+) -> tl.tensor:
+    """A page's scores, with a column for each of `rows`."""
+    keys, scales = load_keys(page_ptr), load_scales(page_ptr)
+    sums = tl.zeros((PAGE_KEYS, rows.shape[1]), tl.float32)
+    for n in tl.static_range(len(queries)):
+        terms = tl.maximum(tl.dot(keys, queries[n]), 0.0) * weights[n]
+        sums = _sum_into(sums, terms, rows - n * (terms.shape[1] // HEADS))
+    return sums * scales[:, None]
 
 
 @triton.jit

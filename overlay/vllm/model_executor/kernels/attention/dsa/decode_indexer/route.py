@@ -52,6 +52,11 @@ def _preferred(size: Size) -> tuple[str, str]:
         return "upstream", "VLLM_BATCH_INVARIANT is set"
     if not current_platform.is_device_capability(90):
         return "upstream", "the fused route is measured only on Hopper"
+    if size.top_k != 512 or size.rows > 6:
+        return (
+            "upstream",
+            "the fused route wins only with a top-k of 512 and 1 to 6 rows",
+        )
     return "fused", "it is the fastest on Hopper"
 
 
