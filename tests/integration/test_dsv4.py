@@ -28,7 +28,9 @@ ARMS = {
 }
 OVERLAYS = [arm for arm in ARMS if not arm.startswith("stock")]
 # The order of the selected keys changes attention's rounding, which FP8 then amplifies.
-TOLERANCE, MIN_OVERLAP = 0.12, 0.85
+# On an H100, even two runs of stock's indexer are 0.05 to 0.06 apart, and overlap by
+# 0.8 on the long prompt. Wrong keys are 0.3 apart, and do not overlap.
+TOLERANCE, MIN_OVERLAP = 0.12, 0.7
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,10 @@ from unittest import mock
 
 import torch
 
+import vllm.v1.worker.gpu.cudagraph_utils as cudagraph_utils
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
 from vllm.platforms import current_platform
-from vllm.v1.worker.gpu import cudagraph_utils
 from vllm_overlay.dsv4 import model
 
 _ONE_RANK = SimpleNamespace(is_first_rank=True, is_last_rank=True)

@@ -12,8 +12,9 @@ from unittest import mock
 
 import torch
 
-import vllm
 from vllm.config import CUDAGraphMode
+from vllm.entrypoints.llm import LLM
+from vllm.sampling_params import SamplingParams
 from vllm_overlay.dsv4.weights import LOAD_FORMAT
 
 _HOOKS = "vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks"
@@ -23,7 +24,7 @@ _LAUNCH_CYCLES = 10_000_000
 
 class Probe:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
-        self._llm = vllm.LLM(
+        self._llm = LLM(
             str(model),
             load_format=LOAD_FORMAT,
             skip_tokenizer_init=True,
@@ -124,7 +125,7 @@ class Probe:
         return mock.patch.object(self._graphs, method, wrapped)
 
     def _generate(self, prompts: list[list[int]], steps: int, **options: Any) -> Any:
-        sampling = vllm.SamplingParams(
+        sampling = SamplingParams(
             max_tokens=steps, temperature=0, ignore_eos=True, **options
         )
         requests = [{"prompt_token_ids": prompt} for prompt in prompts]

@@ -83,7 +83,8 @@ def _measure_deep_gemm(dimensions: Dimensions) -> dict[int, float]:
         return {}
     title = f"{workload.shape}, DeepGEMM"
     sizes = tqdm(crossover.PREFILL_SIZES, title, leave=False, unit="M")
-    return {m: crossover.measure_deep_gemm(workload, m) for m in sizes}
+    host_us = crossover.extra_host_time(workload)
+    return {m: crossover.measure_deep_gemm(workload, m, host_us) for m in sizes}
 
 
 def _workload(dimensions: Dimensions, backend: str) -> "Workload":

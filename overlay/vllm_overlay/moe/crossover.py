@@ -47,7 +47,21 @@ def measure_point(workload: "Workload", num_tokens: int) -> Point:
     return Point(num_tokens, min(captured), min(eager))
 
 
-def measure_deep_gemm(workload: "Workload", num_tokens: int) -> float:
+def extra_host_time(workload: "Workload") -> float:
+    """How many microseconds longer DeepGEMM takes to launch than stock does.
+
+    Back-to-back calls hide this behind their GPU time. A prefill that waits for the
+    host does not.
+    """
+    from vllm_overlay.bench.timing import sample_eager
+
+    # So little GPU work that the host sets the pace.
+    arms = workload.arms(workload.batches(PREFILL_SIZES[0], "hot"))
+    stock, deep_gemm = map(statistics.median, sample_eager(arms))
+    return max(0.0, deep_gemm - stock)
+
+
+def measure_deep_gemm(workload: "Workload", num_tokens: int, host_us: float) -> float:
     """DeepGEMM's eager speed-up on its worst route, or on the first that it loses."""
     from vllm_overlay.bench.timing import sample_eager
     from vllm_overlay.moe.inputs import ROUTES
@@ -58,7 +72,8 @@ def measure_deep_gemm(workload: "Workload", num_tokens: int) -> float:
         expected = workload.expected(num_tokens, route)
         if workload.verify(batches[0], expected, eager=True) != "deepgemm":
             return 1.0
-        worst = min(worst, assured_speedup(*sample_eager(workload.arms(batches))))
+        stock, deep_gemm = sample_eager(workload.arms(batches))
+        worst = min(worst, assured_speedup(stock, [us + host_us for us in deep_gemm]))
         if worst < MIN_SPEEDUP:
             break
     return worst

@@ -17,7 +17,7 @@ SHAPES = {
     "v2-lite": MoEShape(64, 1408, 2048, 6),
     "qwen3-30b": MoEShape(128, 768, 2048, 8),
 }
-# Other common shapes, which `bench moe --shape` also takes.
+# The shipped tables cover these too, and `bench moe --shape` takes them.
 MORE_SHAPES = {
     "v3-tp8": MoEShape(256, 256, 7168, 8),
     "v4-flash-tp4": MoEShape(256, 512, 4096, 6),

@@ -115,6 +115,21 @@ def test_deep_gemm_gets_one_unbroken_range(speedups, expected):
     assert crossover.winning_range(measured) == expected
 
 
+def test_deep_gemm_must_also_win_back_its_launch_time(absent_gpu, monkeypatch):
+    """It takes 400 µs more of the host's time, and half of stock's on the GPU."""
+
+    def sample(arms):
+        tokens = len(arms[0][0].args[0].topk_ids)
+        return [[max(600, tokens)] * 5, [max(1000, tokens / 2)] * 5]
+
+    monkeypatch.setattr(timing, "sample_eager", sample)
+    monkeypatch.setattr(workload.Workload, "verify", lambda *_, **__: "deepgemm")
+    calls = workload.Workload(SHAPE, None)
+    host_us = crossover.extra_host_time(calls)
+    speedups = [crossover.measure_deep_gemm(calls, m, host_us) for m in (1260, 2100)]
+    assert speedups == pytest.approx([0.9, 2100 / 1450])
+
+
 def test_a_deep_gemm_range_survives_saving_and_can_be_withdrawn(tmp_path):
     for window in (table.Window(1, 2, range(512, 8193)), table.Window(1, 2)):
         path = table_file.save(tmp_path, "GPU", SHAPE, window)

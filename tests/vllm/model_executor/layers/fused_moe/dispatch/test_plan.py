@@ -20,7 +20,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
 from vllm.overlay_envs import moe_table_directories
 from vllm_overlay.bench.timing import capture
 from vllm_overlay.moe import table_file
-from vllm_overlay.moe.inputs import SHAPES, make_batch
+from vllm_overlay.moe.inputs import MORE_SHAPES, SHAPES, make_batch
 from vllm_overlay.moe.layer import make_layer
 
 ONE_RANK = FusedMoEParallelConfig.make_no_parallel()
@@ -125,7 +125,8 @@ def test_shipped_tables_cover_the_benchmark_shapes():
     for path in paths:
         device = json.loads(path.read_text())["device"]
         windows = table.load_table(SHIPPED, device)
-        assert all(windows[shape].captured >= 1 for shape in SHAPES.values())
+        for shape in (SHAPES | MORE_SHAPES).values():
+            assert windows[shape].captured >= 1
 
 
 def test_upstream_rolls_back_a_calibrated_layer(weights, calibrate, log):

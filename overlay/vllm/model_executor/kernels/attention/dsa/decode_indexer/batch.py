@@ -51,7 +51,9 @@ class Batch:
         rows = slice(first * self.size.rows, (first + count) * self.size.rows)
         return Batch(
             replace(self.size, requests=len(table)),
-            *(each[rows] for each in (self.queries, self.weights, self.lengths)),
+            self.queries[rows],
+            self.weights[rows],
+            self.lengths[rows],
             table,
             self.cache,
         )
