@@ -170,6 +170,9 @@ def _add_benchmarks(areas: Any) -> None:
         help="default: 1x1 1x6 8x6 32x1",
     )
     indexer.add_argument("--tokens", nargs="+", type=_positive, help="context lengths")
+    indexer.add_argument(
+        "--plot", dest="plot_file", type=Path, metavar="FILE", help="draw time per key"
+    )
     buckets = _add(areas, "buckets", "bench.buckets:bench", "DeepSeek-V4's decode step")
     for area in (imports, moe, serve, planner, rocm, mapper, indexer, buckets):
         area.add_argument(

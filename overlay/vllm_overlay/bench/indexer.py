@@ -4,12 +4,14 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from vllm_overlay import launch
 from vllm_overlay.bench import results
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu import require_gpu
 from vllm_overlay.output import check_writable, format_table
+from vllm_overlay.plots import check_plot, save_plot
 
 # Requests, and the rows of each.
 BATCHES = ((1, 1), (1, 6), (8, 6), (32, 1))
@@ -24,8 +26,11 @@ def bench(
     output: Path | None,
     batches: list[tuple[int, int]] | None = None,
     tokens: list[int] | None = None,
+    plot_file: Path | None = None,
 ) -> None:
     check_writable(output)
+    if plot_file:
+        check_plot(plot_file)
     launch.enable("dsv4-indexer")
     gpu = require_gpu()
     from vllm.utils.deep_gemm import is_deep_gemm_supported
@@ -56,6 +61,39 @@ def bench(
         for row in rows
     )
     print(format_table((*header, "speed-up"), lines))
+    if plot_file:
+        save_plot(time_per_key(rows), plot_file)
+
+
+def by_batch(rows: list[results.Row]) -> dict[str, list[results.Row]]:
+    """The rows of each `REQUESTSxROWS`, from the shortest context to the longest."""
+    batches: dict[str, list[results.Row]] = {}
+    for row in sorted(rows, key=lambda row: row.case["tokens"]):
+        name = "{requests}x{rows_per_request}".format(**row.case)
+        batches.setdefault(name, []).append(row)
+    return batches
+
+
+def time_per_key(rows: list[results.Row]) -> Any:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6, 3.5), layout="constrained")
+    axes = figure.subplots()
+    for number, (name, cells) in enumerate(by_batch(rows).items()):
+        tokens = [row.case["tokens"] for row in cells]
+        for arm, style in (("stock", "--"), ("overlay", ".-")):
+            times = [
+                1000 * getattr(row, f"{arm}_us") / _keys(**row.case) for row in cells
+            ]
+            axes.plot(tokens, times, f"C{number}{style}", label=f"{name}, {arm}")
+    axes.set(xlabel="tokens of context", ylabel="ns a key", xscale="log", yscale="log")
+    axes.set_title(f"Scoring plus top-k, {rows[0].gpu}")
+    axes.legend(fontsize="small")
+    return figure
+
+
+def _keys(requests: Any, tokens: Any, **_: Any) -> int:
+    return int(requests * max(1, tokens // 4))
 
 
 def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
@@ -67,7 +105,7 @@ def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
     )
     from vllm_overlay.indexer.step import HEAD_DIM, HEADS, ROUNDING, Step, causal
 
-    keys = requests * max(1, tokens // 4)
+    keys = _keys(requests, tokens)
     layers = min(_CALLS, 1 + _COLD_BYTES // (keys * _KEY_BYTES))
     step = Step([causal(max(tokens, rows), rows)] * requests, "cuda", layers=layers)
     backend = os.environ.get("VLLM_OVERLAY_INDEXER_BACKEND", "auto")

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Callable
 from functools import partial
 
-from vllm_overlay.bench import mapper, planner, rocm
+from vllm_overlay.bench import indexer, mapper, planner, rocm
 from vllm_overlay.bench.imports import BUDGET_MS
 from vllm_overlay.bench.results import Row, pair
 from vllm_overlay.output import format_table
@@ -31,6 +31,10 @@ def _headline(rows: list[Row]) -> str:
             rates = f"{1e6 / row.stock_us:.0f} → {1e6 / row.overlay_us:.0f} tokens/s"
             what = f"Serving `{row.case['model']}`, batch 1"
             lines.append((what, f"{rates} ({row.speedup - 1:+.0%})", gpu))
+        verifiers = select(own, "indexer", rows_per_request=6)
+        if long := [row for row in verifiers if int(row.case["tokens"]) >= 131072]:
+            what = "DeepSeek-V4 indexer, six rows, from 128k tokens"
+            lines.append((what, f"{mean_speedup(long):.2f}x", gpu))
         for name in ("prefill-8k", "prefill-64"):
             for row in select(own, "planner", name=name):
                 saved = f"{row.stock_us - row.overlay_us:.0f} µs saved a step"
@@ -50,6 +54,19 @@ def _moe(area: str, rows: list[Row]) -> str:
     means = (f"{mean_speedup(select(rows, area, m=m)):.2f}x" for m in sizes)
     header = ("shape", *(f"M={m}" for m in sizes))
     return format_table(header, [*lines, ("speed-up", *means)])
+
+
+def _indexer(rows: list[Row]) -> str:
+    lengths = sorted({row.case["tokens"] for row in rows})
+    lines = (
+        (
+            name,
+            *(pair(row.stock_us, row.overlay_us) for row in cells),
+            f"{mean_speedup(cells):.2f}x",
+        )
+        for name, cells in indexer.by_batch(rows).items()
+    )
+    return format_table(("batch", *(f"{n:,}" for n in lengths), "speed-up"), lines)
 
 
 def _serve(rows: list[Row]) -> str:
@@ -93,6 +110,7 @@ TABLES: dict[str, Callable[[list[Row]], str]] = {
         area: partial(_for_each_gpu, area, partial(_moe, area))
         for area in ("moe", "moe-eager", "moe-retuned")
     },
+    "indexer": partial(_for_each_gpu, "indexer", _indexer),
     "planner": partial(_for_each_gpu, "planner", planner.describe),
     "rocm": partial(_for_each_gpu, "rocm", rocm.describe),
     "mapper": partial(_for_each_gpu, "mapper", mapper.describe),

@@ -1,24 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Draw the crossover of a calibration."""
 
-import io
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
 
-from vllm_overlay.errors import OverlayError
 from vllm_overlay.moe.crossover import MIN_SPEEDUP, Point
-from vllm_overlay.output import check_writable, write_atomically
+from vllm_overlay.plots import check_plot, save_plot
 
-_FORMATS = (".png", ".svg", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    if path.suffix.lower() not in _FORMATS:
-        raise OverlayError(f"--plot needs a file that ends in {', '.join(_FORMATS)}.")
-    check_writable(path, "--plot")
-    if find_spec("matplotlib") is None:
-        raise OverlayError("--plot needs matplotlib. Run `pip install matplotlib`.")
+__all__ = ["check_plot", "draw"]
 
 
 def draw(
@@ -52,6 +41,4 @@ def draw(
         axes.set_xscale("log", base=2)
         axes.xaxis.set_major_formatter("{x:g}")
     figure.axes[0].legend(fontsize="small")
-    image = io.BytesIO()
-    figure.savefig(image, format=path.suffix[1:].lower())
-    write_atomically(path, image.getvalue())
+    save_plot(figure, path)
