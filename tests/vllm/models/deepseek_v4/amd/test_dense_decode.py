@@ -68,6 +68,13 @@ def test_boundary_lengths_over_stale_tails(device, ratio, holes):
         assert_as_ragged(step)
 
 
+@pytest.mark.parametrize("topk", [64, 2048])
+def test_the_narrowest_and_the_widest_top_k(device, topk):
+    step = Step(4, 1, device, topk=topk)
+    step.fill([50], holes=True)
+    assert_as_ragged(step)
+
+
 def test_a_key_after_a_hole_counts(device):
     step = Step(4, 1, device, topk=128)
     step.fill([3])
