@@ -101,6 +101,10 @@ overlay_variables: dict[str, Callable[[], object]] = {
         _whole_number,
         "Give a whole number of MiB, such as 192",
     ),
+    # Whether DeepSeek-V4 does without DeepGEMM and FlashMLA; "auto" is before Hopper.
+    "VLLM_OVERLAY_DSV4_PORTABLE": _choice(
+        "VLLM_OVERLAY_DSV4_PORTABLE", ("auto", "1", "0")
+    ),
     "VLLM_OVERLAY_CONTEXT_BUCKETS": _parsed(
         "VLLM_OVERLAY_CONTEXT_BUCKETS",
         "auto",

@@ -210,6 +210,9 @@ def resolve_rocm_import(workspace):
 @real_drift
 def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     shared_releases(project, sdist, "0.35.0", "0.34.0")
+    # That release lacks the attention kernel which the last patch builds on.
+    series = project.root / "patches/series"
+    series.write_text(series.read_text().partition("0008-")[0])
     options = ("--write", "--report", tmp_path / "report")
     done = project.script("rebase", *options, "0.34.0", check=False)
     rows = json.loads((tmp_path / "report").read_text())["patches"]
@@ -220,7 +223,7 @@ def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     project.script("rebase", *options, "--continue")
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["needs_work"]) == ("0.34.0", False)
-    assert len(report["patches"]) == len(PATCHES)
+    assert len(report["patches"]) == len(PATCHES) - 1
     status = json.loads(project.cli("status", "--json", path=[sdist("0.34.0")]).stdout)
     assert status["vllm_version"] == "0.34.0"
     # A source distribution has no MSA.

@@ -43,24 +43,26 @@ class LayerInfo:
     tokens_per_key: int = 1
     # Whether a graph replays only batches whose requests have as many rows as its own.
     uniform_graphs: bool = False
+    # Whether the layer has stock's kernels to fall back on.
+    deep_gemm: bool = True
 
     def graph_variant(self, requests: int, rows: int, tokens: int) -> Hashable:
         """Equal for two context bounds if their graphs would do the same work."""
         size = Size(requests, rows, tokens // self.tokens_per_key, self.top_k)
-        route = choose_route(size)
+        route = choose_route(size, self.deep_gemm)
         return route.name, route.tiling
 
 
-def prepare_layer(layer: Any, vllm_config: VllmConfig) -> None:
+def prepare_layer(layer: Any, vllm_config: VllmConfig, deep_gemm: bool = True) -> None:
     if layer.use_fp4_cache or layer.k_cache is None:
         return
     mode = vllm_config.compilation_config.cudagraph_mode
     uniform = mode is not None and mode.mixed_mode() != CUDAGraphMode.FULL
-    info = LayerInfo(layer.topk_tokens, layer.compress_ratio, uniform)
+    info = LayerInfo(layer.topk_tokens, layer.compress_ratio, uniform, deep_gemm)
     layer.k_cache.decode_indexer = info
     if vllm_config.kernel_config.enable_jit_warmup:
         most_rows = 1 + vllm_config.num_speculative_tokens
-        warm_up.register_warmup(info.top_k, most_rows, layer.max_model_len)
+        warm_up.register_warmup(info.top_k, most_rows, layer.max_model_len, deep_gemm)
 
 
 def index_decode_rows(
@@ -100,7 +102,7 @@ def index_decode_rows(
     if tokens := _context_bound(metadata, captured):
         keys = min(keys, tokens // info.tokens_per_key)
     size = Size(len(table), count // len(table), keys, top_k)
-    route = choose_route(size)
+    route = choose_route(size, info.deep_gemm)
     _note(route)
     if route.name == "upstream":
         return 0

@@ -17,9 +17,13 @@ PAGE_KEYS = tl.constexpr(batch.PAGE_KEYS)
 TILE = tl.constexpr(batch.TILE_KEYS)
 
 
+def score_bytes(size: batch.Size) -> int:
+    """Of one row."""
+    return 4 * (size.width + size.width // batch.TILE_KEYS)
+
+
 def new_scores(rows: batch.Batch) -> torch.Tensor:
-    width = rows.size.width
-    return rows.weights.new_empty((len(rows.weights), width + width // batch.TILE_KEYS))
+    return rows.weights.new_empty((len(rows.weights), score_bytes(rows.size) // 4))
 
 
 @triton.jit

@@ -26,9 +26,12 @@ class Route(NamedTuple):
     tiling: Tiling | None = None
 
 
-def choose_route(size: Size) -> Route:
-    """Decide for a call whose tensors have passed `eligibility`."""
-    name, reason = _preferred(size)
+def choose_route(size: Size, deep_gemm: bool = True) -> Route:
+    """Decide for a call whose tensors have passed `eligibility`.
+
+    `deep_gemm` says whether its layer could run stock's kernels, on a GPU that can.
+    """
+    name, reason = _preferred(size, deep_gemm)
     if name != "upstream" and (obstacle := _why_not(size)):
         return Route("upstream", obstacle)
     if name != "tiled":
@@ -41,9 +44,11 @@ def choose_route(size: Size) -> Route:
     return Route(name, reason, tiling)
 
 
-def _preferred(size: Size) -> tuple[str, str]:
+def _preferred(size: Size, deep_gemm: bool) -> tuple[str, str]:
     if (forced := envs.VLLM_OVERLAY_INDEXER_BACKEND) != "auto":
         return forced, f"VLLM_OVERLAY_INDEXER_BACKEND is {forced}"
+    if not deep_gemm:
+        return "tiled", "the layer does without DeepGEMM"
     if not current_platform.is_cuda():
         return "upstream", "the GPU is not NVIDIA's"
     if not (has_deep_gemm() and current_platform.has_device_capability(90)):

@@ -26,11 +26,11 @@ class DecodeIndexer(VllmJitKernel["DecodeIndexer.CompileKey"]):
         rows: int
 
     def get_warmup_keys(
-        self, top_k: int, most_rows: int, most_keys: int
+        self, top_k: int, most_rows: int, most_keys: int, deep_gemm: bool = True
     ) -> list[CompileKey]:
         # Between the shortest and the longest context no other route turns up.
         routes = {
-            (rows, choose_route(Size(1, rows, keys, top_k)).name)
+            (rows, choose_route(Size(1, rows, keys, top_k), deep_gemm).name)
             for rows in range(1, most_rows + 1)
             for keys in (1, min(most_keys, MAX_KEYS))
         }

@@ -1,0 +1,36 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tell vLLM's JIT warm-up what the portable layers launch, and what they do not."""
+
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry, VllmJitKernel
+
+# The modules of stock's kernels that this path replaces. They do not build for sm_80.
+_REPLACED = ("_cutedsl", "fused_compress_quant_cache", "fused_inv_rope_fp8_quant")
+
+
+class PortableKernels(VllmJitKernel["PortableKernels.CompileKey"]):
+    @dataclass(frozen=True)
+    class CompileKey:
+        build: Callable[..., None]
+        arguments: tuple[Hashable, ...]
+
+    def get_warmup_keys(
+        self, build: Callable[..., None], *arguments: Hashable
+    ) -> list[CompileKey]:
+        return [self.CompileKey(build, arguments)]
+
+    def compile(self, key: CompileKey) -> None:
+        key.build(*key.arguments)
+
+
+warm_up = PortableKernels()
+
+
+def register_portable(collected: JitWarmupRegistry) -> None:
+    """Pass on what stock's constructors registered, but for the replaced kernels."""
+    for kernel, registrations in collected._registrations.items():
+        if not type(kernel).__module__.endswith(_REPLACED):
+            for arguments, options in registrations:
+                kernel.register_warmup(*arguments, **options)
