@@ -83,4 +83,5 @@ CHECKS: dict[str, Callable[[], Iterator[Finding]]] = {
     "rocm-dense-decode": _rows_of("dsv4.check_rocm"),
     "context-buckets": _rows_of("dsv4.check_buckets"),
     "dsv4-indexer": _rows_of("indexer.check"),
+    "dsv4-portable": _rows_of("portable.check"),
 }

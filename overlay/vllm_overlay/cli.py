@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     _flag(prune, "--all", "the current one too", dest="everything")
     run = _add(verbs, "run", "launch:run", "run a command with the overlay on")
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD")
-    _add(verbs, "check", "check:check", "run each patch beside stock, on the CPU")
+    _add(verbs, "check", "check:check", "run each patch beside stock")
     _add_calibrate(verbs)
     bench = verbs.add_parser("bench", help="time the overlay against stock")
     _add_benchmarks(bench.add_subparsers(metavar="AREA", required=True))
@@ -134,7 +134,7 @@ def _add_rebase_verbs(verbs: Any) -> None:
 
 
 def _add_benchmarks(areas: Any) -> None:
-    imports = _add(areas, "import", "bench.imports:bench", "the cost of the shim")
+    _add(areas, "import", "bench.imports:bench", "the cost of the shim")
     moe = _add(areas, "moe", "bench.moe:bench", "one block-FP8 MoE call")
     moe.add_argument("--shape", dest="names", nargs="+", help="default: all five")
     moe.add_argument(
@@ -157,9 +157,9 @@ def _add_benchmarks(areas: Any) -> None:
     serve.add_argument(
         "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
     )
-    planner = _add(areas, "planner", "bench.planner:bench", "MiniMax-M3's planner")
-    rocm = _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on gfx950")
-    mapper = _add(areas, "mapper", "bench.mapper:bench", "DeepSeek-V4's top-k mapper")
+    _add(areas, "planner", "bench.planner:bench", "MiniMax-M3's planner")
+    _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on gfx950")
+    _add(areas, "mapper", "bench.mapper:bench", "DeepSeek-V4's top-k mapper")
     indexer = _add(areas, "indexer", "bench.indexer:bench", "DeepSeek-V4's indexer")
     indexer.add_argument(
         "--batch",
@@ -173,8 +173,9 @@ def _add_benchmarks(areas: Any) -> None:
     indexer.add_argument(
         "--plot", dest="plot_file", type=Path, metavar="FILE", help="draw time per key"
     )
-    buckets = _add(areas, "buckets", "bench.buckets:bench", "DeepSeek-V4's decode step")
-    for area in (imports, moe, serve, planner, rocm, mapper, indexer, buckets):
+    _add(areas, "buckets", "bench.buckets:bench", "DeepSeek-V4's decode step")
+    _add(areas, "portable", "bench.portable:bench", "DeepSeek-V4's path for sm_80")
+    for area in areas.choices.values():
         area.add_argument(
             "--json", dest="output", type=Path, metavar="FILE", help="save the rows"
         )

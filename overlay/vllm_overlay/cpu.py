@@ -14,11 +14,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from vllm_overlay import launch
+
 ENVIRONMENT = {
     "VLLM_TARGET_DEVICE": "cpu",
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
 }
+_BEFORE = {name: os.environ[name] for name in ENVIRONMENT if name in os.environ}
 _FLOATS = {
     "fp8e4nv": torch.float8_e4m3fn,
     "bf16": torch.bfloat16,
@@ -31,17 +34,29 @@ _FLOATS = {
 def emulate_gpu() -> None:
     """Call this before Triton or vLLM is imported."""
     os.environ.update(ENVIRONMENT)
-    from triton.runtime import interpreter
-
-    interpreter._convert_float = _convert_float
-    builder = interpreter.InterpreterBuilder
-    builder.create_dot = _widening(builder.create_dot)
+    interpret_triton()
     for name, operator in (
         ("_C::silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant),
         ("_moe_C::moe_sum", _moe_sum),
         ("_moe_C::moe_align_block_size", _moe_align_block_size),
     ):
         torch.library.custom_op(name, operator, mutates_args="unknown")
+
+
+def real_environment() -> dict[str, str]:
+    """For a separate run with the overlay, without what `emulate_gpu` has set."""
+    variables = launch.environment().items()
+    kept = {name: text for name, text in variables if name not in ENVIRONMENT}
+    return kept | _BEFORE
+
+
+def interpret_triton() -> None:
+    os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    interpreter._convert_float = _convert_float
+    builder = interpreter.InterpreterBuilder
+    builder.create_dot = _widening(builder.create_dot)
     torch.library.impl("aten::bmm.dtype_out", "CPU", _bmm_widened)
 
 

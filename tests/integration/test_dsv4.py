@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from itertools import cycle, permutations
 
 import pytest
-import torch
 
 from vllm_overlay.dsv4 import model
 from vllm_overlay.dsv4.engine import Engine
@@ -75,9 +74,7 @@ def compare(runs, arm, name):
     """The median distance of the steps' log-probabilities, and the keys in common."""
     ours = runs(arm, name)
     stock = runs("stock-drafts" if "drafts" in arm else "stock", name)
-    a, b = (torch.tensor(run["logprobs"]) for run in (ours, stock))
-    a, b = (rows - rows.mean(1, keepdim=True) for rows in (a, b))
-    distance = float(((a - b).norm(dim=1) / b.norm(dim=1)).median())
+    distance = model.distance(ours["logprobs"], stock["logprobs"])
     overlaps = [
         len(keys & stock["keys"][row]) / len(keys | stock["keys"][row])
         for row, keys in ours["keys"].items()

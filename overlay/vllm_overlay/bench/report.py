@@ -9,7 +9,8 @@ import re
 from pathlib import Path
 
 from vllm_overlay.bench import results
-from vllm_overlay.bench.tables import TABLES, mean_speedup, select
+from vllm_overlay.bench.results import mean_speedup, select
+from vllm_overlay.bench.tables import TABLES
 from vllm_overlay.output import write_atomically
 from vllm_overlay.series import Series
 

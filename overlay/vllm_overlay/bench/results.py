@@ -2,6 +2,7 @@
 """The rows that every benchmark saves."""
 
 import json
+import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -24,6 +25,16 @@ class Row:
     @property
     def speedup(self) -> float:
         return self.stock_us / self.overlay_us
+
+
+def select(rows: list[Row], area: str, **case: object) -> list[Row]:
+    return [
+        row for row in rows if row.area == area and case.items() <= row.case.items()
+    ]
+
+
+def mean_speedup(rows: list[Row]) -> float:
+    return statistics.geometric_mean(row.speedup for row in rows)
 
 
 def pair(stock_us: float, overlay_us: float) -> str:

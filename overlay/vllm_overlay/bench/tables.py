@@ -1,45 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each table of the docs, from benchmark rows."""
 
-import statistics
 from collections.abc import Callable
 from functools import partial
 
-from vllm_overlay.bench import indexer, mapper, planner, rocm
+from vllm_overlay.bench import headline, indexer, mapper, planner, rocm
 from vllm_overlay.bench.imports import BUDGET_MS
-from vllm_overlay.bench.results import Row, pair
+from vllm_overlay.bench.results import Row, mean_speedup, pair, select
 from vllm_overlay.output import format_table
-
-
-def select(rows: list[Row], area: str, **case: object) -> list[Row]:
-    return [
-        row for row in rows if row.area == area and case.items() <= row.case.items()
-    ]
-
-
-def mean_speedup(rows: list[Row]) -> float:
-    return statistics.geometric_mean(row.speedup for row in rows)
-
-
-def _headline(rows: list[Row]) -> str:
-    lines = []
-    for gpu in dict.fromkeys(row.gpu for row in select(rows, "moe")):
-        own = [row for row in rows if row.gpu == gpu]
-        calls = f"{mean_speedup(select(own, 'moe', m=1)):.2f}x"
-        lines.append(("MoE call, one token", calls, gpu))
-        for row in select(own, "serve", batch=1):
-            rates = f"{1e6 / row.stock_us:.0f} → {1e6 / row.overlay_us:.0f} tokens/s"
-            what = f"Serving `{row.case['model']}`, batch 1"
-            lines.append((what, f"{rates} ({row.speedup - 1:+.0%})", gpu))
-        verifiers = select(own, "indexer", rows_per_request=6)
-        if long := [row for row in verifiers if int(row.case["tokens"]) >= 131072]:
-            what = "DeepSeek-V4 indexer, six rows, from 128k tokens"
-            lines.append((what, f"{mean_speedup(long):.2f}x", gpu))
-        for name in ("prefill-8k", "prefill-64"):
-            for row in select(own, "planner", name=name):
-                saved = f"{row.stock_us - row.overlay_us:.0f} µs saved a step"
-                lines.append((f"MiniMax-M3 planner, `{name}`", saved, gpu))
-    return format_table(("What", "Against stock", "GPU"), lines)
 
 
 def _moe(area: str, rows: list[Row]) -> str:
@@ -103,7 +71,7 @@ def _for_each_gpu(area: str, table: Callable[[list[Row]], str], rows: list[Row])
 
 
 TABLES: dict[str, Callable[[list[Row]], str]] = {
-    "headline": _headline,
+    "headline": headline.describe,
     "serve": _serve,
     "import": _import,
     **{

@@ -4,6 +4,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import suppress
 from pathlib import Path
@@ -65,6 +66,7 @@ def _start(
             os.dup2(output.fileno(), stream)
     os.environ.clear()
     os.environ.update(environment)
+    sys.path += environment["PYTHONPATH"].split(os.pathsep)
     launch.enable()
     from vllm_overlay.dsv4.probe import Probe
 

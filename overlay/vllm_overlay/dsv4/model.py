@@ -4,8 +4,13 @@
 import json
 import random
 from pathlib import Path
+from typing import Any
+
+import torch
 
 VOCABULARY = 1024
+# Engines that are compared all decode this, so that they see the same text.
+FORCED_TOKEN = 7
 # Each layer's compression ratio.
 FLASH = (0, 0, *(4, 128) * 20, 4)
 _CONFIG = {
@@ -49,13 +54,24 @@ _CONFIG = {
 }
 
 
-def write_config(directory: Path, ratios: tuple[int, ...] = FLASH) -> None:
+def write_config(
+    directory: Path, ratios: tuple[int, ...] = FLASH, **changes: Any
+) -> None:
     # The last ratio is the MTP layer's.
     layers = {"num_hidden_layers": len(ratios), "compress_ratios": [*ratios, 0]}
     directory.mkdir(parents=True, exist_ok=True)
-    (directory / "config.json").write_text(json.dumps(_CONFIG | layers, indent=2))
+    merged = _CONFIG | layers | changes
+    config = {name: value for name, value in merged.items() if value is not None}
+    (directory / "config.json").write_text(json.dumps(config, indent=2))
 
 
 def prompt(tokens: int, seed: int = 0) -> list[int]:
     """A shorter prompt of the same seed is a prefix of a longer one."""
     return random.Random(seed).choices(range(VOCABULARY), k=tokens)
+
+
+def distance(logprobs: Any, expected: Any) -> float:
+    """The median over the steps of the relative error, each row less its mean."""
+    a, b = (torch.as_tensor(rows) for rows in (logprobs, expected))
+    a, b = (rows - rows.mean(1, keepdim=True) for rows in (a, b))
+    return float(((a - b).norm(dim=1) / b.norm(dim=1)).median())

@@ -15,6 +15,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.entrypoints.llm import LLM
 from vllm.sampling_params import SamplingParams
+from vllm_overlay.dsv4.model import FORCED_TOKEN
 from vllm_overlay.dsv4.weights import LOAD_FORMAT
 
 _HOOKS = "vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks"
@@ -24,17 +25,16 @@ _LAUNCH_CYCLES = 10_000_000
 
 class Probe:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
+        defaults = {"load_format": LOAD_FORMAT, "max_num_batched_tokens": 8192}
         self._llm = LLM(
             str(model),
-            load_format=LOAD_FORMAT,
             skip_tokenizer_init=True,
             kv_cache_dtype="fp8",
             max_logprobs=-1,
-            max_num_batched_tokens=8192,
             # With a fixed cache size, this only has to be free at the start.
             gpu_memory_utilization=0.02,
             kernel_config={"enable_jit_warmup": False},
-            **options,
+            **defaults | options,
         )
         (self._runner,) = self._llm.collective_rpc(lambda worker: worker.model_runner)
         self._graphs = self._runner.cudagraph_manager
@@ -62,6 +62,15 @@ class Probe:
         torch.cuda.synchronize()
         times = (1000 * start.elapsed_time(end) for start, end, _ in timed)
         return statistics.median(times), timed[len(timed) // 2][2]
+
+    def time_prefill(self, prompt: list[int]) -> float:
+        """Microseconds from the GPU's first work on a prompt to its first token."""
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        self._generate([prompt], 1)
+        end.record()
+        end.synchronize()
+        return 1000 * start.elapsed_time(end)
 
     def trace(self, prompt: list[int], steps: int) -> dict[str, Any]:
         """Decode a forced text, so that all engines see the same.
@@ -96,7 +105,7 @@ class Probe:
             self._around("run_pw_graph", piecewise),
         ):
             (answer,) = self._generate(
-                [prompt], steps, logprobs=-1, allowed_token_ids=[7]
+                [prompt], steps, logprobs=-1, allowed_token_ids=[FORCED_TOKEN]
             )
         rows = answer.outputs[0].logprobs
         trace["logprobs"] = [[row[n].logprob for n in sorted(row)] for row in rows]

@@ -14,9 +14,7 @@ from vllm_overlay.gpu import gpu_name
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize(
-    "capability", [90, 86, *(pytest.param(n, marks=pytest.mark.full) for n in (80, 89))]
-)
+@pytest.mark.parametrize("capability", SHARED_KIB)
 def test_the_warm_up_builds_all_that_requests_launch(capability):
     # A process of its own, because the interpreter replaces the compiler.
     env = dict(os.environ, TRITON_INTERPRET="0")

@@ -1,0 +1,84 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The README's table: each patch, whom it is for, its gain, and the evidence."""
+
+from vllm_overlay.bench.results import Row, mean_speedup, select
+from vllm_overlay.output import format_table
+
+
+def describe(rows: list[Row]) -> str:
+    (serve,) = _on_one_gpu(select(rows, "serve", model="qwen3-30b", batch=1))
+    moe = _on_one_gpu(select(rows, "moe", m=1))
+    verifiers = _on_one_gpu(select(rows, "indexer", rows_per_request=6))
+    long = [row for row in verifiers if int(row.case["tokens"]) >= 131072]
+    planner = _on_one_gpu(select(rows, "planner"))
+    prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
+    rocm = _on_one_gpu(select(rows, "rocm", ratio=4))
+    rates = f"{1e6 / serve.stock_us:.0f} → {1e6 / serve.overlay_us:.0f} tokens/s"
+    lines = (
+        (
+            "[`moe-dispatch`](docs/moe-dispatch.md)",
+            "Block-FP8 MoE",
+            "H100, H200; others once calibrated",
+            (
+                f"{mean_speedup(moe):.2f}x a one-token call ({_card(moe)}); Qwen3-30B "
+                f"at batch 1, {rates} ({_card([serve])})"
+            ),
+            "Against FP32, and served, on an H100 and an H200",
+        ),
+        (
+            "[`dsv4-indexer`](docs/indexer.md#routes)",
+            "DeepSeek-V4",
+            "Hopper",
+            f"{mean_speedup(long):.2f}x for six rows, from 128k tokens ({_card(long)})",
+            "Against FP32, and in a model, on an H100",
+        ),
+        (
+            "[`context-buckets`](docs/indexer.md#context-buckets)",
+            "DeepSeek-V4",
+            "NVIDIA",
+            "Graphs skip the indexer up to 2048 tokens",
+            "In a model, on an H100",
+        ),
+        (
+            "[`msa-planner`](docs/msa-planner.md)",
+            "MiniMax-M3",
+            "Blackwell",
+            f"{_saved(prefills, 0)} a prefill step ({_card(prefills)})",
+            "Bit for bit on an H100; not run on Blackwell",
+        ),
+        (
+            "[`rocm-dense-decode`](docs/deepseek-v4.md#dense-rows-on-gfx950)",
+            "DeepSeek-V4",
+            "MI350X, MI355X",
+            f"{_saved(rocm, 1)} a C4 layer ({_card(rocm)})",
+            "Bit for bit on Hopper; not run on an AMD GPU",
+        ),
+        (
+            "[`topk-mapper-bounds`](docs/deepseek-v4.md#the-top-k-mapper)",
+            "DeepSeek-V4, V4.1",
+            "NVIDIA, XPU",
+            "Fixes a read past the block table",
+            "compute-sanitizer on an H100",
+        ),
+        (
+            "[`dsv4-portable`](docs/portable.md) (experimental)",
+            "DeepSeek-V4",
+            "A100, A10, L40S, RTX 4090",
+            "A path where stock cannot start; not timed",
+            "Compiled, and emulated on a CPU; not run on any GPU",
+        ),
+    )
+    return format_table(("Patch", "Model", "GPU", "Gain", "Verified"), lines)
+
+
+def _on_one_gpu(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row.gpu == rows[0].gpu]
+
+
+def _card(rows: list[Row]) -> str:
+    return str(rows[0].gpu).split()[1]
+
+
+def _saved(rows: list[Row], digits: int) -> str:
+    saved = [row.stock_us - row.overlay_us for row in rows]
+    return f"{min(saved):.{digits}f} to {max(saved):.{digits}f} µs less"

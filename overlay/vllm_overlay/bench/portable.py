@@ -1,0 +1,72 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench portable`: on Hopper, stock DeepSeek-V4 against the path for sm_80."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_overlay import launch
+from vllm_overlay.bench import results
+from vllm_overlay.bench.engines import engine_pair, time_decode
+from vllm_overlay.bench.serving.arms import ARMS
+from vllm_overlay.dsv4 import model
+from vllm_overlay.dsv4.engine import Engine
+from vllm_overlay.errors import OverlayError
+from vllm_overlay.gpu import architecture, require_gpu
+from vllm_overlay.output import check_writable, format_table
+from vllm_overlay.portable import pretend
+
+DECODE = (1024, 32668, 65536, 131072, 178479, 287077)
+PREFILL = (8192, 32768, 131072)
+
+
+def bench(output: Path | None) -> None:
+    check_writable(output)
+    launch.enable("dsv4-portable")
+    gpu = require_gpu()
+    if architecture() != "sm_90":
+        raise OverlayError(
+            "this runs stock and the portable path on one GPU, and only Hopper runs "
+            "both. Use an H100 or H200, or time your server with `vllm bench serve`."
+        )
+    with tempfile.TemporaryDirectory() as plugins:
+        arms = {"stock": ARMS["stock"], "sm_80": pretend.variables(Path(plugins), 80)}
+        with engine_pair(arms, batch=1) as engines:
+            rows = list(_measure(gpu, engines))
+            if set(engines[1]("routes")) != {"tiled"}:
+                raise OverlayError(
+                    "the second engine did not take the portable path's indexer. Unset "
+                    "VLLM_PLUGINS and the VLLM_OVERLAY_ variables."
+                )
+    results.save(output, rows)
+    print(f"{gpu}, GPU microseconds for one request.")
+    print(describe(rows))
+
+
+def _measure(gpu: str, engines: list[Engine]) -> Iterator[results.Row]:
+    def row(phase: str, tokens: int, stock: float, ours: float) -> results.Row:
+        print(f"{phase}, {tokens} tokens: {results.pair(stock, ours)}", flush=True)
+        case: dict[str, str | int] = {"phase": phase, "tokens": tokens}
+        return results.Row("portable", case, gpu, stock, ours)
+
+    for tokens in DECODE:
+        yield row("decode", tokens, *time_decode(engines, tokens, batch=1)[:2])
+    # Those prompts have compiled the kernels. New ones miss the prefix cache.
+    for tokens in PREFILL:
+        prompt = model.prompt(tokens, seed=tokens)
+        yield row(
+            "prefill", tokens, *(each("time_prefill", prompt) for each in engines)
+        )
+
+
+def describe(rows: list[results.Row]) -> str:
+    lines = (
+        (
+            row.case["phase"],
+            row.case["tokens"],
+            results.pair(row.stock_us, row.overlay_us),
+            f"{1 / row.speedup:.2f}x",
+        )
+        for row in rows
+    )
+    return format_table(("phase", "tokens", "stock → portable", "as long"), lines)

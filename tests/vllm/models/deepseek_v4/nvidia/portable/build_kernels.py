@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Compile the portable path's own kernels for each GPU, as its warm-up does."""
+
+import json
+from types import SimpleNamespace
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from vllm.model_executor.kernels.mhc import triton_prenorm
+from vllm.models.deepseek_v4.nvidia.portable import compressor, queries
+
+run = triton.JITFunction.run
+built = []
+
+
+def note(kernel, *arguments, **options):
+    binary = run(kernel, *arguments, **options)
+    built.append((binary.metadata.target.arch, binary.name, binary.metadata.shared))
+
+
+def build(capability):
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: capability,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        )
+    )
+    for dim, ratio in ((512, 4), (512, 128), (128, 4)):
+        compressor._compile(dim, ratio)
+    queries.compile_queries()
+    triton_prenorm.compile_prenorm(24)
+
+
+triton.JITFunction.run = note
+for each in (80, 86, 89):
+    build(each)
+print(json.dumps(built))
