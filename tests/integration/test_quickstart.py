@@ -18,7 +18,8 @@ def test_without_a_gpu_it_says_so_and_checks_every_patch(tmp_path):
     assert "No GPU found" in output
     rows = [line for line in output.splitlines() if line.startswith("|")][2:]
     assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
-    assert all("| ok" in row for row in rows)
+    (needs_a_gpu,) = (row for row in rows if "| ok" not in row)
+    assert "on the GPU" in needs_a_gpu and "| skipped" in needs_a_gpu
 
 
 @pytest.mark.gpu

@@ -133,7 +133,7 @@ def test_a_graph_is_sized_for_all_that_it_may_replay(
     monkeypatch.setattr(
         hooks,
         "choose_route",
-        lambda size: seen.append(size) or route.choose_route(size),
+        lambda size, *rest: seen.append(size) or route.choose_route(size, *rest),
     )
     step("fused")
     assert seen == [size]
