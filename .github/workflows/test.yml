@@ -4,6 +4,8 @@ on:
   push:
     branches: [main]
   pull_request:
+  schedule:
+    - cron: "17 3 * * 0"
 
 permissions:
   contents: read
@@ -11,7 +13,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: 45
+    timeout-minutes: ${{ github.event_name == 'schedule' && 150 || 45 }}
     steps:
       - uses: actions/checkout@v4
         with:
@@ -21,4 +23,7 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM and its CUDA libraries
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
-      - run: .ci/run
+      - if: github.event_name != 'schedule'
+        run: .ci/run
+      - if: github.event_name == 'schedule'
+        run: scripts/test.sh --full

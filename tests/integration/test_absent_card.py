@@ -12,7 +12,7 @@ import triton
 
 from tests.integration.absent_card.card import SHARED_KIB
 from tests.sandbox import ROOT, run
-from vllm_overlay.cpu import real_environment
+from vllm_overlay import cpu, launch
 from vllm_overlay.dsv4 import model
 from vllm_overlay.portable import verdict
 from vllm_overlay.portable.sample import write_checkpoint
@@ -40,7 +40,9 @@ KERNELS = {
 
 
 def serve(mode, capability, checkpoint, check=True):
-    env = real_environment() | {"CUDA_VISIBLE_DEVICES": ""}
+    # Not `real_environment`: a pytest worker inherits the emulation's variables.
+    env = {n: v for n, v in launch.environment().items() if n not in cpu.ENVIRONMENT}
+    env["CUDA_VISIBLE_DEVICES"] = ""
     env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     done = run(*SERVE, mode, capability, checkpoint, env=env, check=check)
     return json.loads(done.stdout.splitlines()[-1]) if check else done
@@ -88,6 +90,7 @@ def test_log_probabilities_match_transformers_and_not_a_wrong_model(tmp_path):
         assert distance(600) > TOLERANCE
 
 
+@pytest.mark.full
 def test_turing_is_refused_before_weights_load(tmp_path):
     model.write_config(tmp_path)
     done = serve("build", 75, tmp_path, check=False)

@@ -48,6 +48,7 @@ def bench(work, batches, *options):
     return cli.main(["bench", "serve", *map(str, arguments)])
 
 
+@pytest.mark.full
 def test_it_times_both_arms_and_resumes(tmp_path, absent_gpu, monkeypatch, capsys):
     path = Path(tmp_path, "rows.json")
     path.write_text(json.dumps([OTHER_ROW]))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import full
 from tests.repos import make_repo
 from tests.sandbox import ROOT, clean_environment, copy_patch_set, error_of, run
 from vllm_overlay.merge import current_merge
@@ -48,7 +49,7 @@ def test_the_wheel_keeps_to_its_own_package_and_needs_nothing(wheel):
     assert all("extra ==" in line and not line.startswith("vllm") for line in required)
 
 
-@pytest.mark.parametrize("how", ["directory", "wheel", "git"])
+@pytest.mark.parametrize("how", [full("directory"), "wheel", full("git")])
 def test_install_run_and_uninstall(source, wheel, tmp_path, how):
     # An environment of its own, which sees this one's vLLM.
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")

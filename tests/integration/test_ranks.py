@@ -110,6 +110,7 @@ def ray_cluster(*path, **variables):
                 os.killpg(head.pid, signal.SIGKILL)
 
 
+@pytest.mark.full
 def test_ray_actors_get_the_drivers_overlay_or_are_refused(sandbox):
     append(sandbox.overlay / "vllm/overlay_envs.py", "# another release\n")
     # The node's own settings must not prevail, and its own PYTHONPATH must survive.

@@ -208,6 +208,7 @@ def resolve_rocm_import(workspace):
 
 
 @real_drift
+@pytest.mark.full
 def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     shared_releases(project, sdist, "0.35.0", "0.34.0")
     # That release lacks the attention kernel which the last patch builds on.
@@ -232,6 +233,7 @@ def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
 
 
 @real_drift
+@pytest.mark.full
 def test_real_drift_to_0_33_as_a_checkout(project, sdist, whole_repo, tmp_path):
     # For speed, only the patches up to the one that conflicts.
     series = project.root / "patches/series"

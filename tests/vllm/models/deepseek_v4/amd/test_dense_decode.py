@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from tests.marks import full
 from tests.sandbox import run
 from vllm.config import VllmConfig
 from vllm.models.deepseek_v4.amd import dense_decode
@@ -68,7 +69,7 @@ def test_boundary_lengths_over_stale_tails(device, ratio, holes):
         assert_as_ragged(step)
 
 
-@pytest.mark.parametrize("topk", [64, 2048])
+@pytest.mark.parametrize("topk", [64, full(2048)])
 def test_the_narrowest_and_the_widest_top_k(device, topk):
     step = Step(4, 1, device, topk=topk)
     step.fill([50], holes=True)
@@ -85,7 +86,7 @@ def test_a_key_after_a_hole_counts(device):
     assert not torch.equal(assert_as_ragged(step), whole)
 
 
-@both_ratios
+@pytest.mark.parametrize("ratio", [full(4), 128])
 def test_adaptive_splits(device, ratio):
     step = Step(ratio, 16, device, max_length=512 * ratio)
     step.fill([512, 40, 300, *[None] * 13])

@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.marks import full
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.bench.timing import capture
 from vllm_overlay.moe.inputs import (
@@ -63,7 +64,7 @@ def test_is_as_accurate_as_stock_on_real_shapes(name):
     ("shape", "num_tokens"),
     [
         (MoEShape(5, 384, 384, 3), 1),  # No size is a power of two.
-        (MoEShape(4, 768, 128, 3), 2),  # Down takes several steps, with no preload.
+        full(MoEShape(4, 768, 128, 3), 2),  # Down takes several steps, with no preload.
         (MoEShape(2, 128, 2176, 1), 1),  # Gate-up takes several steps.
     ],
     ids=str,

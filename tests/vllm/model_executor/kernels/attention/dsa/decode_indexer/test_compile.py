@@ -8,13 +8,14 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import full
 from tests.sandbox import ROOT, run
 from vllm_overlay.gpu import gpu_name
 
 SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 
 
-@pytest.mark.parametrize("capability", SHARED_KIB)
+@pytest.mark.parametrize("capability", [full(80), 86, full(89), 90])
 def test_the_warm_up_builds_all_that_requests_launch(capability):
     # A process of its own, because the interpreter replaces the compiler.
     env = dict(os.environ, TRITON_INTERPRET="0")
