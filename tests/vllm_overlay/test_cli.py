@@ -96,4 +96,6 @@ def test_check_has_rows_for_every_patch_and_fails_on_a_broken_kernel(sandbox):
     assert done.returncode == 1
     rows = [line for line in done.stdout.splitlines() if line.startswith("|")][2:]
     assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
-    assert ["clamp" in row for row in rows if "| FAILED" in row] == [True]
+    failed = [row for row in rows if "| FAILED" in row]
+    assert ["clamp" in row for row in failed] == [True]
+    assert all("| ok" in row or "on the GPU" in row for row in set(rows) - set(failed))
