@@ -4,6 +4,10 @@
 import torch
 
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    GroupShape,
+    scaled_dequantize,
+)
 from vllm.model_executor.utils import replace_parameter
 
 
@@ -13,8 +17,6 @@ class DequantizedAtLoad(UnquantizedLinearMethod):
     def process_weights_after_loading(self, layer: torch.nn.Module) -> None:
         if layer.weight.dtype != torch.float8_e4m3fn:
             return
-        scales = layer.weight_scale_inv.float()
-        rows, columns = layer.weight_block_size
-        blocks = layer.weight.float().view(len(scales), rows, -1, columns)
-        weight = (blocks * scales[:, None, :, None]).view_as(layer.weight)
-        replace_parameter(layer, "weight", weight.bfloat16())
+        scales, block = layer.weight_scale_inv, GroupShape(*layer.weight_block_size)
+        weight = scaled_dequantize(layer.weight, scales, block, torch.bfloat16)
+        replace_parameter(layer, "weight", weight)
