@@ -10,8 +10,8 @@ import sys
 import pytest
 import triton
 
-from tests.integration.absent_card.card import SHARED_KIB
 from tests.sandbox import ROOT, run
+from tests.targets import SHARED_KIB
 from vllm_overlay import cpu, launch
 from vllm_overlay.dsv4 import model
 from vllm_overlay.portable import verdict

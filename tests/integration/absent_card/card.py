@@ -14,7 +14,8 @@ from types import SimpleNamespace
 import torch
 from torch.overrides import TorchFunctionMode
 
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99}
+from tests.targets import SHARED_KIB
+
 _MEMORY = 24 << 30
 # What vLLM's extensions need in order to load. Each call says "no device".
 _DRIVER = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")

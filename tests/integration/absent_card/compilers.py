@@ -5,11 +5,11 @@ import os
 import re
 from collections import Counter
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
+
+from tests.targets import compile_for
 
 # Each build's kernel, and the shared memory that it takes.
 built = {}
@@ -29,13 +29,7 @@ def install(capability):
 
 
 def _triton(capability):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: 0,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
+    compile_for(capability)
     run = triton.JITFunction.run
 
     def compile_only(kernel, *arguments, warmup, **options):

@@ -3,25 +3,18 @@
 
 import json
 import re
-from types import SimpleNamespace
 from unittest import mock
 
 import triton
-from triton.backends.compiler import GPUTarget
 
+from tests.targets import compile_for
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
 from vllm_overlay.dsv4.decode import Layer, Step
 from vllm_overlay.dsv4.gfx950 import as_gfx950
 from vllm_overlay.dsv4.stock import stock_module
 
 KERNEL = "_sparse_attn_decode_gfx950_partial_kernel"
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("hip", "gfx950", 64),
-    )
-)
+compile_for("gfx950")
 compile_only = triton.JITFunction.run
 
 

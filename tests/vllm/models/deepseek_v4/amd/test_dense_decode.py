@@ -2,9 +2,6 @@
 """Dense decode against ragged, bit for bit, through the layer's `_forward_decode`."""
 
 import json
-import os
-import sys
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -12,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.marks import full
-from tests.sandbox import run
+from tests.targets import build_kernels
 from vllm.config import VllmConfig
 from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
@@ -224,10 +221,8 @@ def test_what_the_predicate_does_not_know_is_ragged(device):
 
 
 def test_the_kernel_builds_for_gfx950_with_no_new_spills():
-    # A process of its own, because the interpreter replaces the compiler.
-    env = dict(os.environ, TRITON_INTERPRET="0", VLLM_TARGET_DEVICE="cpu")
-    done = run(sys.executable, Path(__file__).with_name("build_kernels.py"), env=env)
-    lines = [json.loads(line) for line in done.stdout.splitlines() if line[:1] == "{"]
+    output = build_kernels(__file__, VLLM_TARGET_DEVICE="cpu")
+    lines = [json.loads(line) for line in output if line[:1] == "{"]
     assert [line["adaptive"] for line in lines] == [False, False, True]
     for line in lines:
         assert line["ragged"] == line["stock"]

@@ -1,16 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """The kernels build for each supported GPU, and never in the middle of a request."""
 
-import os
-import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
 import triton
 
-from tests.sandbox import run
+from tests.targets import build_kernels
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES, MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
@@ -45,9 +42,7 @@ def test_requests_compile_nothing_after_the_warm_up(monkeypatch):
 
 
 def test_kernels_build_for_each_architecture_without_spills():
-    # A process of its own, because the interpreter replaces the compiler.
-    env = dict(os.environ, TRITON_INTERPRET="0")
-    done = run(sys.executable, Path(__file__).with_name("build_kernels.py"), env=env)
-    builds = [line for line in done.stdout.splitlines() if line.startswith("sm_")]
+    output = build_kernels(__file__)
+    builds = [line for line in output if line.startswith("sm_")]
     assert {line.split()[0] for line in builds} == {"sm_89", "sm_90", "sm_100"}
     assert [line for line in builds if not line.endswith(" STACK:0")] == []

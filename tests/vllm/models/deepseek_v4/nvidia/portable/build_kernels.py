@@ -2,11 +2,10 @@
 """Compile the portable path's own kernels for each GPU, as its warm-up does."""
 
 import json
-from types import SimpleNamespace
 
 import triton
-from triton.backends.compiler import GPUTarget
 
+from tests.targets import compile_for
 from vllm.model_executor.kernels.mhc import triton_prenorm
 from vllm.models.deepseek_v4.nvidia.portable import compressor, queries
 
@@ -20,13 +19,7 @@ def note(kernel, *arguments, **options):
 
 
 def build(capability):
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: capability,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        )
-    )
+    compile_for(capability, device=capability)  # Triton keeps builds by device.
     for dim, ratio in ((512, 4), (512, 128), (128, 4)):
         compressor._compile(dim, ratio)
     queries.compile_queries()

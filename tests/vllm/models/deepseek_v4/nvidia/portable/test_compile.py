@@ -2,18 +2,13 @@
 """Our kernels build for Ampere and Ada. The indexer's have a test of their own."""
 
 import json
-import os
-import sys
-from pathlib import Path
 
-from tests.sandbox import run
+from tests.targets import build_kernels
 
 
 def test_the_kernels_fit_each_gpus_shared_memory():
-    # A process of its own, because the interpreter replaces the compiler.
-    env = dict(os.environ, TRITON_INTERPRET="0")
-    done = run(sys.executable, Path(__file__).with_name("build_kernels.py"), env=env)
-    built = json.loads(done.stdout.splitlines()[-1])
+    output = build_kernels(__file__)
+    built = json.loads(output[-1])
     assert {(capability, name) for capability, name, _ in built} == {
         (capability, f"portable_{name}")
         for capability in (80, 86, 89)

@@ -4,13 +4,12 @@
 import json
 import os
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
+from tests.targets import compile_for
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
@@ -19,13 +18,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm_overlay.indexer.step import Step
 
 capability = int(sys.argv[1])
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-    )
-)
+compile_for(capability)
 built, launched = {}, set()
 run = triton.JITFunction.run
 

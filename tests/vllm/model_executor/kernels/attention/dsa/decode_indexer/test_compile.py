@@ -4,24 +4,19 @@
 import json
 import os
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.marks import full
 from tests.sandbox import ROOT, run
+from tests.targets import SHARED_KIB, build_kernels
 from vllm_overlay.gpu import gpu_name
-
-SHARED_KIB = {80: 163, 86: 99, 89: 99, 90: 227}
 
 
 @pytest.mark.parametrize("capability", [full(80), 86, full(89), 90])
 def test_the_warm_up_builds_all_that_requests_launch(capability):
-    # A process of its own, because the interpreter replaces the compiler.
-    env = dict(os.environ, TRITON_INTERPRET="0")
-    script = Path(__file__).with_name("build_kernels.py")
-    done = run(sys.executable, script, str(capability), env=env)
-    result = json.loads(done.stdout.splitlines()[-1])
+    output = build_kernels(__file__, capability)
+    result = json.loads(output[-1])
     names = {"score_pages", "select"}
     if capability < 90:
         names |= {"gather_keys", "reduce_heads"}

@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""GPUs that tests compile for, and that need not be present."""
+
+import os
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+from tests.sandbox import ROOT, run
+
+# The most shared memory that a block may have, by compute capability.
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+
+
+def compile_for(architecture, device=0):
+    """Have Triton build for a compute capability, such as 80, or for "gfx950"."""
+    # Late, since importing Triton decides whether it interprets.
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    backend, warp = ("cuda", 32) if isinstance(architecture, int) else ("hip", 64)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: device,
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget(backend, architecture, warp),
+        )
+    )
+
+
+def build_kernels(test_file, *arguments, **variables):
+    """The lines that the `build_kernels.py` beside a test prints.
+
+    It has a process of its own, because the interpreter replaces the compiler.
+    """
+    env = dict(os.environ, TRITON_INTERPRET="0", **variables)
+    env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    script = Path(test_file).with_name("build_kernels.py")
+    return run(sys.executable, script, *arguments, env=env).stdout.splitlines()
