@@ -39,7 +39,7 @@ def bench(output: Path | None) -> None:
                     "VLLM_PLUGINS and the VLLM_OVERLAY_ variables."
                 )
     results.save(output, rows)
-    print(f"{gpu}, GPU microseconds for one request.")
+    print(f"{gpu}, microseconds for one request. Prefill includes host time.")
     print(describe(rows))
 
 

@@ -64,7 +64,7 @@ class Probe:
         return statistics.median(times), timed[len(timed) // 2][2]
 
     def time_prefill(self, prompt: list[int]) -> float:
-        """Microseconds from the GPU's first work on a prompt to its first token."""
+        """Microseconds from sending a prompt to its first token, host time included."""
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         start.record()
         self._generate([prompt], 1)
