@@ -20,7 +20,13 @@ def trees(sdist, tmp_path_factory):
     root = tmp_path_factory.mktemp("api")
     for name in ("base", "target"):
         for source in (SERIES.overlay, sdist(SERIES.base_version())):
-            shutil.copytree(source / "vllm", root / name / "vllm", dirs_exist_ok=True)
+            # With new times: Jedi caches parses on disk, by path and time.
+            shutil.copytree(
+                source / "vllm",
+                root / name / "vllm",
+                copy_function=shutil.copy,
+                dirs_exist_ok=True,
+            )
     return root / "target", root / "base"
 
 
