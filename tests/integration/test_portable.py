@@ -10,6 +10,7 @@ from vllm_overlay import launch
 from vllm_overlay.dsv4 import model
 from vllm_overlay.portable import pretend, verdict
 from vllm_overlay.portable.sample import write_checkpoint
+from vllm_overlay.profiling import kernel_launches, profiler_option
 from vllm_overlay.server import Server
 
 pytestmark = pytest.mark.gpu
@@ -61,16 +62,21 @@ def runs(tmp_path_factory):
         capability, negate = ARMS[arm]
         write_checkpoint(work / arm, negate=negate)
         variables = pretend.variables(work, capability) if capability else SWITCHES[arm]
-        command = ["vllm", "serve", str(work / arm), *OPTIONS]
+        profiler = profiler_option(work / arm / "traces")
+        command = ["vllm", "serve", str(work / arm), *OPTIONS, profiler]
         return Server(command, launch.environment(**variables), work / f"{arm}.log")
 
-    def run(server):
+    def run(arm, server):
         server.wait_until_ready()
-        answers = {tokens: decode(server, tokens) for tokens in PROMPTS}
-        return answers | {"log": server.log.read_text()}
+        with kernel_launches(server, work / arm / "traces") as kernels:
+            answers = {tokens: decode(server, tokens) for tokens in PROMPTS}
+        (work / f"{arm}.kernels").write_text("\n".join(sorted(kernels)))
+        return answers | {"log": server.log.read_text(), "kernels": kernels}
 
     with ThreadPoolExecutor(len(ARMS)) as pool, ExitStack() as stack:
-        sent = {arm: pool.submit(run, stack.enter_context(start(arm))) for arm in ARMS}
+        sent = {
+            arm: pool.submit(run, arm, stack.enter_context(start(arm))) for arm in ARMS
+        }
         yield lambda arm, key: sent[arm].result()[key]
 
 

@@ -1,12 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """How the stock server and the overlay's are started."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 
 from vllm_overlay import launch, models
 from vllm_overlay.bench.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
+from vllm_overlay.profiling import profiler_option
 from vllm_overlay.server import Server
 
 ARMS = {"stock": {"VLLM_OVERLAY_DISABLE": "all"}, "overlay": {}}
@@ -47,13 +47,6 @@ class Setup:
         return self.work / arm / "traces"
 
     def start(self, arm: str) -> Server:
-        profiler = {
-            "profiler": "torch",
-            "torch_profiler_dir": str(self.traces(arm)),
-            "torch_profiler_with_stack": False,
-            "torch_profiler_dump_cuda_time_total": False,
-            "ignore_frontend": True,
-        }
         variables = ARMS[arm] | {"VLLM_CACHE_ROOT": str(self.work / arm / "cache")}
         model = [self.model]
         if self.random_weights:
@@ -64,7 +57,7 @@ class Setup:
             f"--max-model-len={PROMPT_TOKENS + OUTPUT_TOKENS}",
             f"--max-num-seqs={self.largest_batch}",
             "--no-enable-prefix-caching",
-            f"--profiler-config={json.dumps(profiler)}",
+            profiler_option(self.traces(arm)),
             *self.options,
         ]
         return Server(

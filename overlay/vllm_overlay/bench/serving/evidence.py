@@ -1,9 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a server really ran: which MoE kernels, how busily, and on how many experts."""
 
-import gzip
-import json
-import shutil
 import statistics
 import threading
 from collections import Counter
@@ -15,6 +12,7 @@ from typing import Any
 from vllm_overlay.bench.serving.client import Texts, complete
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.gpu import busy_percent
+from vllm_overlay.profiling import kernel_launches
 from vllm_overlay.server import Server
 
 PROFILED_STEPS = 8
@@ -31,22 +29,9 @@ _MIN_SPREAD = 0.75
 
 def count_calls(server: Server, traces: Path, prompts: Texts) -> dict[str, int]:
     """Profile one prefill and some decode steps, graph replays included."""
-    server.post("/start_profile", {})
-    complete(server, prompts[:1], 1)
-    complete(server, [prompt[:1] for prompt in prompts], PROFILED_STEPS)
-    server.post("/stop_profile", {})
-    launches = Counter(
-        event["name"]
-        for trace in traces.rglob("*.json.gz")
-        for event in json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
-        if event.get("cat") == "kernel"
-    )
-    shutil.rmtree(traces, ignore_errors=True)
-    if not launches:
-        raise OverlayError(
-            "the profiler saw no GPU kernel, so nothing shows which backend ran. Stop "
-            "other profilers, and pass no --profiler-config."
-        )
+    with kernel_launches(server, traces) as launches:
+        complete(server, prompts[:1], 1)
+        complete(server, [prompt[:1] for prompt in prompts], PROFILED_STEPS)
     calls: Counter[str] = Counter()
     for kernel, (path, each) in _KERNELS.items():
         calls[path] += launches[kernel] // each
