@@ -100,7 +100,7 @@ def test_a_wrong_model_fails_the_comparison(runs, arm, tokens):
 
 @pytest.mark.parametrize("arm", ["sm_80", "sm_89"])
 def test_the_portable_path_ran_in_full_graphs(runs, arm):
-    for line in ("portable path", "MarlinExperts", "CUDA graphs (FULL)"):
+    for line in ("portable path", "MarlinFP8", "MarlinExperts", "CUDA graphs (FULL)"):
         assert line in runs(arm, "log")
 
 

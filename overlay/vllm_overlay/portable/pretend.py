@@ -26,21 +26,21 @@ def variables(directory: Path, capability: int) -> dict[str, str]:
     package.mkdir(parents=True, exist_ok=True)
     (package / "METADATA").write_text("Name: pretend\nVersion: 0\n")
     (package / "entry_points.txt").write_text(
-        f"[vllm.general_plugins]\npretend = {__name__}:sm_{capability}\n"
+        f"[vllm.platform_plugins]\npretend = {__name__}:sm_{capability}\n"
+        f"[vllm.general_plugins]\nforbid = {__name__}:forbid_hopper_libraries\n"
     )
     path = launch.environment()["PYTHONPATH"]
     return {"PYTHONPATH": f"{path}{os.pathsep}{root}"}
 
 
 def pretend(capability: int) -> None:
-    from vllm.platforms import current_platform
+    """Runs as vLLM picks its platform, since some modules ask as they are imported."""
+    from vllm.platforms.cuda import CudaPlatform
     from vllm.platforms.interface import DeviceCapability
 
     answer = DeviceCapability(*divmod(capability, 10))
-    platform = type(current_platform)
-    platform.get_device_capability = staticmethod(lambda *_, **__: answer)
-    platform.is_arch_support_pdl = staticmethod(lambda: False)
-    forbid_hopper_libraries()
+    CudaPlatform.get_device_capability = staticmethod(lambda *_, **__: answer)
+    CudaPlatform.is_arch_support_pdl = staticmethod(lambda: False)
 
 
 def forbid_hopper_libraries() -> None:
