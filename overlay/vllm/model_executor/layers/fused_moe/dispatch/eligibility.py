@@ -8,6 +8,7 @@ import torch
 import vllm.envs as envs
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES
 from vllm.model_executor.layers.fused_moe.dispatch.shape import (
@@ -27,6 +28,15 @@ from vllm.utils.deep_gemm import is_deep_gemm_supported
 # Pairs of (the obstacle is there, what it is), produced lazily so that a check may
 # rely on the ones before it.
 _Obstacles = Iterator[tuple[bool, str]]
+# By name, since the models import this package. `SharedGemv` computes their forward.
+_SHARED_EXPERTS = ("DeepseekV2MLP", "Qwen3MoeMLP")
+# These leave block-FP8 weights in the checkpoint's layout.
+_LINEAR_KERNELS = (
+    "CutlassFp8BlockScaledMMKernel",
+    "DeepGemmFp8BlockScaledMMKernel",
+    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
+    "TritonFp8BlockScaledMMKernel",
+)
 
 
 def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> str | None:
@@ -101,6 +111,37 @@ def why_not_call(
         )
 
     return _first(obstacles())
+
+
+def why_not_shared(mlp: torch.nn.Module) -> str | None:
+    """Check the shared expert of a layer that has passed `why_not_layer`."""
+
+    def obstacles() -> _Obstacles:
+        yield type(mlp).__name__ not in _SHARED_EXPERTS, f"it is a {type(mlp).__name__}"
+        yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
+        yield mlp.down_proj.reduce_results, "it reduces its own output"
+        for linear in (mlp.gate_up_proj, mlp.down_proj):
+            kernel = getattr(linear.quant_method, "fp8_linear", linear.quant_method)
+            name = type(kernel).__name__
+            yield name not in _LINEAR_KERNELS, f"vLLM chose {name}"
+            yield linear.bias is not None, "it has biases"
+            rows, columns = shape = linear.weight.shape
+            scale = getattr(linear, "weight_scale_inv", None)
+            yield (
+                bool(rows % SCALE_BLOCK or columns % SCALE_BLOCK)
+                or not _is_aligned(linear.weight, shape, torch.float8_e4m3fn)
+                or scale is None
+                or not _is_aligned(
+                    scale, (rows // SCALE_BLOCK, columns // SCALE_BLOCK), torch.float32
+                ),
+                "its weights are not E4M3 with FP32 scales, in whole blocks of 128",
+            )
+
+    return _first(obstacles())
+
+
+def is_one_token(tensor: torch.Tensor, shape: MoEShape, dtype: torch.dtype) -> bool:
+    return _is_aligned(tensor, (1, shape.hidden), dtype)
 
 
 def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:

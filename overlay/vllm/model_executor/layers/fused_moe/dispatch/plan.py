@@ -19,7 +19,9 @@ from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
 )
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_gemv
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.dispatch.shared import shared_gemv
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.platforms import current_platform
 
 logger = init_logger(__name__)
@@ -44,6 +46,7 @@ class MoEDispatchPlan:
         # Host-side calls, so a captured call counts once however often it replays.
         self.gemv_calls = 0
         self.deep_gemm_calls = 0
+        self._shared_is_pending = window.eager > 0
 
     def try_apply(
         self,
@@ -55,11 +58,17 @@ class MoEDispatchPlan:
         activation: MoEActivation,
         expert_map: torch.Tensor | None,
         apply_router_weight_on_input: bool,
+        shared_experts: SharedExperts | None = None,
     ) -> torch.Tensor | None:
         """Return the layer's output, or None if stock has to compute it."""
         # Under tracing, M is symbolic and one graph would serve every size.
         if torch.compiler.is_compiling():
             return None
+        # The first call is vLLM's profile run, when all weights are in place.
+        if shared_experts is not None and self._shared_is_pending:
+            self._shared_is_pending = False
+            dtype = self.experts.moe_config.in_dtype
+            shared_experts.gemv = shared_gemv(shared_experts._layer, dtype)
         num_tokens = hidden_states.shape[0]
         if 1 <= num_tokens <= min(self.window.captured, MAX_TOKENS):
             deep_gemm = None

@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Run a layer's shared expert on the GEMV, for calls of one token.
+
+vLLM runs it on a second stream, in five launches or more. Once the routed experts
+take two, that stream is the longer one.
+"""
+
+import torch
+
+from vllm.logger import init_logger
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
+    is_one_token,
+    why_not_shared,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.gemv import moe_gemv
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+
+logger = init_logger(__name__)
+
+
+class SharedGemv:
+    """Stands for `mlp`, as a MoE layer whose only expert has a weight of 1."""
+
+    def __init__(self, mlp: torch.nn.Module, dtype: torch.dtype) -> None:
+        self.mlp, self.dtype = mlp, dtype
+        hidden, intermediate = mlp.down_proj.weight.shape
+        self.shape = MoEShape(1, intermediate, hidden, 1)
+        self._weight = mlp.down_proj.weight.new_ones((1, 1), dtype=torch.float32)
+        self._id = torch.zeros_like(self._weight, dtype=torch.int32)
+        self.calls = 0
+
+    def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
+        if not is_one_token(hidden_states, self.shape, self.dtype):
+            return self.mlp(hidden_states)
+        self.calls += 1
+        gate_up, down = self.mlp.gate_up_proj, self.mlp.down_proj
+        output = moe_gemv(
+            self.shape,
+            hidden_states,
+            gate_up.weight,
+            gate_up.weight_scale_inv,
+            down.weight,
+            down.weight_scale_inv,
+            self._weight,
+            self._id,
+            clamp_limit=None,
+        )
+        if (gate := getattr(self.mlp, "expert_gate", None)) is not None:
+            output *= gate(hidden_states)[0].sigmoid()
+        return output
+
+
+def shared_gemv(mlp: torch.nn.Module, dtype: torch.dtype) -> SharedGemv | None:
+    """Call this once the weights are loaded, and before any request: it compiles."""
+    if reason := why_not_shared(mlp):
+        logger.info_once("MoE dispatch: stock shared expert, because %s.", reason)
+        return None
+    gemv = SharedGemv(mlp, dtype)
+    if mlp.down_proj.weight.is_cuda:
+        moe_gemv.compile(moe_gemv.CompileKey(gemv.shape, 1, dtype, torch.int32))
+    logger.info_once("MoE dispatch: GEMV for the shared expert at M=1.")
+    return gemv
