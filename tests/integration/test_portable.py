@@ -36,6 +36,11 @@ OPTIONS = (
     '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}',
     '--kernel-config={"enable_jit_warmup": false}',
 )
+KERNELS = (
+    *("portable_compress", "portable_prenorm_gemm", "portable_quantize_queries"),
+    *("indexer_gather_keys", "indexer_reduce_heads", "indexer_score_pages"),
+    *("indexer_select", "SparseMlaPartial", "marlin::Marlin", "marlin_moe_wna16"),
+)
 # Each side has its own error from FP32, and independent errors add in quadrature.
 TOLERANCE = 2**0.5 * verdict.TOLERANCE
 
@@ -102,6 +107,14 @@ def test_a_wrong_model_fails_the_comparison(runs, arm, tokens):
 def test_the_portable_path_ran_in_full_graphs(runs, arm):
     for line in ("portable path", "MarlinFP8", "MarlinExperts", "CUDA graphs (FULL)"):
         assert line in runs(arm, "log")
+
+
+@pytest.mark.parametrize("arm", ["sm_80", "sm_89"])
+def test_the_profiler_saw_the_portable_kernels_and_no_deep_gemm(runs, arm):
+    launched = "\n".join(runs(arm, "kernels"))
+    assert [name for name in KERNELS if name not in launched] == []
+    assert "deep_gemm" not in launched
+    assert "deep_gemm" in "\n".join(runs("stock", "kernels"))
 
 
 def test_the_owners_verdict_is_a_pass(tmp_path):

@@ -1,19 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """The README's table: each patch, whom it is for, its gain, and the evidence."""
 
-from vllm_overlay.bench.results import Row, mean_speedup, select
+from vllm_overlay.bench.indexer import on_route
+from vllm_overlay.bench.results import Row, mean_speedup, pair, select
 from vllm_overlay.output import format_table
 
 
 def describe(rows: list[Row]) -> str:
     (serve,) = _on_one_gpu(select(rows, "serve", model="qwen3-30b", batch=1))
     moe = _on_one_gpu(select(rows, "moe", m=1))
-    verifiers = _on_one_gpu(select(rows, "indexer", rows_per_request=6))
+    verifiers = _on_one_gpu(on_route(select(rows, "indexer", rows_per_request=6), "fused"))
     long = [row for row in verifiers if int(row.case["tokens"]) >= 131072]
     planner = _on_one_gpu(select(rows, "planner"))
     prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
     rocm = _on_one_gpu(select(rows, "rocm", ratio=4))
-    rates = f"{1e6 / serve.stock_us:.0f} → {1e6 / serve.overlay_us:.0f} tokens/s"
+    stock, overlay = (
+        serve.details[arm]["tokens_per_second"] for arm in ("stock", "overlay")
+    )
     lines = (
         (
             "[`moe-dispatch`](docs/moe-dispatch.md)",
@@ -21,7 +24,7 @@ def describe(rows: list[Row]) -> str:
             "H100, H200; others once calibrated",
             (
                 f"{mean_speedup(moe):.2f}x a one-token call ({_card(moe)}); Qwen3-30B "
-                f"at batch 1, {rates} ({_card([serve])})"
+                f"at batch 1, {pair(stock, overlay, 0)} tokens/s ({_card([serve])})"
             ),
             "Against FP32, and served, on an H100 and an H200",
         ),
@@ -65,7 +68,7 @@ def describe(rows: list[Row]) -> str:
             "DeepSeek-V4",
             "A100, A10, L40S, RTX 4090",
             "A path where stock cannot start; not timed",
-            "Compiled, and emulated on a CPU; not run on any GPU",
+            "Served on an H100 posing as sm_80; not run on these cards",
         ),
     )
     return format_table(("Patch", "Model", "GPU", "Gain", "Verified"), lines)

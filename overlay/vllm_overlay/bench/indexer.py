@@ -65,6 +65,11 @@ def bench(
         save_plot(time_per_key(rows), plot_file)
 
 
+def on_route(rows: list[results.Row], route: str) -> list[results.Row]:
+    rows = results.select(rows, "indexer")
+    return [row for row in rows if row.details["route"] == route]
+
+
 def by_batch(rows: list[results.Row]) -> dict[str, list[results.Row]]:
     """The rows of each `REQUESTSxROWS`, from the shortest context to the longest."""
     batches: dict[str, list[results.Row]] = {}

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Rewrite the tables and the plot in the docs from the rows in `docs/results/`.
+"""Rewrite the tables and the plots in the docs from the rows in `docs/results/`.
 
 python -m vllm_overlay.bench.report
 """
@@ -7,8 +7,9 @@ python -m vllm_overlay.bench.report
 import io
 import re
 from pathlib import Path
+from typing import Any
 
-from vllm_overlay.bench import results
+from vllm_overlay.bench import indexer, results
 from vllm_overlay.bench.results import mean_speedup, select
 from vllm_overlay.bench.tables import TABLES
 from vllm_overlay.output import write_atomically
@@ -16,6 +17,7 @@ from vllm_overlay.series import Series
 
 PAGES = ("README.md", "docs/performance.md")
 PLOT = "docs/moe.png"
+TILED_PLOT = "docs/tiled.png"
 _REGION = re.compile(r"(<!-- table: ([\w-]+) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -49,6 +51,15 @@ def draw(rows: list[results.Row]) -> bytes:
     axes.set(xlabel="tokens in a call", ylabel="speed-up, geometric mean")
     axes.set_title("One block-FP8 MoE call, over five shapes")
     axes.legend()
+    return _png(figure)
+
+
+def draw_tiled(rows: list[results.Row]) -> bytes:
+    """The tiled indexer's time per key at each context length, as a PNG."""
+    return _png(indexer.time_per_key(indexer.on_route(rows, "tiled")))
+
+
+def _png(figure: Any) -> bytes:
     image = io.BytesIO()
     figure.savefig(image, format="png", metadata={"Software": None})
     return image.getvalue()
@@ -59,3 +70,4 @@ if __name__ == "__main__":
     for name in PAGES:
         write_atomically(project / name, render(name, project).encode())
     write_atomically(project / PLOT, draw(recorded(project)))
+    write_atomically(project / TILED_PLOT, draw_tiled(recorded(project)))

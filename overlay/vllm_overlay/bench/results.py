@@ -37,8 +37,8 @@ def mean_speedup(rows: list[Row]) -> float:
     return statistics.geometric_mean(row.speedup for row in rows)
 
 
-def pair(stock_us: float, overlay_us: float) -> str:
-    return f"{stock_us:.1f} → {overlay_us:.1f}"
+def pair(stock_us: float, overlay_us: float, digits: int = 1) -> str:
+    return f"{stock_us:.{digits}f} → {overlay_us:.{digits}f}"
 
 
 def save(path: Path | None, rows: list[Row]) -> None:

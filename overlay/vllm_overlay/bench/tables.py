@@ -25,6 +25,7 @@ def _moe(area: str, rows: list[Row]) -> str:
 
 
 def _indexer(rows: list[Row]) -> str:
+    rows = indexer.on_route(rows, "fused")
     lengths = sorted({row.case["tokens"] for row in rows})
     lines = (
         (
@@ -38,19 +39,26 @@ def _indexer(rows: list[Row]) -> str:
 
 
 def _serve(rows: list[Row]) -> str:
-    lines = (
-        (
-            row.gpu,
-            row.case["model"],
-            row.case["batch"],
-            f"{row.stock_us / 1000:.2f}",
-            f"{row.overlay_us / 1000:.2f}",
-            f"{row.speedup:.2f}x",
+    def line(row: Row) -> tuple[object, ...]:
+        stock, overlay = row.details["stock"], row.details["overlay"]
+        gain = overlay["tokens_per_second"] / stock["tokens_per_second"] - 1
+        calls = overlay.get("moe_calls")
+        return (
+            *row.case.values(),
+            pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
+            f"{gain:+.1%}",
+            pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
+            pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
+            pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
+            f"{overlay['experts_touched']:.0f}",
+            "not counted" if calls is None else calls.get("gemv", 0),
         )
-        for row in select(rows, "serve")
+
+    header = (
+        *("model", "batch", "tokens a second", "gain", "ms a token"),
+        *("first token, ms", "GPU busy, %", "experts a step", "GEMV calls"),
     )
-    header = ("GPU", "model", "batch", "stock, ms", "overlay, ms", "speed-up")
-    return format_table(header, lines)
+    return format_table(header, map(line, rows))
 
 
 def _import(rows: list[Row]) -> str:
@@ -72,7 +80,7 @@ def _for_each_gpu(area: str, table: Callable[[list[Row]], str], rows: list[Row])
 
 TABLES: dict[str, Callable[[list[Row]], str]] = {
     "headline": headline.describe,
-    "serve": _serve,
+    "serve": partial(_for_each_gpu, "serve", _serve),
     "import": _import,
     **{
         area: partial(_for_each_gpu, area, partial(_moe, area))

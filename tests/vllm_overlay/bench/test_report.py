@@ -18,6 +18,13 @@ def test_the_plot_follows_the_rows():
     assert report.draw(rows) != report.draw([r for r in rows if r.case.get("m") != 16])
 
 
+def test_the_tiled_plot_shows_that_route_alone():
+    rows = report.recorded(ROOT)
+    tiled = [row for row in rows if row.details.get("route") == "tiled"]
+    assert report.draw_tiled(rows) == report.draw_tiled(tiled)
+    assert report.draw_tiled(rows) != report.draw_tiled(tiled[1:])
+
+
 def test_rows_survive_saving(tmp_path):
     rows = [results.Row("moe", {"shape": "a", "m": 1}, "GPU", 3.0, 1.5)]
     results.save(tmp_path / "rows.json", rows)
