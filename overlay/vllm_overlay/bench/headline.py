@@ -9,7 +9,9 @@ from vllm_overlay.output import format_table
 def describe(rows: list[Row]) -> str:
     (serve,) = _on_one_gpu(select(rows, "serve", model="qwen3-30b", batch=1))
     moe = _on_one_gpu(select(rows, "moe", m=1))
-    verifiers = _on_one_gpu(on_route(select(rows, "indexer", rows_per_request=6), "fused"))
+    verifiers = _on_one_gpu(
+        on_route(select(rows, "indexer", rows_per_request=6), "fused")
+    )
     long = [row for row in verifiers if int(row.case["tokens"]) >= 131072]
     planner = _on_one_gpu(select(rows, "planner"))
     prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
