@@ -117,6 +117,11 @@ def why_not_shared(mlp: torch.nn.Module) -> str | None:
     """Check the shared expert of a layer that has passed `why_not_layer`."""
 
     def obstacles() -> _Obstacles:
+        yield (
+            envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM
+            or envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD < 1,
+            "its stream is turned off",
+        )
         yield type(mlp).__name__ not in _SHARED_EXPERTS, f"it is a {type(mlp).__name__}"
         yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
         yield mlp.down_proj.reduce_results, "it reduces its own output"

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from vllm import distributed
+from vllm import distributed, envs
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels import linear
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
@@ -25,6 +25,7 @@ from vllm_overlay.moe.layer import make_layer
 from vllm_overlay.moe.oracle import MAX_ERROR, relative_error
 
 HIDDEN, INNER = 256, 384
+NO_STREAM = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"
 FP8 = Fp8Config(True, weight_block_size=[128, 128])
 
 
@@ -66,6 +67,8 @@ def build(config, device):
             linear._POSSIBLE_FP8_BLOCK_KERNELS, {PlatformEnum.CPU: [kernel]}
         ),
         mock.patch.object(kernel, "is_supported", lambda *_: (True, None)),
+        # vLLM's CPU platform turns the stream off whenever a config is built.
+        mock.patch.dict(envs.environment_variables, {NO_STREAM: lambda: False}),
         set_current_vllm_config(config),
         torch.no_grad(),
     ):
@@ -146,6 +149,16 @@ def test_what_it_does_not_know_stays_stock(
         change(mlp)
     assert profiled(mlp, weights).gemv is None
     assert reason in log.text
+
+
+@pytest.mark.parametrize(
+    ("variable", "value"),
+    [(NO_STREAM, True), ("VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD", 0)],
+)
+def test_it_stays_stock_without_the_second_stream(build, weights, log, variable, value):
+    envs.environment_variables[variable] = lambda: value  # `build` restores it.
+    assert profiled(build(), weights).gemv is None
+    assert "its stream is turned off" in log.text
 
 
 @pytest.mark.parametrize("bound", [0, 1])
