@@ -70,7 +70,10 @@ def describe(rows: list[Row]) -> str:
             "DeepSeek-V4",
             "A100, A10, L40S, RTX 4090",
             "A path where stock cannot start; not timed",
-            "Served on an H100 posing as sm_80; not run on these cards",
+            (
+                "Compiled only for these cards; emulated on a CPU; served on an H100, "
+                "output unchecked"
+            ),
         ),
     )
     return format_table(("Patch", "Model", "GPU", "Gain", "Verified"), lines)
