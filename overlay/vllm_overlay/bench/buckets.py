@@ -13,7 +13,7 @@ from vllm_overlay.output import check_writable, format_table
 
 # Tokens of context, and requests.
 CASES = (
-    *((1024, batch) for batch in (1, 4, 16, 32, 64)),
+    *((1024, batch) for batch in (1, 4, 16, 32)),
     *((tokens, 1) for tokens in (1900, 32668, 178479, 287077)),
 )
 

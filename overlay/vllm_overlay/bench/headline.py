@@ -13,6 +13,8 @@ def describe(rows: list[Row]) -> str:
         on_route(select(rows, "indexer", rows_per_request=6), "fused")
     )
     long = [row for row in verifiers if int(row.case["tokens"]) >= 131072]
+    buckets = _on_one_gpu(select(rows, "buckets"))
+    shares = [1 - 1 / row.speedup for row in buckets if row.details["bound"]]
     planner = _on_one_gpu(select(rows, "planner"))
     prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
     rocm = _on_one_gpu(select(rows, "rocm", ratio=4))
@@ -41,7 +43,10 @@ def describe(rows: list[Row]) -> str:
             "[`context-buckets`](docs/indexer.md#context-buckets)",
             "DeepSeek-V4",
             "NVIDIA",
-            "Graphs skip the indexer up to 2048 tokens",
+            (
+                f"{min(shares):.1%} to {max(shares):.1%} off a decode step, up to 2048 "
+                f"tokens ({_card(buckets)})"
+            ),
             "In a model, on an H100",
         ),
         (

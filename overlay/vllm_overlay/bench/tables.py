@@ -4,7 +4,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from vllm_overlay.bench import headline, indexer, mapper, planner, rocm
+from vllm_overlay.bench import buckets, headline, indexer, mapper, planner, rocm
 from vllm_overlay.bench.imports import BUDGET_MS
 from vllm_overlay.bench.results import Row, mean_speedup, pair, select
 from vllm_overlay.output import format_table
@@ -42,7 +42,6 @@ def _serve(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
         stock, overlay = row.details["stock"], row.details["overlay"]
         gain = overlay["tokens_per_second"] / stock["tokens_per_second"] - 1
-        calls = overlay.get("moe_calls")
         return (
             *row.case.values(),
             pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
@@ -51,7 +50,7 @@ def _serve(rows: list[Row]) -> str:
             pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
             pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
             f"{overlay['experts_touched']:.0f}",
-            "not counted" if calls is None else calls.get("gemv", 0),
+            overlay["moe_calls"].get("gemv", 0),
         )
 
     header = (
@@ -87,6 +86,7 @@ TABLES: dict[str, Callable[[list[Row]], str]] = {
         for area in ("moe", "moe-eager", "moe-retuned")
     },
     "indexer": partial(_for_each_gpu, "indexer", _indexer),
+    "buckets": partial(_for_each_gpu, "buckets", buckets.describe),
     "planner": partial(_for_each_gpu, "planner", planner.describe),
     "rocm": partial(_for_each_gpu, "rocm", rocm.describe),
     "mapper": partial(_for_each_gpu, "mapper", mapper.describe),
