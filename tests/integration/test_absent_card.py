@@ -22,7 +22,8 @@ SERVE = (sys.executable, "-m", "tests.integration.absent_card.serve")
 TOLERANCE = 0.11
 OURS = {
     *("portable_compress", "portable_quantize_queries", "portable_prenorm_gemm"),
-    *("indexer_gather_keys", "indexer_reduce_heads", "indexer_score_pages"),
+    *("portable_gather_keys", "portable_score_keys", "portable_widen_keys"),
+    *("portable_attend", "indexer_gather_keys", "indexer_reduce_heads"),
     *("indexer_select", "SparseMlaPartial", "SparseMlaMerge"),
 }
 # Each precompiled operator of a run, and what the names of its kernels have.

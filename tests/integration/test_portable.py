@@ -38,7 +38,8 @@ OPTIONS = (
 )
 KERNELS = (
     *("portable_compress", "portable_prenorm_gemm", "portable_quantize_queries"),
-    *("indexer_gather_keys", "indexer_reduce_heads", "indexer_score_pages"),
+    *("portable_gather_keys", "portable_score_keys", "portable_widen_keys"),
+    *("portable_attend", "indexer_gather_keys", "indexer_reduce_heads"),
     *("indexer_select", "SparseMlaPartial", "marlin::Marlin", "marlin_moe_wna16"),
 )
 # Each side has its own error from FP32, and independent errors add in quadrature.

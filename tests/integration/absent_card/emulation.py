@@ -76,6 +76,8 @@ def _attention():
         out.copy_(reference(*inputs, v4_records=v4_records))
 
     attention.sparse_mla = sparse_mla
+    # So that one step has a long prefill beside a short one.
+    attention.MIN_WIDENED_TOKENS = 64
 
 
 def _insert(q, kv, cache, slots, positions, cos_sin, _heads, epsilon, block_size, *_):

@@ -2,9 +2,12 @@
 """The attention layer, on the sparse MLA kernel of vLLM's Ampere package for V4.1.
 
 That kernel also reads V4's cache records. It treats decode and prefill tokens alike:
-each has a list of window slots, and one of compressed slots.
+each has a list of window slots, and one of compressed slots. Long prefills take a
+kernel of our own.
 """
 
+from collections.abc import Iterator
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -26,6 +29,11 @@ from vllm.models.deepseek_v4.nvidia.portable.warmup import (
     warm_up,
 )
 from vllm.models.deepseek_v4.nvidia.portable.weights import DequantizedAtLoad
+from vllm.models.deepseek_v4.nvidia.portable.widened import (
+    Pages,
+    Request,
+    WidenedAttention,
+)
 from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import (
     DIM,
     KEYS,
@@ -34,6 +42,9 @@ from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import
     sparse_mla,
 )
 from vllm.platforms import current_platform
+
+# Fewer tokens of a request would not repay three launches of their own.
+MIN_WIDENED_TOKENS = 256
 
 
 class PortableAttention(DeepseekV4Attention):
@@ -49,11 +60,16 @@ class PortableAttention(DeepseekV4Attention):
         warm_up.register_warmup(
             _compile_attention, self.n_local_heads, self.compress_ratio > 1
         )
+        config = vllm_config.model_config.hf_config
+        top_k = config.index_topk if self.compress_ratio == 4 else 0
+        self._widened = WidenedAttention(
+            self.n_local_heads, self.window_size, self.compress_ratio, top_k
+        )
+        warm_up.register_warmup(WidenedAttention.compile, self._widened)
         # Marlin would repack this weight for one product, and it takes one a group.
         self.wo_a.quant_method = DequantizedAtLoad()
         # The rest of the decoder layer needs DeepGEMM in this one place.
         triton_prenorm.enable()
-        config = vllm_config.model_config.hf_config
         warm_up.register_warmup(
             triton_prenorm.compile_prenorm, config.hc_mult * (config.hc_mult + 2)
         )
@@ -74,38 +90,58 @@ class PortableAttention(DeepseekV4Attention):
     ) -> None:
         """Attend, and undo the output's RoPE."""
         metadata = get_forward_context().attn_metadata
-        if not isinstance(metadata, dict):  # The profile run has no caches.
+        if not isinstance(metadata, dict):
+            # The profile run has no caches. Show vLLM the most that a step allocates.
+            self._widened.new_keys(q, self.max_model_len)
             output.zero_()
             return
-        window = metadata[self.swa_cache_layer.prefix]
+        window, own = metadata[self.swa_cache_layer.prefix], metadata.get(self.prefix)
         decodes = window.num_decode_tokens
-        total = decodes + window.num_prefill_tokens
+        prefills = window.prefill_query_lens_cpu.tolist() if window.num_prefills else []
+        total = decodes + sum(prefills)
         output[total:].zero_()
         if not total:
             return
-        keys = self._compressed_keys(metadata.get(self.prefix), window, total)
-        for rows, slots, lengths in (
-            (slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens),
-            (
-                slice(decodes, total),
-                window.prefill_swa_indices,
-                window.prefill_swa_lens,
-            ),
-        ):
-            if rows.start == rows.stop:
-                continue
+        keys = self._compressed_keys(own, window, total)
+        cos_sin = self.rotary_emb.cos_sin_cache
+
+        def attend(rows: slice, slots: torch.Tensor, lengths: torch.Tensor) -> None:
             compressed = keys and (self.kv_cache, keys[0][rows], keys[1][rows])
             sparse_mla(
                 q[rows],
                 *(self.swa_cache_layer.kv_cache, slots.flatten(1), lengths),
                 *(compressed or (None, None, None)),
-                self.attn_sink,
-                self.scale,
-                positions[rows],
-                self.rotary_emb.cos_sin_cache,
-                output[rows],
+                *(self.attn_sink, self.scale, positions[rows], cos_sin, output[rows]),
                 v4_records=True,
             )
+
+        if decodes:
+            attend(slice(0, decodes), window.decode_swa_indices, window.decode_swa_lens)
+        for part, prefill in prefill_runs(prefills):
+            rows = slice(decodes + part.start, decodes + part.stop)
+            lengths = window.prefill_swa_lens[part]
+            if prefill is None:
+                attend(rows, window.prefill_swa_indices[part], lengths)
+                continue
+            request = Request(
+                window.prefill_seq_lens[prefill:],
+                int(window.prefill_seq_lens_cpu[prefill]),
+                positions[rows],
+                lengths,
+                *self._pages(own, window, window.num_decodes + prefill),
+                self.topk_indices_buffer[rows] if self._widened.top_k else None,
+            )
+            self._widened(
+                request, q[rows], self.attn_sink, self.scale, cos_sin, output[rows]
+            )
+
+    def _pages(
+        self, metadata: Any, window: Any, request: int
+    ) -> tuple[Pages, Pages | None]:
+        recent = Pages(self.swa_cache_layer.kv_cache, window.block_table[request])
+        if self.compress_ratio == 1:
+            return recent, None
+        return recent, Pages(self.kv_cache, metadata.block_table[request])
 
     def _compressed_keys(self, metadata: Any, window: Any, tokens: int) -> Any:
         """Each token's slots and their number. None if the layer has no such keys."""
@@ -129,6 +165,17 @@ class PortableAttention(DeepseekV4Attention):
         by_group = o.view(len(o), groups, weight.shape[-1]).transpose(0, 1)
         torch.bmm(by_group, weight.mT, out=z.transpose(0, 1))
         return self.wo_b(z.flatten(1))
+
+
+def prefill_runs(tokens: list[int]) -> Iterator[tuple[slice, int | None]]:
+    """Each long prefill's tokens and its number. Short ones in a row share a run."""
+    start = 0
+    for number, run in groupby(
+        range(len(tokens)), lambda n: n if tokens[n] >= MIN_WIDENED_TOKENS else None
+    ):
+        if count := sum(tokens[n] for n in run):
+            yield slice(start, start + count), number
+            start += count
 
 
 def _compile_attention(heads: int, compressed: bool) -> None:

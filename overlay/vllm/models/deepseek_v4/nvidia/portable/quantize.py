@@ -12,13 +12,20 @@ ROPE_DIM = tl.constexpr(64)
 
 
 @triton.jit
-def rotate(rows: tl.tensor, cos_sin_ptr: tl.tensor, position: tl.tensor) -> tl.tensor:
-    """Apply RoPE to the last pairs of each FP32 row, and round the row to BF16."""
+def rotate(
+    rows: tl.tensor,
+    cos_sin_ptr: tl.tensor,
+    position: tl.tensor,
+    BACK: tl.constexpr = False,
+) -> tl.tensor:
+    """Apply or undo RoPE on the last pairs of each FP32 row, and round it to BF16."""
     PAIRS: tl.constexpr = rows.shape[1] // 2
     pairs = tl.arange(0, PAIRS)[None, :] - (PAIRS - ROPE_DIM // 2)
     angles_ptr = cos_sin_ptr + position * ROPE_DIM + pairs
     cos = tl.load(angles_ptr, pairs >= 0, 1.0)
     sin = tl.load(angles_ptr + ROPE_DIM // 2, pairs >= 0, 0.0)
+    if BACK:
+        sin = -sin
     even, odd = tl.split(tl.reshape(rows, (rows.shape[0], PAIRS, 2)))
     turned = tl.join(even * cos - odd * sin, odd * cos + even * sin)
     return tl.reshape(turned, rows.shape).to(tl.bfloat16).to(tl.float32)

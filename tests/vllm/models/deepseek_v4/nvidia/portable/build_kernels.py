@@ -7,7 +7,8 @@ import triton
 
 from tests.targets import compile_for
 from vllm.model_executor.kernels.mhc import triton_prenorm
-from vllm.models.deepseek_v4.nvidia.portable import compressor, queries
+from vllm.models.deepseek_v4.nvidia.portable import compressor, gathered, queries
+from vllm.models.deepseek_v4.nvidia.portable.widened import WidenedAttention
 
 run = triton.JITFunction.run
 built = []
@@ -24,6 +25,10 @@ def build(capability):
         compressor._compile(dim, ratio)
     queries.compile_queries()
     triton_prenorm.compile_prenorm(24)
+    for rows in (1, 2):
+        gathered.compile_gathered(rows)
+    for heads, ratio, top_k in ((64, 4, 512), (64, 128, 0), (8, 1, 0)):
+        WidenedAttention(heads, 128, ratio, top_k).compile()
 
 
 triton.JITFunction.run = note

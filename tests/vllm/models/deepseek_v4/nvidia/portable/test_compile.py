@@ -5,6 +5,11 @@ import json
 
 from tests.targets import build_kernels
 
+KERNELS = (
+    *("compress", "quantize_queries", "prenorm_gemm"),
+    *("gather_keys", "score_keys", "widen_keys", "attend"),
+)
+
 
 def test_the_kernels_fit_each_gpus_shared_memory():
     output = build_kernels(__file__)
@@ -12,6 +17,6 @@ def test_the_kernels_fit_each_gpus_shared_memory():
     assert {(capability, name) for capability, name, _ in built} == {
         (capability, f"portable_{name}")
         for capability in (80, 86, 89)
-        for name in ("compress", "quantize_queries", "prenorm_gemm")
+        for name in KERNELS
     }
     assert max(shared for *_, shared in built) <= 99 << 10

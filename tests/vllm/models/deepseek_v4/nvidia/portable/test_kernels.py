@@ -10,6 +10,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Batch
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import score_bytes
 from vllm.model_executor.kernels.mhc import tilelang, triton_prenorm
 from vllm.models.deepseek_v4.nvidia.portable import prefill
+from vllm.models.deepseek_v4.nvidia.portable.gathered import score_gathered
 from vllm.models.deepseek_v4.nvidia.portable.quantize import to_e4m3
 from vllm.models.deepseek_v4.nvidia.portable.weights import DequantizedAtLoad
 from vllm.triton_utils import tl, triton
@@ -47,20 +48,46 @@ def test_the_queries_are_stocks(device):
     torch.testing.assert_close(weights, stock_weights, atol=0, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("rows_in_budget", "calls"), [(0, 4), (5, 3), (100, 2)])
-def test_prefill_selects_the_top_k_within_its_budget(device, rows_in_budget, calls):
-    # The first rows have fewer keys than are selected, and the last has no pair.
-    step = Step([[0, 3, 512, *causal(2600, 4)]], device)
-    size = Size(1, 7, 650, 512)
+def run_prefill(step, keys, budget):
+    """The number of slices, how many used gathered keys, and the most bytes held."""
+    size = Size(1, len(step.lengths), keys, 512)
     request = Batch(
         size, step.queries, step.weights, step.lengths, step.tables[0], step.cache
     )
-    with mock.patch.object(prefill, "select", wraps=prefill.select) as select:
-        prefill.index_prefill(request, step.indices, rows_in_budget * score_bytes(size))
+    with (
+        mock.patch.object(prefill, "select", wraps=prefill.select) as select,
+        mock.patch.object(prefill, "score_gathered", wraps=score_gathered) as gathered,
+    ):
+        prefill.index_prefill(request, step.indices, budget)
     assert step.error() < ROUNDING
-    assert select.call_count == calls
-    largest = max(call.args[1].nbytes for call in select.call_args_list)
-    assert largest <= max(2, rows_in_budget) * score_bytes(size)
+    held = max(call.args[1].nbytes for call in select.call_args_list)
+    if gathered.called:
+        held += sum(tensor.nbytes for tensor in gathered.call_args.args[0])
+    return select.call_count, gathered.call_count, held
+
+
+@pytest.mark.parametrize(
+    ("rows_in_budget", "slices", "gathered"),
+    [(0, 4, 0), (5, 3, 0), (100, 2, 0), (120, 2, 2)],
+)
+def test_prefill_selects_the_top_k_within_its_budget(
+    device, rows_in_budget, slices, gathered
+):
+    # The first rows have fewer keys than are selected, and the last has no pair.
+    step = Step([[0, 3, 512, *causal(2600, 4)]], device)
+    row = score_bytes(Size(1, 1, 650, 512))
+    *counts, held = run_prefill(step, 650, rows_in_budget * row)
+    assert counts == [slices, gathered]
+    assert held <= max(2, rows_in_budget) * row
+
+
+def test_gathered_keys_count_against_the_budget(device):
+    # The last rows go past the 4096 keys of one program.
+    step = Step([[*[1] * 66, 4096, 4097, 4200]], device)
+    budget = 122 * score_bytes(Size(1, 1, 4200, 512))
+    slices, gathered, held = run_prefill(step, 4200, budget)
+    assert slices == gathered == 3
+    assert held <= budget
 
 
 @pytest.mark.parametrize(("tokens", "width"), [(1, 4096), (33, 448)])
