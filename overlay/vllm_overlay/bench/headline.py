@@ -18,6 +18,8 @@ def describe(rows: list[Row]) -> str:
     planner = _on_one_gpu(select(rows, "planner"))
     prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
     rocm = _on_one_gpu(select(rows, "rocm", ratio=4))
+    portable = _on_one_gpu(select(rows, "portable", phase="decode"))
+    slowest = max(1 / row.speedup for row in portable)
     stock, overlay = (
         serve.details[arm]["tokens_per_second"] for arm in ("stock", "overlay")
     )
@@ -74,11 +76,11 @@ def describe(rows: list[Row]) -> str:
             "[`dsv4-portable`](docs/portable.md) (experimental)",
             "DeepSeek-V4",
             "A100, A10, L40S, RTX 4090",
-            "A path where stock cannot start; not timed",
             (
-                "Compiled only for these cards; emulated on a CPU; served on an H100, "
-                "output unchecked"
+                f"Runs where stock cannot; a decode step takes up to {slowest:.2f}x "
+                f"as long as stock's ({_card(portable)})"
             ),
+            "Against stock and FP32 on an H100; only compiled for these cards",
         ),
     )
     return format_table(("Patch", "Model", "GPU", "Gain", "Verified"), lines)

@@ -4,7 +4,15 @@
 from collections.abc import Callable
 from functools import partial
 
-from vllm_overlay.bench import buckets, headline, indexer, mapper, planner, rocm
+from vllm_overlay.bench import (
+    buckets,
+    headline,
+    indexer,
+    mapper,
+    planner,
+    portable,
+    rocm,
+)
 from vllm_overlay.bench.imports import BUDGET_MS
 from vllm_overlay.bench.results import Row, mean_speedup, pair, select
 from vllm_overlay.output import format_table
@@ -87,6 +95,7 @@ TABLES: dict[str, Callable[[list[Row]], str]] = {
     },
     "indexer": partial(_for_each_gpu, "indexer", _indexer),
     "buckets": partial(_for_each_gpu, "buckets", buckets.describe),
+    "portable": partial(_for_each_gpu, "portable", portable.describe),
     "planner": partial(_for_each_gpu, "planner", planner.describe),
     "rocm": partial(_for_each_gpu, "rocm", rocm.describe),
     "mapper": partial(_for_each_gpu, "mapper", mapper.describe),
