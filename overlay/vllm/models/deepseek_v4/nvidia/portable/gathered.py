@@ -8,13 +8,14 @@ three times as long.
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Batch, Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.heads import sum_heads
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import Launch
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
     HEAD_DIM,
     HEADS,
     PAGE_KEYS,
+    copy_keys,
     load_e4m3,
-    load_keys,
     load_scales,
     row_stride,
     store_scores,
@@ -72,8 +73,7 @@ def portable_gather_keys(
     page = tl.program_id(0)
     page_ptr = cache_ptr + tl.load(table_ptr + page).to(tl.int64) * block_stride
     keys = page * PAGE_KEYS + tl.arange(0, PAGE_KEYS)
-    offsets = keys[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    tl.store(values_ptr + offsets, load_keys(page_ptr))
+    copy_keys(values_ptr, keys, page_ptr)
     tl.store(scales_ptr + keys, load_scales(page_ptr))
 
 
@@ -106,9 +106,5 @@ def portable_score_keys(
     for page in range(first, tl.minimum(first + _RUN, pages)):
         keys = page * PAGE_KEYS + tl.arange(0, PAGE_KEYS)[:, None]
         values = tl.load(values_ptr + keys * HEAD_DIM + dims[None, :])
-        sums = tl.zeros((PAGE_KEYS, ROWS), tl.float32)
-        for r in tl.static_range(ROWS):
-            terms = tl.maximum(tl.dot(values, queries[r]), 0.0) * weights[r]
-            sums = tl.where(rows == r, tl.sum(terms, 1, keep_dims=True), sums)
-        scores = sums * tl.load(scales_ptr + keys)
+        scores = sum_heads(values, queries, weights, rows) * tl.load(scales_ptr + keys)
         store_scores(scores_ptr, scores, page, lengths, width, ROWS)

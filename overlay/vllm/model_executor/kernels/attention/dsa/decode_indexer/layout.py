@@ -50,6 +50,13 @@ def load_keys(page_ptr: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def copy_keys(out_ptr: tl.tensor, places: tl.tensor, page_ptr: tl.tensor) -> None:
+    """Copy a page's keys to the rows `places` of a dense matrix."""
+    offsets = places[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    tl.store(out_ptr + offsets, load_keys(page_ptr))
+
+
+@triton.jit
 def load_scales(page_ptr: tl.tensor) -> tl.tensor:
     scales_ptr = (page_ptr + PAGE_KEYS * HEAD_DIM).to(tl.pointer_type(tl.float32))
     return tl.load(scales_ptr + tl.arange(0, PAGE_KEYS))

@@ -2,11 +2,11 @@
 """Score keys where they lie in the cache, reading a page once for a request's rows."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Batch
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.heads import sum_heads
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import (
     Launch,
     dependent_launch,
@@ -173,34 +173,9 @@ def indexer_score_pages(
             later = tl.load(blocks_ptr + start + _RUN, start + _RUN + run < last, 0)
             for page in tl.range(start, tl.minimum(start + _RUN, last), num_stages=3):
                 block = tl.sum(tl.where(run == page - start, blocks, 0)).to(tl.int64)
-                scores = _score(
-                    cache_ptr + block * block_stride, queries, weights, rows
-                )
+                page_ptr = cache_ptr + block * block_stride
+                keys, scales = load_keys(page_ptr), load_scales(page_ptr)
+                scores = sum_heads(keys, queries, weights, rows) * scales[:, None]
                 store_scores(out_ptr, scores, page, lengths, width, ROWS)
             blocks = later
         done = end
-
-
-@triton.jit
-def _score(
-    page_ptr: tl.tensor, queries: "Any", weights: "Any", rows: tl.tensor
-) -> tl.tensor:
-    """A page's scores, with a column for each of `rows`."""
-    keys, scales = load_keys(page_ptr), load_scales(page_ptr)
-    sums = tl.zeros((PAGE_KEYS, rows.shape[1]), tl.float32)
-    for n in tl.static_range(len(queries)):
-        terms = tl.maximum(tl.dot(keys, queries[n]), 0.0) * weights[n]
-        sums = _sum_into(sums, terms, rows - n * (terms.shape[1] // HEADS))
-    return sums * scales[:, None]
-
-
-@triton.jit
-def _sum_into(sums: tl.tensor, terms: tl.tensor, rows: tl.tensor) -> tl.tensor:
-    """Sum the heads of one row or of two, into the columns where `rows` is 0 and 1."""
-    if terms.shape[1] > HEADS:
-        pair = tl.reshape(terms, (PAGE_KEYS, 2, HEADS))
-        first, second = tl.split(tl.permute(pair, (0, 2, 1)))
-        sums = tl.where(rows == 1, tl.sum(second, 1, keep_dims=True), sums)
-    else:
-        first = terms
-    return tl.where(rows == 0, tl.sum(first, 1, keep_dims=True), sums)

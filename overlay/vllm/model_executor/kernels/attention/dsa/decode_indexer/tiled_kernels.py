@@ -2,10 +2,9 @@
 """The Triton kernels before and after the tiled route's matrix product."""
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
-    HEAD_DIM,
     HEADS,
     PAGE_KEYS,
-    load_keys,
+    copy_keys,
     load_scales,
     row_stride,
     store_scores,
@@ -34,9 +33,8 @@ def indexer_gather_keys(
     if page * PAGE_KEYS < longest:
         block = tl.load(table_ptr + request * table_stride + page).to(tl.int64)
         first = (request.to(tl.int64) * tl.num_programs(0) + page) * PAGE_KEYS
-        keys = first + tl.arange(0, PAGE_KEYS)[:, None]
-        offsets = keys * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-        tl.store(out_ptr + offsets, load_keys(cache_ptr + block * block_stride))
+        keys = first + tl.arange(0, PAGE_KEYS)
+        copy_keys(out_ptr, keys, cache_ptr + block * block_stride)
 
 
 @triton.jit(
