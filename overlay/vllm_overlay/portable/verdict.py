@@ -19,7 +19,7 @@ from vllm_overlay.portable.sample import write_checkpoint
 
 # The indexer picks 512 of 750 keys, and the prompt takes three chunks.
 _TOKENS, _CHUNK, STEPS = 3000, 1024, 16
-# Emulated on a CPU, the distance is 0.07. A wrong indexer makes it 0.31.
+# On an H100 as an sm_80, the distance is 0.07. A wrong indexer makes it 0.31.
 TOLERANCE = 0.15
 
 
