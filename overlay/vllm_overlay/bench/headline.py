@@ -18,8 +18,11 @@ def describe(rows: list[Row]) -> str:
     planner = _on_one_gpu(select(rows, "planner"))
     prefills = [row for row in planner if str(row.case["name"]).startswith("prefill")]
     rocm = _on_one_gpu(select(rows, "rocm", ratio=4))
-    portable = _on_one_gpu(select(rows, "portable", phase="decode"))
-    slowest = max(1 / row.speedup for row in portable)
+    portable = _on_one_gpu(select(rows, "portable"))
+    decode, prefill = (
+        max(1 / row.speedup for row in select(portable, "portable", phase=phase))
+        for phase in ("decode", "prefill")
+    )
     stock, overlay = (
         serve.details[arm]["tokens_per_second"] for arm in ("stock", "overlay")
     )
@@ -77,8 +80,8 @@ def describe(rows: list[Row]) -> str:
             "DeepSeek-V4",
             "A100, A10, L40S, RTX 4090",
             (
-                f"Runs where stock cannot; a decode step takes up to {slowest:.2f}x "
-                f"as long as stock's ({_card(portable)})"
+                f"Runs where stock cannot. Decode takes up to {decode:.2f}x stock's "
+                f"time, prefill {prefill:.2f}x ({_card(portable)})"
             ),
             "Against stock and FP32 on an H100; only compiled for these cards",
         ),

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench portable`: on Hopper, stock DeepSeek-V4 against the path for sm_80."""
 
+import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,23 +40,33 @@ def bench(output: Path | None) -> None:
                     "VLLM_PLUGINS and the VLLM_OVERLAY_ variables."
                 )
     results.save(output, rows)
-    print(f"{gpu}, microseconds for one request. Prefill includes host time.")
+    print(f"{gpu}, the GPU's microseconds for one request.")
     print(describe(rows))
 
 
 def _measure(gpu: str, engines: list[Engine]) -> Iterator[results.Row]:
-    def row(phase: str, tokens: int, stock: float, ours: float) -> results.Row:
+    def row(
+        phase: str, tokens: int, stock: float, ours: float, **details: object
+    ) -> results.Row:
         print(f"{phase}, {tokens} tokens: {results.pair(stock, ours)}", flush=True)
         case: dict[str, str | int] = {"phase": phase, "tokens": tokens}
-        return results.Row("portable", case, gpu, stock, ours)
+        return results.Row("portable", case, gpu, stock, ours, details)
+
+    def prefill(method: str, tokens: int) -> list[float]:
+        prompt = model.prompt(tokens, next(seeds))
+        return [engine(method, prompt) for engine in engines]
 
     for tokens in DECODE:
         yield row("decode", tokens, *time_decode(engines, tokens, batch=1)[:2])
     # Those prompts have compiled the kernels. New ones miss the prefix cache.
+    seeds = itertools.count(1)
+    # These come first, because the host's launches stay slower after a profile.
+    elapsed = {tokens: prefill("time_prefill", tokens) for tokens in PREFILL}
     for tokens in PREFILL:
-        prompt = model.prompt(tokens, seed=tokens)
+        stock, ours = map(round, elapsed[tokens])
+        busy = prefill("time_prefill_busy", tokens)
         yield row(
-            "prefill", tokens, *(each("time_prefill", prompt) for each in engines)
+            "prefill", tokens, *busy, elapsed={"stock_us": stock, "overlay_us": ours}
         )
 
 
@@ -66,7 +77,14 @@ def describe(rows: list[results.Row]) -> str:
             row.case["tokens"],
             results.pair(row.stock_us, row.overlay_us),
             f"{1 / row.speedup:.2f}x",
+            _with_host_time(row),
         )
         for row in rows
     )
-    return format_table(("phase", "tokens", "stock → portable", "as long"), lines)
+    header = ("phase", "tokens", "stock → portable", "as long", "with host time")
+    return format_table(header, lines)
+
+
+def _with_host_time(row: results.Row) -> str:
+    elapsed = row.details.get("elapsed")
+    return f"{elapsed['overlay_us'] / elapsed['stock_us']:.2f}x" if elapsed else ""

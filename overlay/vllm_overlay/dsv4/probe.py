@@ -15,6 +15,7 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.entrypoints.llm import LLM
 from vllm.sampling_params import SamplingParams
+from vllm_overlay.bench.busy import time_busy
 from vllm_overlay.dsv4.model import FORCED_TOKEN
 from vllm_overlay.dsv4.weights import LOAD_FORMAT
 
@@ -71,6 +72,10 @@ class Probe:
         end.record()
         end.synchronize()
         return 1000 * start.elapsed_time(end)
+
+    def time_prefill_busy(self, prompt: list[int]) -> float:
+        """The part of that time in which the GPU works."""
+        return time_busy(lambda: self._generate([prompt], 1))
 
     def trace(self, prompt: list[int], steps: int) -> dict[str, Any]:
         """Decode a forced text, so that all engines see the same.
