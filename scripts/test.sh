@@ -1,11 +1,20 @@
 #!/usr/bin/env bash
-# scripts/test.sh [--full] [pytest options]: set up, lint, type-check and test.
+# scripts/test.sh [--vllm VERSION] [--full] [pytest options]: set up, lint, type-check and test.
 set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/venv.sh"
+options=()
+while (($#)); do
+    case $1 in
+    --vllm) use_release "${2:-}" && shift ;;
+    --vllm=*) use_release "${1#*=}" ;;
+    *) options+=("$1") ;;
+    esac
+    shift
+done
 ensure_venv dev
 cd "$root"
 export PATH=$venv/bin:$PATH
 # Tests start Python many times, and would compile torch and vLLM anew each time.
 unset PYTHONDONTWRITEBYTECODE
 pre-commit run --all-files --show-diff-on-failure
-exec pytest --numprocesses 2 --dist loadfile "$@"
+exec pytest --numprocesses 2 --dist loadfile "${options[@]}"

@@ -4,6 +4,25 @@ root=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 venv=$root/.venv
 python=${PYTHON:-python3}
 
+# versions_in FILE: the vLLM versions that a file in patches/ lists, one a line.
+versions_in() {
+    [[ ! -f $root/patches/$1 ]] || sed 's/#.*//' "$root/patches/$1" |
+        grep -oE '[0-9]+\.[0-9A-Za-z.]+' || true
+}
+release=$(versions_in base-version)
+
+# use_release VERSION: an older release of vLLM gets a virtual environment of its own.
+use_release() {
+    local supported
+    supported=$(versions_in base-version; versions_in older-releases)
+    grep -qxF -- "$1" <<<"$supported" && [[ $1 != *$'\n'* ]] || {
+        echo "error: --vllm is '$1'. Choose from ${supported//$'\n'/, }." >&2
+        exit 1
+    }
+    [[ $1 == "$release" ]] || venv=$root/.venv-$1
+    release=$1
+}
+
 require_python() {
     "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' || {
         echo "error: this needs Python 3.11 or later. Point PYTHON at one." >&2
@@ -16,16 +35,15 @@ run_overlay() {
     PYTHONPATH=$root/overlay exec "$1" -B -P -m vllm_overlay "${@:2}"
 }
 
-# ensure_venv [EXTRA]: install this project and the base vLLM, unless that is done.
+# ensure_venv [EXTRA]: install this project and vLLM, unless that is done.
 # The extra `rebase` needs no vLLM.
 ensure_venv() {
-    local stamp=$venv/.installed${1:+-$1} base wanted
-    base=$(grep -oE '[0-9]+\.[0-9A-Za-z.]+' "$root/patches/base-version" | tail -n 1)
-    wanted="$root $base $(cksum <"$root/setup.cfg")"
+    local stamp=$venv/.installed${1:+-$1} wanted
+    wanted="$root $release $(cksum <"$root/setup.cfg")"
     [[ -f $stamp && $(<"$stamp") == "$wanted" ]] && return
 
     local packages=(--editable ".${1:+[$1]}")
-    [[ ${1:-} == rebase ]] || packages+=("vllm==$base")
+    [[ ${1:-} == rebase ]] || packages+=("vllm==$release")
     echo "Setting up $venv. The first time can take a few minutes." >&2
     if [[ ! -x $venv/bin/uv ]]; then
         require_python

@@ -10,6 +10,7 @@ from tests.sandbox import ROOT, Sandbox
 from vllm_overlay import cache
 from vllm_overlay.cpu import emulate_gpu
 from vllm_overlay.gpu import gpu_name
+from vllm_overlay.install import Install
 from vllm_overlay.merge import current_merge
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,7 +25,7 @@ def set_up_environment():
     for name in [name for name in os.environ if "VLLM_OVERLAY_" in name]:
         del os.environ[name]
     # Kept between runs, for the bytecode that collects in the tree.
-    trees = ROOT / ".pytest_cache" / "trees"
+    trees = ROOT / ".pytest_cache" / "trees" / Install.find().version()
     os.environ.update(
         VLLM_OVERLAY_CACHE=str(trees),
         VLLM_CONFIG_ROOT=str(trees / "config"),  # Not the developer's own tables.

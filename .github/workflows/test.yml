@@ -13,7 +13,7 @@ permissions:
 jobs:
   test:
     runs-on: ubuntu-latest
-    timeout-minutes: ${{ github.event_name == 'schedule' && 150 || 45 }}
+    timeout-minutes: ${{ github.event_name == 'schedule' && 150 || 75 }}
     steps:
       - uses: actions/checkout@v4
         with:

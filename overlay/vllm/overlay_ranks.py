@@ -1,10 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Carry the overlay to Ray actors, and refuse ranks that run other patches.
+"""Carry the overlay to Ray actors, and refuse ranks that run other patches or settings.
 
 A rank on stock vLLM runs none of this, and must not make the others hang. So no
 check here needs its cooperation.
 """
 
+import json
 import os
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -14,7 +15,7 @@ from typing import Any
 
 import torch.distributed
 
-from vllm.overlay_envs import read_manifest
+from vllm.overlay_envs import overlay_variables, read_manifest
 from vllm.version import __version__
 
 STOCK = "stock vLLM"
@@ -24,7 +25,22 @@ REPORT_TIMEOUT = timedelta(seconds=30)
 _HOME = "_VLLM_OVERLAY_HOME"
 # Set on each actor by a driver that runs the overlay.
 _DRIVER = "_VLLM_OVERLAY_DRIVER"
-_ALWAYS_FROM_DRIVER = ("ALLOW_UNTESTED", "DISABLE", "MOE_BACKEND")
+# Each changes what a rank captures or computes.
+_SETTINGS = tuple(
+    f"VLLM_OVERLAY_{name}"
+    for name in (
+        *("MOE_BACKEND", "INDEXER_BACKEND", "INDEXER_WORKSPACE_MB"),
+        *("DSV4_PORTABLE", "CONTEXT_BUCKETS"),
+    )
+)
+_TABLES = "VLLM_OVERLAY_MOE_TABLES"
+_ALWAYS_FROM_DRIVER = (
+    "VLLM_OVERLAY_ALLOW_UNTESTED",
+    "VLLM_OVERLAY_DISABLE",
+    *_SETTINGS,
+)
+# What a process runs, and its settings by name.
+Report = tuple[str, dict[str, str]]
 
 
 def patch_set() -> str:
@@ -34,14 +50,27 @@ def patch_set() -> str:
     return f"vLLM {__version__} with the patches built in"
 
 
+def settings() -> dict[str, str]:
+    """The values that all ranks must share, however each was spelled."""
+    values = {name: overlay_variables[name]() for name in _SETTINGS}
+    values[_TABLES] = (
+        f"tables with the digest {overlay_variables[f'{_TABLES}_DIGEST']()}"
+    )
+    return {
+        name: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+        for name, value in values.items()
+    }
+
+
 def add_actor_variables(variables: dict[str, str]) -> None:
     """Add what a Ray actor needs before it imports vLLM."""
     variables[_DRIVER] = patch_set()
     # Empty ones too, so that a node's own setting does not prevail.
-    for name in (f"VLLM_OVERLAY_{each}" for each in _ALWAYS_FROM_DRIVER):
+    for name in _ALWAYS_FROM_DRIVER:
         variables[name] = os.environ.get(name, "")
-    if cache := os.environ.get("VLLM_OVERLAY_CACHE"):
-        variables.setdefault("VLLM_OVERLAY_CACHE", cache)
+    for name in ("VLLM_OVERLAY_CACHE", _TABLES):
+        if directory := os.environ.get(name):
+            variables.setdefault(name, directory)
     if home := os.environ.get(_HOME):
         # Ray expands ${PYTHONPATH} on the actor's node.
         others = variables.get("PYTHONPATH", "${PYTHONPATH}")
@@ -53,7 +82,7 @@ def check_actors(actors: Sequence[Any]) -> None:
     import ray
 
     # Nested, so that Ray sends its code: a stock actor could not import it.
-    def report(_: object) -> tuple[str, str | None]:
+    def report(_: object) -> tuple[str, Report | None]:
         import importlib
         import socket
 
@@ -61,13 +90,17 @@ def check_actors(actors: Sequence[Any]) -> None:
             module = importlib.import_module("vllm.overlay_ranks")
         except ModuleNotFoundError:
             return socket.gethostname(), None
-        return socket.gethostname(), module.patch_set()
+        # An older release of the overlay has no settings to report.
+        found = module.settings() if hasattr(module, "settings") else {}
+        return socket.gethostname(), (module.patch_set(), found)
 
     reports = ray.get([actor.__ray_call__.remote(report) for actor in actors])
+    # The driver runs no model, so it needs no calibration tables.
+    own = {name: value for name, value in settings().items() if name != _TABLES}
     _require_agreement(
-        {"the driver": patch_set()}
+        {"the driver": (patch_set(), own)}
         | {
-            f"rank {rank} on {host}": running or STOCK
+            f"rank {rank} on {host}": running or (STOCK, {})
             for rank, (host, running) in enumerate(reports)
         }
     )
@@ -76,7 +109,9 @@ def check_actors(actors: Sequence[Any]) -> None:
 def check_driver() -> None:
     """On a Ray worker: refuse a driver that runs no overlay, and so checks nothing."""
     driver = os.environ.get(_DRIVER, STOCK)
-    _require_agreement({"the driver": driver, "this Ray worker": patch_set()})
+    _require_agreement(
+        {"the driver": (driver, {}), "this Ray worker": (patch_set(), {})}
+    )
 
 
 def check_world() -> None:
@@ -87,26 +122,44 @@ def check_world() -> None:
     # The store, not a collective, which a stock rank would never join.
     store = torch.distributed.distributed_c10d._get_default_store()
     keys = [f"overlay-patch-set/{rank}" for rank in range(size)]
-    store.set(keys[torch.distributed.get_rank()], patch_set())
+    own = f"{patch_set()}\n{json.dumps(settings())}"
+    store.set(keys[torch.distributed.get_rank()], own)
     with suppress(RuntimeError):
         store.wait(keys, REPORT_TIMEOUT)
-    _require_agreement(
-        {
-            f"rank {rank}": store.get(key).decode() if store.check([key]) else STOCK
-            for rank, key in enumerate(keys)
-        }
-    )
+
+    def report(key: str) -> Report:
+        text = store.get(key).decode() if store.check([key]) else STOCK
+        running, _, values = text.partition("\n")
+        return running, json.loads(values or "{}")
+
+    _require_agreement({f"rank {rank}": report(key) for rank, key in enumerate(keys)})
 
 
-def _require_agreement(running: Mapping[str, str]) -> None:
-    groups = defaultdict(list)
-    for who, what in running.items():
-        groups[what].append(who)
-    if len(groups) > 1:
-        found = "".join(f"\n  {', '.join(who)}: {what}" for what, who in groups.items())
+def _require_agreement(reports: Mapping[str, Report]) -> None:
+    if found := _differences({who: report[0] for who, report in reports.items()}):
         raise RuntimeError(
             f"vllm-overlay: these processes run different patch sets.{found}\n"
             "Put the same vLLM and the same overlay at the same path on every "
             "machine, and start each with the same VLLM_OVERLAY_DISABLE. "
             "`vllm-overlay status` shows what a machine would run."
         )
+    differing = ""
+    for name in sorted({name for _, values in reports.values() for name in values}):
+        values = {who: own[name] for who, (_, own) in reports.items() if name in own}
+        if found := _differences(values):
+            differing += f"\n{name}{found}"
+    if differing:
+        raise RuntimeError(
+            f"vllm-overlay: these processes have different settings.{differing}\n"
+            "Start every rank with the same value. Copy calibration tables to every "
+            "machine."
+        )
+
+
+def _differences(values: Mapping[str, str]) -> str:
+    """A line for each value and who has it, or nothing if all have the same."""
+    groups = defaultdict(list)
+    for who, what in values.items():
+        groups[what].append(who)
+    lines = (f"\n  {', '.join(who)}: {what}" for what, who in groups.items())
+    return "".join(lines) if len(groups) > 1 else ""

@@ -5,4 +5,4 @@ The shim imports this package in every vLLM process. `shim` and everything that
 it imports use the standard library only.
 """
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

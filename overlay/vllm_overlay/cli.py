@@ -93,6 +93,12 @@ def _add_calibrate(verbs: Any) -> None:
     verb.add_argument(
         "--plot", dest="plot_file", type=Path, metavar="FILE", help="draw the crossover"
     )
+    _add_moe_backend(verb)
+
+
+def _add_moe_backend(verb: argparse.ArgumentParser) -> None:
+    summary = "as you give it to `vllm serve`; default: auto"
+    verb.add_argument("--moe-backend", default="auto", metavar="NAME", help=summary)
 
 
 def _add_checkout_verbs(verbs: Any) -> None:
@@ -142,6 +148,7 @@ def _add_benchmarks(areas: Any) -> None:
     )
     _flag(moe, "--eager", "time eager calls, as in prefill, not CUDA graphs")
     _flag(moe, "--retune", "give stock the best of a sweep over its tile sizes")
+    _add_moe_backend(moe)
     serve = _add(areas, "serve", "bench.serve:bench", "`vllm serve`, off and on")
     serve.add_argument(
         "model", help=f"a model, or for random weights one of {', '.join(DIMENSIONS)}"
@@ -158,7 +165,7 @@ def _add_benchmarks(areas: Any) -> None:
         "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
     )
     _add(areas, "planner", "bench.planner:bench", "MiniMax-M3's planner")
-    _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on gfx950")
+    _add(areas, "rocm", "bench.rocm:bench", "DeepSeek-V4's decode on ROCm")
     _add(areas, "mapper", "bench.mapper:bench", "DeepSeek-V4's top-k mapper")
     indexer = _add(areas, "indexer", "bench.indexer:bench", "DeepSeek-V4's indexer")
     indexer.add_argument(

@@ -8,6 +8,7 @@ from dataclasses import asdict
 from vllm_overlay import cache
 from vllm_overlay.merge import current_merge
 from vllm_overlay.output import format_table
+from vllm_overlay.series import Series, in_words
 from vllm_overlay.settings import Settings
 
 
@@ -15,16 +16,19 @@ def status(as_json: bool) -> None:
     settings = Settings.from_environment()
     merged = current_merge()
     tree = cache.tree_path(merged, settings.cache) if merged.digest else None
+    releases = Series.default().releases()
     if as_json:
         report = {
             "vllm_version": merged.vllm_version,
             "digest": merged.digest,
             "tree": tree and str(tree),
             "patches": [asdict(patch) for patch in merged.patches],
+            "supported_releases": releases,
         }
         print(json.dumps(report, indent=2))
         return
     print(f"vLLM    {merged.vllm_version} in {merged.install.package}")
+    print(f"serves  vLLM {in_words(releases)}")
     if tree is None:
         print("digest  none: the installed package runs as it is")
     else:

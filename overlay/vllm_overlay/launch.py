@@ -51,8 +51,11 @@ def enable(*required: str) -> None:
     """Make this process's `import vllm` load the overlay, with the named patches."""
     for patch in current_merge().patches:
         if patch.name in required and patch.state not in ("applied", "upstream"):
-            disabled = patch.state == "disabled"
-            fix = "Unset VLLM_OVERLAY_DISABLE" if disabled else "Use vLLM's CUDA build"
+            fix = (
+                "Unset VLLM_OVERLAY_DISABLE"
+                if patch.state == "disabled"
+                else f"Use the CUDA build of vLLM {Series.default().base_version()}"
+            )
             raise OverlayError(
                 f"this needs the patch {patch.name}, which is {patch.state} "
                 f"({patch.reason}). {fix}."

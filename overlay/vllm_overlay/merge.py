@@ -11,7 +11,7 @@ from vllm_overlay.errors import OverlayError
 from vllm_overlay.install import Install
 from vllm_overlay.patch import Patch, load_patch
 from vllm_overlay.payload import VENDORED, Payload, payload_of
-from vllm_overlay.series import Series
+from vllm_overlay.series import Series, in_words
 from vllm_overlay.settings import Settings
 from vllm_overlay.text import encode
 
@@ -49,10 +49,11 @@ def current_merge() -> Merge:
 
 
 def merge(series: Series, install: Install, settings: Settings) -> Merge:
-    files = series.patch_files()
     version = install.version()
+    series = series.for_version(version)
+    files = series.patches()
     statuses = {
-        name: PatchStatus(name, "upstream", "the base version of vLLM has it")
+        name: PatchStatus(name, "upstream", f"vLLM {series.release()} has it")
         for name in series.upstreamed()
     }
     if unknown := set(settings.disabled) - {"all", *files, *statuses}:
@@ -63,11 +64,13 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
     if "all" in settings.disabled:
         nothing = tuple(PatchStatus(name, "disabled", _ASKED) for name in files)
         return Merge(install, version, (*statuses.values(), *nothing), {}, None)
-    _check_version(version, series.base_version(), settings)
+    _check_version(version, series.releases(), settings)
 
     patches: dict[str, Patch] = {}
     payloads: dict[str, Payload] = {}
     for name, path in files.items():
+        if isinstance(path, str):
+            continue
         try:
             if not path.is_file():
                 raise OverlayError(
@@ -83,11 +86,13 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
     upstream = _already_in(install, payloads)
     changes: Changes = {}
     hasher = hashlib.sha256(encode(version))
-    for name in files:
+    for name, path in files.items():
         if name in upstream:
             status = PatchStatus(name, "upstream", "the installed vLLM already has it")
         elif name in settings.disabled:
             status = PatchStatus(name, "disabled", _ASKED)
+        elif isinstance(path, str):
+            status = PatchStatus(name, "not-applicable", path)
         elif lacking := _lacking_packages(install, payloads[name]):
             reason = f"the installed vLLM has no {lacking}"
             status = PatchStatus(name, "not-applicable", reason)
@@ -106,12 +111,13 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
     return Merge(install, version, tuple(statuses.values()), changes, digest)
 
 
-def _check_version(version: str, base: str, settings: Settings) -> None:
-    if version.partition("+")[0] != base and not settings.allow_untested:
+def _check_version(version: str, releases: list[str], settings: Settings) -> None:
+    if version.partition("+")[0] not in releases and not settings.allow_untested:
         raise OverlayError(
-            f"the patches are for vLLM {base}, but {version} is installed. Install "
-            f"vllm=={base}, or set VLLM_OVERLAY_ALLOW_UNTESTED=1 to try them anyway, "
-            "or VLLM_OVERLAY_DISABLE=all to run stock."
+            f"the patches are for vLLM {in_words(releases)}, but {version} is "
+            f"installed. Install vllm=={releases[0]}, or set "
+            "VLLM_OVERLAY_ALLOW_UNTESTED=1 to try them anyway, or "
+            "VLLM_OVERLAY_DISABLE=all to run stock."
         )
 
 
@@ -164,7 +170,7 @@ def _apply(name: str, payload: Payload, install: Install, changes: Changes) -> N
     except OverlayError as error:
         raise OverlayError(
             f"patch {name} does not apply to {install.package}: {error}. "
-            "Install the unmodified base version of vLLM, or leave the patch out "
+            "Install an unmodified, supported vLLM, or leave the patch out "
             f"with VLLM_OVERLAY_DISABLE={name}."
         ) from None
 

@@ -2,6 +2,7 @@
 """Tables for people, and files that are written whole or not at all."""
 
 import os
+import sys
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
@@ -16,6 +17,11 @@ def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str
     return "\n".join(
         "| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells
     )
+
+
+def announce(step: str) -> None:
+    """Say what a slow command is doing, apart from its results."""
+    print(f"{step}...", file=sys.stderr, flush=True)
 
 
 def check_writable(path: Path | None, option: str = "--json") -> None:

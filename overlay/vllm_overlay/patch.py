@@ -11,6 +11,7 @@ from vllm_overlay.text import read_text
 
 SHIM = "vllm/__init__.py"
 SIGNATURE = "vllm-overlay"
+SINCE = re.compile(r"^[ \t]*Since:[ \t]*v?(\d[\w.]*)[ \t\r]*\n", re.MULTILINE)
 _ENDING = re.compile(rf"^-- ?\n{SIGNATURE}\s*\Z", re.MULTILINE)
 _DIFFSTAT = re.compile(
     r"^ \d+ files? changed(?:, (\d+) insertions?\(\+\))?(?:, (\d+) deletions?\(-\))?",
@@ -48,6 +49,12 @@ def trailers(message: str, key: str) -> tuple[str, ...]:
     lines = re.findall(rf"^[ \t]*{key}:(.*)$", message, re.MULTILINE | re.IGNORECASE)
     values = (value.strip() for line in lines for value in line.split(","))
     return tuple(value for value in values if value)
+
+
+def first_release(text: str) -> str | None:
+    """The oldest vLLM release that a patch is for, from its `Since:` trailer."""
+    found = SINCE.search(_message(text))
+    return found[1] if found else None
 
 
 def check_path(path: str, edited: bool = False) -> None:

@@ -20,6 +20,7 @@ def bench(
     output: Path | None,
     eager: bool = False,
     retune: bool = False,
+    moe_backend: str = "auto",
 ) -> None:
     if eager and retune:
         raise OverlayError("--retune times CUDA graphs. Leave out --eager.")
@@ -31,6 +32,7 @@ def bench(
         sample_eager,
         time_captured,
     )
+    from vllm_overlay.moe.baseline import baseline
     from vllm_overlay.moe.inputs import named_shapes
     from vllm_overlay.moe.retune import with_best_tiles
     from vllm_overlay.moe.workload import Workload
@@ -41,7 +43,9 @@ def bench(
     bandwidth = bytes_per_microsecond()
     rows, lines = [], []
     for name, shape in shapes.items():
-        workload = Workload(shape, backend=None)
+        if (experts := baseline(shape, moe_backend)) is None:
+            continue
+        workload = Workload(shape, None, experts)
         for m in sizes:
             batches = workload.batches(m, "random")
             path = workload.verify(batches[0], workload.expected(m, "random"), eager)
@@ -53,13 +57,16 @@ def bench(
                 map(min, sample_eager(arms, 31)) if eager else time_captured(arms)
             )
             floor = workload.weight_bytes(batches) / bandwidth
-            row = results.Row(area, {"shape": name, "m": m}, gpu, stock, overlay)
-            rows.append(row)
+            case: dict[str, str | int] = {"shape": name, "m": m}
+            details = {"stock": experts.__name__}
+            rows.append(row := results.Row(area, case, gpu, stock, overlay, details))
             times = (f"{time:.1f}" for time in (stock, overlay, floor))
             lines.append((name, m, path, *times, f"{row.speedup:.2f}x"))
         del workload, arms  # Free its weights before the next shape's are made.
 
     results.save(output, rows)
+    if not rows:
+        return
     print(f"{gpu}, microseconds a call. Floor: weights at {bandwidth / 1e6:.2f} TB/s.")
     header = ("shape", "M", "path", "stock", "overlay", "floor", "speed-up")
     print(format_table(header, lines))

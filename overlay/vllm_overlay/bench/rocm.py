@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`bench rocm`: DeepSeek-V4's decode attention on the gfx950 kernels."""
+"""`bench rocm`: DeepSeek-V4's decode attention on ROCm's kernels."""
 
 from functools import partial
 from pathlib import Path
@@ -19,11 +19,14 @@ def bench(output: Path | None) -> None:
     check_writable(output)
     launch.enable("rocm-dense-decode")
     gpu = require_gpu()
-    from vllm_overlay.dsv4.gfx950 import as_gfx950
+    from vllm_overlay.dsv4.gfx950 import architectures, as_architecture
 
-    with as_gfx950():
-        rows = [_measure(gpu, ratio, count) for ratio in (4, 128) for count in ROWS]
-    results.save(output, rows)
+    rows = []
+    # On any other AMD GPU, asking for gfx950 gives the error.
+    for name in architectures() or ["gfx950"]:
+        with as_architecture(name):
+            rows += [_measure(gpu, name, ratio, n) for ratio in (4, 128) for n in ROWS]
+        results.save(output, rows)
     print(f"{gpu}, microseconds, stock → overlay. The outputs are bitwise equal.")
     print(describe(rows))
 
@@ -31,6 +34,7 @@ def bench(output: Path | None) -> None:
 def describe(rows: list[results.Row]) -> str:
     lines = (
         (
+            "gfx942" if row.area == "rocm-gfx942" else "gfx950",
             f"C{row.case['ratio']}",
             row.case["rows"],
             results.pair(row.stock_us, row.overlay_us),
@@ -43,17 +47,19 @@ def describe(rows: list[results.Row]) -> str:
         )
         for row in rows
     )
-    header = ("layer", "rows", "a layer", "saved", "floor", "with holes", "builder")
-    return format_table(header, lines)
+    header = ("kernel", "layer", "rows", "a layer", "saved", "floor")
+    return format_table((*header, "with holes", "builder"), lines)
 
 
-def _measure(gpu: str, ratio: int, rows: int) -> results.Row:
+def _measure(gpu: str, architecture: str, ratio: int, rows: int) -> results.Row:
     import torch
 
     from vllm_overlay.bench.timing import capture, time_captured, time_eager
     from vllm_overlay.dsv4.decode import Layer, Step, launches
+    from vllm_overlay.dsv4.gfx950 import HEADS
 
-    step = Step(ratio, rows, "cuda", max_length=CONTEXT, layers=_LAYERS)
+    heads = HEADS[architecture]
+    step = Step(ratio, rows, "cuda", heads, max_length=CONTEXT, layers=_LAYERS)
     layers = (Layer(step, ragged=True), Layer(step))
 
     def time(keys: int, holes: bool = False) -> list[float]:
@@ -82,4 +88,5 @@ def _measure(gpu: str, ratio: int, rows: int) -> results.Row:
         builds = time_eager([[each.build] * 8 for each in layers])
         details["builder_us"] = [round(us, 2) for us in builds]
     case: dict[str, str | int] = {"rows": rows, "ratio": ratio}
-    return results.Row("rocm", case, gpu, stock, overlay, details)
+    area = "rocm" if architecture == "gfx950" else f"rocm-{architecture}"
+    return results.Row(area, case, gpu, stock, overlay, details)

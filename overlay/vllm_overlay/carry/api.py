@@ -8,11 +8,12 @@ the analysis cannot follow something in the base either, it reports nothing.
 import ast
 import filecmp
 import inspect
-from collections.abc import Container, Iterator
+from collections.abc import Collection, Container, Iterator
 from pathlib import Path
 
 import jedi
 
+from vllm_overlay.carry.indirect import Vocabulary, spelled_out
 from vllm_overlay.carry.outcome import Problem
 
 
@@ -20,34 +21,75 @@ def find_problems(
     path: str, target: Path, base: Path, lines: Container[int] | None = None
 ) -> list[Problem]:
     """Check the target's file: all of it, or the lines that a patch added."""
-    try:
-        code = (target / path).read_text(encoding="utf-8-sig")
-        tree = ast.parse(code)
-    except (SyntaxError, ValueError) as error:
-        line = getattr(error, "lineno", None) or 1
-        return [Problem(path, line, f"it is not valid Python: {error}")]
-    # The same text is read against both trees.
-    new, old = _Reader(code, path, target), _Reader(code, path, base)
-    return sorted(
-        {
-            Problem(path, node.lineno, message)
+    return Comparison(target, base, [path] if lines is None else []).of(path, lines)
+
+
+class Comparison:
+    """Two source trees with the patches on them, and the paths of our own modules."""
+
+    def __init__(self, target: Path, base: Path, ours: Collection[str]) -> None:
+        self._target, self._base = target, base
+        self._vocabulary = Vocabulary(target, base, ours)
+
+    def of(
+        self, path: str, lines: Container[int] | None = None, root: Path | None = None
+    ) -> list[Problem]:
+        """Check a file of the target, or one below `root` that imports from it."""
+        try:
+            code = ((root or self._target) / path).read_text(encoding="utf-8-sig")
+            tree = ast.parse(code)
+        except (SyntaxError, ValueError) as error:
+            line = getattr(error, "lineno", None) or 1
+            return [Problem(path, line, f"it is not valid Python: {error}")]
+
+        def readers(text: str) -> tuple[_Reader, _Reader]:
+            """The same text is read against both trees."""
+            new = _Reader(text, path, self._target, root)
+            return new, _Reader(text, path, self._base, root)
+
+        new, old = readers(code)
+        excused = _with_working_alternative(tree, new)
+        nodes = [
+            node
             for node in ast.walk(tree)
-            if isinstance(node, ast.stmt | ast.expr)
+            if isinstance(node, ast.stmt | ast.expr | ast.keyword)
             and (lines is None or node.lineno in lines)
+            and node not in excused
+        ]
+        found = {
+            (node.lineno, message)
+            for node in nodes
             for message in _check(node, new, old, in_upstream_file=lines is not None)
         }
-    )
+        if lines is None:
+            spelled, references = spelled_out(tree)
+            if references:
+                new, old = readers(spelled)
+            found |= {
+                (line, f"{ast.unparse(node).replace('().', '.')} no longer exists")
+                for line, node in references
+                if _is_gone(node, new, old)
+            }
+        # Last, for what the analysis of types could not follow.
+        found |= {
+            (node.lineno, f"vLLM no longer defines {name}")
+            for node in nodes
+            for name in self._vocabulary.lost(node)
+            if not any(name in message for _, message in found)
+        }
+        return sorted(Problem(path, line, message) for line, message in found)
 
 
 class _Reader:
     """Answers questions about one file's names, within one source tree."""
 
-    def __init__(self, code: str, path: str, root: Path) -> None:
-        self.root, self.lines = root, code.split("\n")
+    def __init__(self, code: str, path: str, root: Path, outside: Path | None) -> None:
+        self.root, self.lines, self.is_outside = root, code.split("\n"), bool(outside)
+        search = [str(each) for each in (root, outside) if each]
         self.script = jedi.Script(
             code,
-            path=root / path,
-            project=jedi.Project(root, sys_path=[str(root)], smart_sys_path=False),
+            path=(outside or root) / path,
+            project=jedi.Project(root, sys_path=search, smart_sys_path=False),
             environment=jedi.InterpreterEnvironment(),
         )
 
@@ -97,13 +139,16 @@ def _check(
     node: ast.AST, new: _Reader, old: _Reader, in_upstream_file: bool
 ) -> Iterator[str]:
     if isinstance(node, ast.Import | ast.ImportFrom):
-        yield from _missing_imports(node, new)
+        # A check may import from a patch that this release lacks.
+        never = _missing_imports(node, old) if new.is_outside else ()
+        if missing := set(_missing_imports(node, new)):
+            yield from missing.difference(never)
     elif isinstance(node, ast.Name):
         read = in_upstream_file and isinstance(node.ctx, ast.Load)
         if read and not new.exists(node.lineno, node.col_offset):
             yield f"the name {node.id} is not defined here"
     elif isinstance(node, ast.Attribute):
-        if not new.defines(node) and new.knows_type(node.value) and old.defines(node):
+        if _is_gone(node, new, old):
             yield f"{ast.unparse(node)} no longer exists"
     elif isinstance(node, ast.Call):
         if isinstance(node.func, ast.Name | ast.Attribute):
@@ -114,6 +159,27 @@ def _check(
             for name in new.abstract_methods(parent) - own:
                 if name not in old.abstract_methods(parent):
                     yield f"{node.name} lacks the new abstract method {name}"
+
+
+def _is_gone(node: ast.Attribute, new: _Reader, old: _Reader) -> bool:
+    return not new.defines(node) and new.knows_type(node.value) and old.defines(node)
+
+
+def _with_working_alternative(tree: ast.Module, new: _Reader) -> set[ast.stmt]:
+    """The imports of each `try` that has one branch whose imports all succeed.
+
+    That is how a module uses a name that differs between supported releases.
+    """
+    excused: set[ast.stmt] = set()
+    for node in (each for each in ast.walk(tree) if isinstance(each, ast.Try)):
+        branches = [
+            [line for line in body if isinstance(line, ast.Import | ast.ImportFrom)]
+            for body in (node.body, *(handler.body for handler in node.handlers))
+        ]
+        for imports in filter(None, branches):
+            if not any(any(_missing_imports(each, new)) for each in imports):
+                excused.update(*branches)
+    return excused
 
 
 def _missing_imports(node: ast.Import | ast.ImportFrom, new: _Reader) -> Iterator[str]:

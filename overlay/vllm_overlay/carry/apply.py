@@ -4,23 +4,28 @@
 from pathlib import Path
 
 from vllm_overlay.carry.checkout import Directory, Step, merged_changes, open_checkout
-from vllm_overlay.carry.entry import Entry, Misfit, load_entries
+from vllm_overlay.carry.entry import Entry, Misfit, load_releases
+from vllm_overlay.carry.matching import release_of
 from vllm_overlay.carry.reverse import plan_reversal
 from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.series import Series
+from vllm_overlay.series import Series, in_words
 
 
 def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) -> None:
     series, source = Series.default(), open_checkout(checkout)
-    entries = load_entries(series)
+    releases = load_releases(series)
+    release = release_of(source, releases)
+    series, entries = series.for_version(release), releases[release]
+    if not reverse:
+        _report_lacking(series, entries, only)
     known = [*entries, *(source.applied() if reverse else ())]
     names = _select(only, entries, known, series.upstreamed(), reverse)
     start = None
     if reverse:
         steps, start = plan_reversal(source, entries, names)
     else:
-        steps = _plan(source, entries, names, series.base_version())
+        steps = _plan(source, entries, names, in_words(list(releases)))
 
     if steps:
         source.require_clean(merged_changes(list(steps.values())))
@@ -32,6 +37,23 @@ def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) ->
     for name in names:
         outcome = f"would be {done}" if check else done
         print(f"{name}: {outcome if name in steps else idle}")
+
+
+def _report_lacking(
+    series: Series, entries: dict[str, Entry], only: list[str] | None
+) -> None:
+    """Name the patches that only other releases have. Asking for one is an error."""
+    for name, found in series.patches().items():
+        if name in entries:
+            continue
+        reason = found if isinstance(found, str) else "a patch that it requires is too"
+        if only is None:
+            print(f"{name}: not-applicable, because {reason}")
+        elif name in only:
+            raise OverlayError(
+                f"{name} is not-applicable on vLLM {series.release()}, because "
+                f"{reason}. Leave it out of --only, or use another release."
+            )
 
 
 def _select(
@@ -58,7 +80,7 @@ def _select(
 
 
 def _plan(
-    source: Directory, entries: dict[str, Entry], names: list[str], base: str
+    source: Directory, entries: dict[str, Entry], names: list[str], supported: str
 ) -> dict[str, Step]:
     paths = {path for entry in entries.values() for path in entry.paths}
     commits, steps = source.applied(), {}
@@ -79,8 +101,8 @@ def _plan(
                     f"Commit {commit} holds another version of it. Keep that with "
                     "`vllm-overlay export`, or take it out with --reverse."
                     if commit
-                    else f"The patches are for vLLM {base}; scripts/rebase.sh moves "
-                    "them to another version."
+                    else f"The patches are for vLLM {supported}; scripts/rebase.sh "
+                    "moves them to another version."
                 )
                 raise OverlayError(
                     f"patch {entry.name} does not apply to {source.root}: {error}. "

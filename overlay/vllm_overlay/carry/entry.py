@@ -2,12 +2,14 @@
 """A patch together with the files that it ships, and its form as a commit."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 
 from vllm_overlay.applier import apply_to_bytes
 from vllm_overlay.carry import messages
 from vllm_overlay.carry.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.workbench import Workbench
+from vllm_overlay.diff import FILE_HEADER
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.patch import SIGNATURE, Patch, check_path, load_patch, parse_patch
 from vllm_overlay.series import Series
@@ -52,6 +54,18 @@ class Entry:
     @property
     def commit_header(self) -> Header:
         return messages.with_trailers(self.header, messages.APPLIED, self.name)
+
+    def with_message(self, header: Header, ships: dict[str, bytes]) -> "Entry":
+        """The same edits to upstream files, with another message and other modules."""
+        if (header, set(ships)) == (self.header, set(self.ships)):
+            return replace(self, ships=ships)
+        with Workbench.holding({}) as bench:
+            bench.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
+            heading = decode(bench.run(*FORMAT_PATCH, "--no-signature"))
+        old = self.patch.unsigned
+        changes = re.search(rf"^(---$|{FILE_HEADER}).*", old, re.MULTILINE | re.DOTALL)
+        text = f"{heading}{changes[0] if changes else ''}-- \n{SIGNATURE}\n\n"
+        return Entry(parse_patch(self.name, text), header, ships)
 
     def fits(self, bench: Workbench, *options: str) -> bool:
         """Whether the edits to upstream files would apply exactly."""
@@ -108,15 +122,31 @@ class Entry:
             ) from None
 
 
+# The patches by name, for each supported release, newest first.
+Releases = dict[str, dict[str, Entry]]
+
+
 def load_entries(series: Series) -> dict[str, Entry]:
+    """The patches of one release, less those that require a patch which it lacks."""
     entries: dict[str, Entry] = {}
+    lacking = set(series.patches()) - set(series.patch_files())
     with Workbench.holding({}) as bench:
         for name, file in series.patch_files().items():
             patch = load_patch(file)
+            if lacking & set(patch.requires):
+                lacking.add(name)
+                continue
             ships = {path: series.shipped(name, path) for path in patch.ships}
             entries[name] = Entry(patch, messages.header_of(patch, bench), ships)
     check_order(entries, series)
     return entries
+
+
+def load_releases(series: Series) -> Releases:
+    return {
+        release: load_entries(series.for_version(release))
+        for release in series.releases()
+    }
 
 
 def check_order(entries: dict[str, Entry], series: Series) -> None:
@@ -128,6 +158,18 @@ def check_order(entries: dict[str, Entry], series: Series) -> None:
                 "patch before it. Correct its Requires: trailer, or the order."
             )
         earlier.add(name)
+
+
+def reuse(git: Git, commit: Commit, name: str, known: Iterable[Entry]) -> Entry:
+    """The commit as a patch: one of the known ones, if that gives the same result.
+
+    Hunks that merely landed on other lines are no edit, so releases share that file.
+    """
+    entry = entry_from_commit(git, commit, name)
+    for candidate in known:
+        if replace(candidate, ships=entry.ships).made(git, commit):
+            return candidate.with_message(entry.header, entry.ships)
+    return entry
 
 
 def entry_from_commit(git: Git, commit: Commit, name: str) -> Entry:
@@ -159,7 +201,9 @@ def _from_commit(git: Git, commit: Commit, name: str) -> Entry:
         else:
             before[path], after[path] = old, new
 
-    header = messages.without(commit.header, "Ships", messages.APPLIED)
+    header = messages.without_listings(
+        messages.without(commit.header, messages.APPLIED)
+    )
     with Workbench.holding(before) as bench:
         bench.write(after)
         bench.commit(messages.with_trailers(header, "Ships", *sorted(ships)))

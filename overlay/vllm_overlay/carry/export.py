@@ -1,14 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """`export`: bring a checkout's commits back into `patches/` and `overlay/`."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_overlay.carry import mailbox as mail
 from vllm_overlay.carry import store
 from vllm_overlay.carry.checkout import Repository, open_checkout
-from vllm_overlay.carry.entry import Entry, entry_from_commit, load_entries
+from vllm_overlay.carry.entry import (
+    Entry,
+    Releases,
+    load_entries,
+    load_releases,
+    reuse,
+)
 from vllm_overlay.carry.git import Git
 from vllm_overlay.carry.history import patch_commits
+from vllm_overlay.carry.matching import release_under
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.series import Series
 
@@ -17,28 +25,82 @@ def export(
     checkout: Path | None, mailbox: Path | None, prune: bool, force: bool
 ) -> None:
     series = Series.default()
-    if mailbox is not None:
-        entries = load_entries(series)
-        if checkout is not None:
-            entries = _read(_repository(checkout).git, entries)
-        for file in mail.write_mailbox(mailbox, list(entries.values())):
-            print(file)
-        return
     if checkout is None:
-        raise OverlayError("give a checkout to export from, or --mailbox DIR.")
+        if mailbox is None:
+            raise OverlayError("give a checkout to export from, or --mailbox DIR.")
+        _write_mailbox(mailbox, load_entries(series))
+        return
+    if mailbox is None:
+        store.require_writable(series)
+    source, releases = _repository(checkout), load_releases(series)
+    commits = patch_commits(source.git, _every_patch(releases))
+    release = release_under(source, next(iter(commits.values()), None), releases)
+    series, old = series.for_version(release), releases[release]
+    # This release's own version of a patch comes first, so that no edit is no change.
+    known = [old, *releases.values()]
+    new = {
+        name: reuse(source.git, commit, name, (e[name] for e in known if name in e))
+        for name, commit in commits.items()
+    }
+    if mailbox is not None:
+        _write_mailbox(mailbox, new)
+        return
 
-    store.require_writable(series)
-    git, old = _repository(checkout).git, load_entries(series)
-    new = _read(git, old)
     if not prune:
         new = _with_absent(new, old)
     if not force:
-        _require_no_loss(git, series, old, new)
+        _require_no_loss(source.git, series, old, new)
+    print(f"The checkout is on vLLM {release}.")
     written = store.save(series, old, new)
     for path in written:
         print("wrote" if (series.overlay.parent / path).exists() else "removed", path)
     if not written:
         print("Nothing changed.")
+    for line in _left_to_do(releases, release, new):
+        print(line)
+
+
+def _write_mailbox(directory: Path, entries: dict[str, Entry]) -> None:
+    for file in mail.write_mailbox(directory, list(entries.values())):
+        print(file)
+
+
+def _every_patch(releases: Releases) -> dict[str, Entry]:
+    return {name: e for entries in releases.values() for name, e in entries.items()}
+
+
+def _left_to_do(
+    releases: Releases, release: str, new: dict[str, Entry]
+) -> Iterator[str]:
+    """Name the other releases whose version of a patch lacks what was exported."""
+    old = releases[release]
+    for name, entry in new.items():
+        if name in old and _edits(old[name]) == _edits(entry):
+            continue
+        for other, entries in releases.items():
+            if other == release:
+                continue
+            if name not in entries:
+                yield (
+                    f"vLLM {other} does not get {name}. To offer it there, apply the "
+                    f"patches to a checkout of {other}, add the commit, and export."
+                )
+            elif _edits(entries[name]) != _edits(entry):
+                yield (
+                    f"{name} for vLLM {other} is unchanged. If it needs the same edit, "
+                    f"make it in a checkout of {other}, and export that."
+                )
+
+
+def _edits(entry: Entry) -> list[tuple[str, str, str]]:
+    """The lines that a patch adds and removes, whatever is around them."""
+    return [
+        (diff.path, tag, text)
+        for diff in entry.patch.diffs
+        for hunk in diff.hunks
+        for tag, text in hunk.lines
+        if tag != " "
+    ]
 
 
 def _repository(checkout: Path) -> Repository:
@@ -54,24 +116,11 @@ def _repository(checkout: Path) -> Repository:
     return source
 
 
-def _read(git: Git, old: dict[str, Entry]) -> dict[str, Entry]:
-    entries = {}
-    for name, commit in patch_commits(git, old).items():
-        entry, known = entry_from_commit(git, commit, name), old.get(name)
-        # Hunks that merely landed on other lines are no edit.
-        same = known and known.header == entry.header and known.made(git, commit)
-        entries[name] = known if known and same else entry
-    return entries
-
-
 def _with_absent(new: dict[str, Entry], old: dict[str, Entry]) -> dict[str, Entry]:
     """Keep each patch that the checkout lacks, after the one that it followed."""
-    order, position = list(new), 0
-    for name in old:
-        if name not in new:
-            print(f"Kept {name}, which the checkout lacks. --prune would remove it.")
-            order.insert(position, name)
-        position = order.index(name) + 1
+    for name in (name for name in old if name not in new):
+        print(f"Kept {name}, which the checkout lacks. --prune would remove it.")
+    order = store.merged_order(list(new), old)
     return {name: new.get(name) or old[name] for name in order}
 
 

@@ -11,7 +11,7 @@ from email.utils import parsedate_to_datetime
 
 from vllm_overlay.carry.git import EMAIL, NAME, Commit, Git, Header
 from vllm_overlay.carry.workbench import Workbench
-from vllm_overlay.patch import Patch, trailers
+from vllm_overlay.patch import SINCE, Patch, trailers
 from vllm_overlay.text import decode, encode
 
 APPLIED = "Overlay-Patch"
@@ -33,7 +33,13 @@ def header_of(patch: Patch, bench: Workbench) -> Header:
     header = Header(
         message, fields.get("Author") or NAME, fields.get("Email") or EMAIL, date
     )
-    return without(header, "Ships")
+    return without_listings(header)
+
+
+def without_listings(header: Header) -> Header:
+    """Remove the trailers that only a patch file has, and that `export` writes."""
+    message = SINCE.sub("", f"{header.message}\n")
+    return without(replace(header, message=message), "Ships")
 
 
 def without(header: Header, *keys: str) -> Header:

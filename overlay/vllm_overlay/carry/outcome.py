@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from vllm_overlay.output import format_table
 
+# Where a patch's checks and benchmarks are, below the project.
+TOOLS = "overlay/vllm_overlay"
 State = Literal["clean", "merged", "upstream", "conflicting", "blocked"]
 
 
@@ -29,6 +31,10 @@ class Problem:
     file: str
     line: int
     message: str
+
+    @property
+    def in_tools(self) -> bool:
+        return self.file.startswith(TOOLS)
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}: {self.message}"

@@ -5,16 +5,16 @@ import hashlib
 import json
 from pathlib import Path
 
-from vllm_overlay.carry import UPSTREAM, sources, store
-from vllm_overlay.carry.entry import Entry, entry_from_commit, load_entries
+from vllm_overlay.carry import UPSTREAM, sources, store, versions
+from vllm_overlay.carry.entry import Entry, Releases, load_releases, reuse
 from vllm_overlay.carry.history import patch_commits
-from vllm_overlay.carry.outcome import Report
+from vllm_overlay.carry.outcome import TOOLS, Report
 from vllm_overlay.carry.survey import survey
 from vllm_overlay.carry.transaction import write_files
 from vllm_overlay.carry.workspace import Progress, Workspace
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.output import check_writable, write_atomically
-from vllm_overlay.series import Series
+from vllm_overlay.series import Series, in_words, version_order
 
 
 def rebase(
@@ -58,35 +58,35 @@ def rebase_series(
         store.require_writable(series)
     if version is not None and sources.parse_version(version) is None:
         raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
-    entries, workspace = load_entries(series), Workspace(series)
+    releases, workspace = load_releases(series), Workspace(series)
     with workspace.locked():
         if target is None:
-            progress = _resume(workspace, series, entries)
+            progress = _resume(workspace, series, releases)
         else:
             _require_no_edits(workspace)
             source = sources.find_source(target, upstream)
-            progress = Progress(source.label, source.version, _hash(series, entries))
+            old = sources.find_source(base, upstream) if base else None
+            near = (old and old.version) or version or source.version or ""
+            release = series.for_version(near.removeprefix("v")).release()
+            digest = _hash(release, releases[release])
+            progress = Progress(source.label, source.version, digest, base=release)
+        series = series.for_version(progress.base)
+        entries = releases[series.release()]
         if version is not None:
             progress.version = str(sources.parse_version(version))
         if write and progress.version is None:
             raise OverlayError(
                 f"{progress.target} is not at a release, so --write does not know the "
-                "new base version. Give it with --version."
+                "version to add. Give it with --version."
             )
         if target is not None:
-            old = (
-                sources.find_source(base, upstream)
-                if base
-                else sources.find_base(series.base_version(), source)
-            )
+            old = old or sources.find_base(series.release(), source)
             workspace.start(old, source, entries)
-        outcomes = survey(workspace.bench, entries, progress)
+        outcomes = survey(workspace.bench, entries, progress, series.overlay)
         workspace.save(progress)
-        report = Report(
-            series.base_version(), progress.target, progress.version, outcomes
-        )
+        report = Report(series.release(), progress.target, progress.version, outcomes)
         print(report, end="\n\n")
-        _conclude(workspace, progress, series, entries, report, write)
+        _conclude(workspace, progress, series, releases, report, write)
     return report
 
 
@@ -94,7 +94,7 @@ def _conclude(
     workspace: Workspace,
     progress: Progress,
     series: Series,
-    entries: dict[str, Entry],
+    releases: Releases,
     report: Report,
     write: bool,
 ) -> None:
@@ -105,11 +105,16 @@ def _conclude(
             else "Correct the API problems"
         )
         print(f"Nothing was written. {task} in\n  {workspace.root}")
+        if any(each.in_tools for row in report.patches for each in row.problems):
+            print(f"Files under {TOOLS}/ are in this project. Correct those here.")
         print("Then run scripts/rebase.sh --continue.")
     elif write:
-        _write(workspace, series, entries, report)
+        _write(workspace, series, releases, report)
         workspace.remove()
-        print(f"The patches are now for vLLM {report.version}. Run scripts/test.sh.")
+        supported = series.releases()
+        print(f"The patches are now for vLLM {in_words(supported)}. Test each with")
+        for release in supported:
+            print(f"  scripts/test.sh --vllm {release}")
     elif progress.edited:
         print("All is resolved. Save it with scripts/rebase.sh --continue --write.")
     else:
@@ -118,35 +123,45 @@ def _conclude(
 
 
 def _write(
-    workspace: Workspace, series: Series, old: dict[str, Entry], report: Report
+    workspace: Workspace, series: Series, releases: Releases, report: Report
 ) -> None:
+    old, bench, version = releases[report.base], workspace.bench, str(report.version)
     taken = [patch.name for patch in report.patches if patch.state == "upstream"]
-    bench = workspace.bench
     commits = patch_commits(bench, old) if len(taken) < len(old) else {}
     if lost := set(old) - set(commits) - set(taken):
         raise OverlayError(
             f"the commit of {', '.join(sorted(lost))} is gone from {workspace.root}. "
             "Restore it, or start again after --abort."
         )
-    new = {name: entry_from_commit(bench, each, name) for name, each in commits.items()}
-    store.require_committed(series, [old[name] for name in taken])
-    changes = store.changes_for(series, old, new)
-    for name, lines in (
-        ("base-version", [str(report.version)]),
-        ("upstreamed", [*series.upstreamed(), *taken]),
-    ):
-        if lines:
-            changes[f"patches/{name}"] = store.listing(series.directory / name, lines)
+    known = [old, *releases.values()]
+    new = {
+        name: reuse(bench, commit, name, (e[name] for e in known if name in e))
+        for name, commit in commits.items()
+    }
+    # Modules are shared, so the other releases get the edited and the added ones.
+    result = {
+        release: {
+            name: entry.with_message(entry.header, entry.ships | new[name].ships)
+            if name in new
+            else entry
+            for name, entry in entries.items()
+        }
+        for release, entries in releases.items()
+    } | {version: new}
+    order = sorted(result, key=version_order, reverse=True)
+    gone = [old[name] for name in taken if not any(name in e for e in result.values())]
+    store.require_committed(series, gone)
+    changes = store.changes_between(series, releases, {v: result[v] for v in order})
+    changes |= versions.changes_for(series, order, taken if version == order[0] else [])
     write_files(series.overlay.parent, changes)
 
 
-def _resume(
-    workspace: Workspace, series: Series, entries: dict[str, Entry]
-) -> Progress:
+def _resume(workspace: Workspace, series: Series, releases: Releases) -> Progress:
     progress = workspace.load()
     if progress is None:
         raise OverlayError("no rebase is in progress. Start one with a TARGET.")
-    if progress.series != _hash(series, entries):
+    entries = releases[release := series.for_version(progress.base).release()]
+    if progress.series != _hash(release, entries):
         raise OverlayError(
             "the patch set has changed since this rebase began. Undo that change, or "
             f"save what you need from {workspace.root}, --abort, and start again."
@@ -164,6 +179,6 @@ def _require_no_edits(workspace: Workspace) -> None:
         )
 
 
-def _hash(series: Series, entries: dict[str, Entry]) -> str:
+def _hash(release: str, entries: dict[str, Entry]) -> str:
     parts = [(entry.patch.text, entry.ships) for entry in entries.values()]
-    return hashlib.sha256(ascii((series.base_version(), parts)).encode()).hexdigest()
+    return hashlib.sha256(ascii((release, parts)).encode()).hexdigest()

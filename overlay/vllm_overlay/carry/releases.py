@@ -12,6 +12,7 @@ from zipfile import ZipFile
 from remotezip import RemoteZip
 
 from vllm_overlay.errors import OverlayError
+from vllm_overlay.output import announce
 from vllm_overlay.settings import Settings
 
 
@@ -19,6 +20,7 @@ def unpacked_release(version: str) -> Path:
     """Return the release's source tree, from the cache if it is there."""
     tree = Settings.from_environment().cache / "releases" / version
     if not tree.is_dir():
+        announce(f"Downloading the source of vLLM {version}")
         tree.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=tree.parent) as scratch:
             unpacked = _download(version, Path(scratch, "source"))

@@ -2,14 +2,18 @@
 """Write patches and their files back into this project."""
 
 import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
 from pathlib import Path
 
-from vllm_overlay.carry.entry import Entry, check_order
+from vllm_overlay.carry.entry import Entry, Releases, check_order, load_releases
 from vllm_overlay.carry.git import Git
 from vllm_overlay.carry.transaction import write_files
+from vllm_overlay.diff import FILE_HEADER
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.merge import Changes
-from vllm_overlay.series import Series
+from vllm_overlay.patch import SINCE, first_release
+from vllm_overlay.series import Series, version_order
 from vllm_overlay.text import encode, read_text
 
 
@@ -37,27 +41,117 @@ def require_committed(series: Series, dropped: list[Entry]) -> None:
 def changes_for(
     series: Series, old: dict[str, Entry], new: dict[str, Entry]
 ) -> Changes:
-    """What turns the old patch set into the new, by path below the project."""
-    existing = series.patch_files()
-    files = _file_names(list(new), existing)
-    changes: Changes = {f"patches/{file.name}": None for file in existing.values()}
-    changes |= {f"overlay/{path}": None for each in old.values() for path in each.ships}
-    for name, entry in new.items():
-        # An unchanged patch keeps its bytes, however an editor saved it.
-        same = name in old and old[name].patch.text == entry.patch.text
-        text = existing[name].read_bytes() if same else encode(entry.patch.text)
-        changes[f"patches/{files[name]}"] = text
-        changes |= {f"overlay/{path}": data for path, data in entry.ships.items()}
-    if list(files.values()) != [file.name for file in existing.values()]:
+    """What turns one release's old patches into the new, by path below the project.
+
+    The other releases keep their edits to upstream files, and share the new messages
+    and modules. A patch that the newest release loses is removed from all.
+    """
+    release = series.release()
+    removed = old.keys() - new.keys() if release == series.base_version() else set()
+    before = load_releases(series) | {release: old}
+    after = {
+        other: {
+            name: entry.with_message(new[name].header, new[name].ships)
+            if name in new
+            else entry
+            for name, entry in entries.items()
+            if name not in removed
+        }
+        for other, entries in before.items()
+    }
+    return changes_between(series, before, after | {release: new})
+
+
+def save(series: Series, old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:
+    check_order(new, series)
+    return write_files(series.overlay.parent, changes_for(series, old, new))
+
+
+def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
+    """The same for the patches of all releases."""
+    existing = series.file_names()
+    files = _file_names(_order(list(existing), old, new), existing)
+    changes: Changes = {}
+    # An unchanged patch keeps its bytes, however an editor saved it.
+    saved: dict[str, bytes] = {}
+    for release, entries in old.items():
+        for name, path in series.for_version(release).patch_files().items():
+            if name in entries:
+                changes[str(path.relative_to(series.overlay.parent))] = None
+                changes |= {f"overlay/{each}": None for each in entries[name].ships}
+                saved[entries[name].patch.text] = path.read_bytes()
+    newest = next(iter(new))
+    for name, file in files.items():
+        for release, text in _copies(name, new):
+            directory = "patches" if release == newest else f"patches/{release}"
+            changes[f"{directory}/{file}"] = saved.get(text) or encode(text)
+    for entries in new.values():
+        for entry in entries.values():
+            changes |= {f"overlay/{path}": data for path, data in entry.ships.items()}
+    if list(files.values()) != list(existing.values()):
         changes["patches/series"] = listing(
             series.directory / "series", [*files.values()]
         )
     return changes
 
 
-def save(series: Series, old: dict[str, Entry], new: dict[str, Entry]) -> list[str]:
-    check_order(new, series)
-    return write_files(series.overlay.parent, changes_for(series, old, new))
+def merged_order(names: list[str], others: Iterable[str]) -> list[str]:
+    """Add each of `others` that `names` lacks, after the one that it followed."""
+    order, position = list(names), 0
+    for name in others:
+        if name not in order:
+            order.insert(position, name)
+        position = order.index(name) + 1
+    return order
+
+
+def _order(listed: list[str], old: Releases, new: Releases) -> list[str]:
+    """The one series. Releases whose own order has changed decide it."""
+    changed = [each for each in new if list(new[each]) != list(old.get(each, ()))]
+    order: list[str] = []
+    for release in changed:
+        order = merged_order(order, new[release])
+    gone = set().union(*old.values()) - set().union(*new.values())
+    return merged_order(order, (name for name in listed if name not in gone))
+
+
+def _copies(name: str, releases: Releases) -> Iterator[tuple[str, str]]:
+    """The files of one patch: a text for each release where it differs from the last.
+
+    A `Since:` trailer keeps a file from the older releases that lack the patch.
+    """
+    versions = list(releases)
+
+    def text_for(release: str) -> str | None:
+        entry = releases[release].get(name)
+        return with_since(entry.patch.text, None) if entry else None
+
+    for text, group in groupby(versions, text_for):
+        if text is None:
+            continue
+        sharing = list(group)
+        oldest = sharing[-1]
+        if oldest == versions[-1]:
+            # It may name the release that a rebase onto a still older one must skip.
+            since = first_release(releases[oldest][name].patch.text)
+            keep = since is not None and version_order(since) <= version_order(oldest)
+            yield sharing[0], with_since(text, since if keep else None)
+        else:
+            has_older = name in releases[versions[versions.index(oldest) + 1]]
+            yield sharing[0], with_since(text, None if has_older else oldest)
+
+
+def with_since(text: str, release: str | None) -> str:
+    """The patch file with this `Since:` trailer at the end of its message, or none."""
+    end = re.search(rf"\n+(---|-- |{FILE_HEADER}.*)\n", text)
+    message, rest = (text[: end.start()], text[end.start() :]) if end else (text, "")
+    if release == first_release(text):
+        return text
+    message = SINCE.sub("", f"{message}\n").rstrip("\n")
+    if release is not None:
+        has_trailers = re.search(r"\n(Requires|Ships): .*\Z", message)
+        message += ("\n" if has_trailers else "\n\n") + f"Since: {release}"
+    return message + rest
 
 
 def listing(file: Path, entries: list[str]) -> bytes:
@@ -76,11 +170,11 @@ def listing(file: Path, entries: list[str]) -> bytes:
     return encode("".join(f"{line}\n" for line in (*heading, *body, *pending)))
 
 
-def _file_names(names: list[str], existing: dict[str, Path]) -> dict[str, str]:
+def _file_names(names: list[str], existing: dict[str, str]) -> dict[str, str]:
     """Keep each patch's number while the numbers still rise."""
     files, last = {}, 0
     for name in names:
-        number = re.match(r"\d+", existing[name].name) if name in existing else None
+        number = re.match(r"\d+", existing.get(name, ""))
         last = max(last + 1, int(number[0]) if number else 0)
         files[name] = f"{last:04}-{name}.patch"
     return files

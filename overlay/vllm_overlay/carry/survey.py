@@ -2,23 +2,32 @@
 """Try every remaining patch on the target, going on past those that fail."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jedi
 
 from vllm_overlay.carry import messages, picking
-from vllm_overlay.carry.api import find_problems
+from vllm_overlay.carry.api import Comparison
 from vllm_overlay.carry.entry import Entry
 from vllm_overlay.carry.outcome import Outcome
+from vllm_overlay.carry.tools import tool_files
 from vllm_overlay.carry.vendored import check_vendored
 from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.carry.workspace import Progress
+from vllm_overlay.output import announce
 
 
 def survey(
-    bench: Workbench, entries: dict[str, Entry], progress: Progress
+    bench: Workbench,
+    entries: dict[str, Entry],
+    progress: Progress,
+    overlay: Path | None = None,
 ) -> list[Outcome]:
-    """Leave the checkout at the first conflict, or else with all patches on it."""
+    """Leave the checkout at the first conflict, or else with all patches on it.
+
+    `overlay` is the directory that has the patches' checks and benchmarks.
+    """
     outcomes: list[Outcome] = []
     failed: list[Entry] = []
     settled = dict(progress.settled)
@@ -28,13 +37,14 @@ def survey(
             if name in settled:
                 outcomes.append(Outcome(name, settled[name]))
                 continue
+            announce(f"Merging {name}")
             outcomes.append(picking.pick(bench, entry, failed))
             if outcomes[-1].failed:
                 failed.append(entry)
             elif not failed:
                 settled[name] = outcomes[-1].state
                 resume = bench.text("rev-parse", "HEAD")
-        _check_api(bench, entries, outcomes, failed, progress.version)
+        _check_api(bench, entries, outcomes, failed, progress.version, overlay)
     except BaseException:
         bench.reset(start)
         raise
@@ -52,6 +62,7 @@ def _check_api(
     outcomes: list[Outcome],
     failed: list[Entry],
     version: str | None,
+    overlay: Path | None,
 ) -> None:
     if not entries:
         return
@@ -71,7 +82,10 @@ def _check_api(
             if (data := bench.blob(picking.BASE, path)) is not None:
                 Workbench(base).write({path: data})
         jedi.settings.cache_directory = scratch
-        for outcome in outcomes:
+        ours = {path for entry in entries.values() for path in entry.ships}
+        comparison, seen = Comparison(bench.root, base, ours), set[str]()
+        for number, outcome in enumerate(outcomes, 1):
+            announce(f"Checking the API of {outcome.name} ({number}/{len(outcomes)})")
             commit = commits.get(outcome.name)
             if commit:
                 paths = bench.changed(commit.parents[0], commit.id)
@@ -84,7 +98,15 @@ def _check_api(
                 lines = None
                 if commit and bench.resolve(f"{commit.id}^:{path}"):
                     lines = _lines_from(bench, commit.id, path)
-                outcome.problems += find_problems(path, bench.root, base, lines)
+                outcome.problems += comparison.of(path, lines)
+            # A file that several patches use is reported with the first.
+            tools = set(tool_files(overlay, outcome.name) if overlay else ()) - seen
+            seen |= tools
+            for path in sorted(tools):
+                outcome.problems += (
+                    replace(problem, file=f"overlay/{path}")
+                    for problem in comparison.of(path, root=overlay)
+                )
 
 
 def _lines_from(bench: Workbench, commit: str, path: str) -> set[int]:

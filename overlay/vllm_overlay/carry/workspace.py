@@ -16,7 +16,7 @@ from vllm_overlay.carry.git import GitError
 from vllm_overlay.carry.outcome import State
 from vllm_overlay.carry.workbench import Workbench
 from vllm_overlay.errors import OverlayError
-from vllm_overlay.output import write_atomically
+from vllm_overlay.output import announce, write_atomically
 from vllm_overlay.series import Series
 from vllm_overlay.settings import Settings
 from vllm_overlay.text import encode
@@ -39,6 +39,8 @@ class Progress:
     # A hash of the checkout as we left it, and whether it was ever found changed.
     left: str = ""
     edited: bool = False
+    # The supported release whose patches are being moved. Empty means the newest.
+    base: str = ""
 
 
 class Workspace:
@@ -73,6 +75,7 @@ class Workspace:
         self, base: sources.Source, target: sources.Source, entries: dict[str, Entry]
     ) -> None:
         """Commit the patches on the base, then check the target out."""
+        announce(f"Importing {base.label} and {target.label}")
         self.remove()
         bench = Workbench.create(self.root)
         for ref, source in ((picking.BASE, base), (picking.TARGET, target)):

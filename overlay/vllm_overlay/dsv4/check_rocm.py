@@ -2,24 +2,27 @@
 """The rows of `vllm-overlay check` for `rocm-dense-decode`."""
 
 from collections.abc import Iterator
+from itertools import product
 
 import torch
 
 from vllm_overlay.check import Finding
 from vllm_overlay.dsv4.decode import Layer, Step, launches
-from vllm_overlay.dsv4.gfx950 import as_gfx950
+from vllm_overlay.dsv4.gfx950 import HEADS, architectures, as_architecture
 
 
 def findings() -> Iterator[Finding]:
-    for ratio, what in ((4, "C4 with holes"), (128, "C128")):
-        step = Step(ratio, rows=3, device="cpu", topk=128)
+    layers = {4: "C4 with holes", 128: "C128"}
+    for architecture, ratio in product(architectures(), layers):
+        step = Step(ratio, rows=3, device="cpu", heads=HEADS[architecture], topk=128)
         step.fill([100, None, 3], holes=True)
         outputs, counts = [], []
-        with as_gfx950(compute_units=1):
+        with as_architecture(architecture, compute_units=1):
             for layer in (Layer(step, ragged=True), Layer(step)):
                 with launches() as names:
                     outputs.append(layer.decode(layer.build()))
                 counts.append(len(names))
         stock, overlay = (f"{count} Triton launches" for count in counts)
         passed = torch.equal(*outputs) and counts[1] < counts[0]
-        yield Finding(f"{what}, bitwise", stock, overlay, passed)
+        card = "" if architecture == "gfx950" else f" on {architecture}"
+        yield Finding(f"{layers[ratio]}{card}, bitwise", stock, overlay, passed)

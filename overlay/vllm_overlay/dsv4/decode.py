@@ -117,6 +117,7 @@ class Layer:
         self.attention = object.__new__(rocm.DeepseekV4ROCMAiterMLAAttention)
         vars(self.attention).update(
             compress_ratio=step.ratio,
+            padded_heads=step.q.shape[1],
             topk_indices_buffer=step.topk,
             attn_sink=step.sink,
             scale=HEAD_DIM**-0.5,

@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Run vLLM's gfx950 code where there is no such GPU. Its kernels are plain Triton."""
+"""Run vLLM's code for gfx950 or gfx942 on any device. Its kernels are plain Triton."""
 
 import importlib
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType, SimpleNamespace
 from typing import Any
 from unittest import mock
@@ -11,11 +11,24 @@ from unittest import mock
 import torch
 
 import vllm.v1.attention.ops.rocm_aiter_mla_sparse as ops
+from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.platforms import current_platform
 from vllm_overlay.errors import OverlayError
 
-# Of an MI355X. The number of splits depends on it.
+try:
+    from vllm.v1.attention.ops.rocm_aiter_mla_sparse import (
+        _sparse_attn_decode_chunked_partial_kernel as partial_kernel,
+    )
+except ImportError:  # Its name in vLLM 0.35.0.
+    from vllm.v1.attention.ops.rocm_aiter_mla_sparse import (
+        _sparse_attn_decode_gfx950_partial_kernel as partial_kernel,
+    )
+
+# Of an MI355X and an MI300X. The number of splits depends on it.
 COMPUTE_UNITS = 256
+_COMPUTE_UNITS = {"gfx950": COMPUTE_UNITS, "gfx942": 304}
+# The heads of one rank in checks and benchmarks. gfx942's kernel takes 32 at a time.
+HEADS = {"gfx950": 16, "gfx942": 32}
 
 
 def rocm_attention() -> ModuleType:
@@ -29,28 +42,41 @@ def rocm_attention() -> ModuleType:
     return importlib.import_module("vllm.models.deepseek_v4.amd.rocm")
 
 
+def architectures() -> list[str]:
+    """Those that take dense rows on this vLLM. An AMD GPU can run only its own."""
+    present = {"gfx950": ops._ON_GFX950, "gfx942": ops._ON_GFX942}
+    known = ["gfx950", *["gfx942"] * dense_decode.SERVES_GFX942]
+    return [each for each in known if present[each] or not current_platform.is_rocm()]
+
+
+def as_gfx950(compute_units: int = COMPUTE_UNITS) -> AbstractContextManager[None]:
+    return as_architecture("gfx950", compute_units)
+
+
 @contextmanager
-def as_gfx950(compute_units: int = COMPUTE_UNITS) -> Iterator[None]:
-    if current_platform.is_rocm() and not ops._ON_GFX950:
+def as_architecture(name: str, compute_units: int | None = None) -> Iterator[None]:
+    if current_platform.is_rocm() and name not in architectures():
         raise OverlayError(
-            "this runs the gfx950 kernels, which other AMD GPUs do not use. Run it on "
-            "an MI350X or MI355X."
+            f"this runs the {name} kernels, which this AMD GPU does not use. Run it on "
+            "an MI350X or MI355X, or from vLLM 0.36.0 on an MI300X or MI325X."
         )
+    run = partial_kernel.run
+
+    def run_anywhere(*args: Any, waves_per_eu: int = 0, **kwargs: Any) -> Any:
+        return run(*args, **kwargs)
+
+    units = compute_units or _COMPUTE_UNITS[name]
+    changes: list[Any] = [mock.patch.object(ops, "_decode_cu_count", lambda: units)]
+    if not current_platform.is_rocm():
+        changes += [
+            mock.patch.object(partial_kernel, "run", run_anywhere),
+            mock.patch.object(ops, "_ON_GFX950", name == "gfx950"),
+            mock.patch.object(ops, "_ON_GFX942", name == "gfx942"),
+            mock.patch.object(rocm_attention(), "_ON_GFX950", name == "gfx950"),
+        ]
+    if current_platform.is_cpu():
+        changes.append(mock.patch.object(torch.Tensor, "is_cpu", False))
     with ExitStack() as stack:
-
-        def replace(owner: object, name: str, value: object) -> None:
-            stack.enter_context(mock.patch.object(owner, name, value))
-
-        replace(ops, "_decode_cu_count", lambda: compute_units)
-        if not current_platform.is_rocm():
-            kernel = ops._sparse_attn_decode_gfx950_partial_kernel
-            run = kernel.run
-
-            def run_anywhere(*args: Any, waves_per_eu: int = 0, **kwargs: Any) -> Any:
-                return run(*args, **kwargs)
-
-            replace(kernel, "run", run_anywhere)
-            replace(ops, "_ON_GFX950", True)
-        if current_platform.is_cpu():
-            replace(torch.Tensor, "is_cpu", False)
+        for change in changes:
+            stack.enter_context(change)
         yield

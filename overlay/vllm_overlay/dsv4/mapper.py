@@ -11,9 +11,12 @@ from vllm_overlay.check import Finding
 from vllm_overlay.dsv4.inputs import topk_row
 from vllm_overlay.dsv4.stock import stock_module
 
-MODELS = ("deepseek_v4", "deepseek_v41")
+_MODULES = {
+    "deepseek_v4": "vllm.models.deepseek_v4.common.ops.cache_utils",
+    "deepseek_v41": "vllm.models.deepseek_v41.common.ops.cache_utils",
+}
+MODELS = tuple(_MODULES)
 Mapper = Callable[..., tuple[torch.Tensor, torch.Tensor]]
-_MODULE = "vllm.models.{}.common.ops.cache_utils"
 
 
 class Arguments(NamedTuple):
@@ -39,12 +42,12 @@ def valid_rows(
 
 
 def patched(model: str) -> Mapper:
-    module = importlib.import_module(_MODULE.format(model))
+    module = importlib.import_module(_MODULES[model])
     return module.compute_global_topk_indices_and_lens
 
 
 def stock(model: str) -> Mapper:
-    return stock_module(_MODULE.format(model)).compute_global_topk_indices_and_lens
+    return stock_module(_MODULES[model]).compute_global_topk_indices_and_lens
 
 
 def findings() -> Iterator[Finding]:

@@ -25,6 +25,7 @@ def calibrate(
     tensor_parallel_size: int | None,
     shapes: list[str] | None,
     plot_file: Path | None,
+    moe_backend: str = "auto",
 ) -> None:
     if tensor_parallel_size and not model:
         raise OverlayError("--tensor-parallel-size needs a MODEL; --shape is per rank.")
@@ -42,32 +43,43 @@ def calibrate(
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window
     from vllm.overlay_envs import moe_table_directories
     from vllm_overlay.moe import table_file
+    from vllm_overlay.moe.baseline import baseline
 
     directory = moe_table_directories()[0]
     table_file.prepare(directory, device)
     sweeps, prefills = {}, {}
     for dimensions in dict.fromkeys(wanted):
         shape = MoEShape(*dimensions)
-        points = sweeps[str(shape)] = _measure(dimensions)
+        if (experts := baseline(shape, moe_backend)) is None:
+            continue
+        points = sweeps[str(shape)] = _measure(dimensions, experts)
         speedups = prefills[str(shape)] = _measure_deep_gemm(dimensions)
         window = Window(*crossover.bounds(points), crossover.winning_range(speedups))
         path = table_file.save(directory, device, shape, window)
         print(f"{device}, {shape}: speed-ups over stock, and the path that will run.")
         print(_describe(points, speedups, window))
         print(f"Saved in {path}. The next `vllm serve` uses it.\n", flush=True)
-    if plot_file:
+    if plot_file and sweeps:
         plot.draw(plot_file, device, sweeps, prefills)
 
 
-def _measure(dimensions: Dimensions) -> list[crossover.Point]:
+def _measure(dimensions: Dimensions, experts: type) -> list[crossover.Point]:
+    """A table holds for Triton and for DeepGEMM alike, so the GEMV must beat both."""
     from tqdm import tqdm
 
     from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS
+    from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 
-    workload = _workload(dimensions, "gemv")
-    points = crossover.sweep(partial(crossover.measure_point, workload), MAX_TOKENS)
-    title = f"{workload.shape}, GEMV"
-    return list(tqdm(points, title, MAX_TOKENS, leave=False, unit="M"))
+    def sweep(baseline: type, largest: int) -> list[crossover.Point]:
+        workload = _workload(dimensions, "gemv", experts=baseline)
+        points = crossover.sweep(partial(crossover.measure_point, workload), largest)
+        title = f"{workload.shape}, GEMV against {baseline.__name__}"
+        return list(tqdm(points, title, largest, leave=False, unit="M"))
+
+    points = sweep(TritonExperts, MAX_TOKENS)
+    if experts is TritonExperts:
+        return points
+    return list(map(crossover.worse, points, sweep(experts, len(points))))
 
 
 def _measure_deep_gemm(dimensions: Dimensions) -> dict[int, float]:
@@ -87,11 +99,11 @@ def _measure_deep_gemm(dimensions: Dimensions) -> dict[int, float]:
     return {m: crossover.measure_deep_gemm(workload, m, host_us) for m in sizes}
 
 
-def _workload(dimensions: Dimensions, backend: str) -> "Workload":
+def _workload(dimensions: Dimensions, backend: str, **options: type) -> "Workload":
     from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
     from vllm_overlay.moe.workload import Workload
 
-    return Workload(MoEShape(*dimensions), backend)
+    return Workload(MoEShape(*dimensions), backend, **options)
 
 
 def _describe(

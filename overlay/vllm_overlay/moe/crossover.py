@@ -26,6 +26,11 @@ class Point:
     eager: float
 
 
+def worse(a: Point, b: Point) -> Point:
+    """The lower speed-ups of two measurements of one M."""
+    return Point(a.num_tokens, min(a.captured, b.captured), min(a.eager, b.eager))
+
+
 def assured_speedup(stock: Sequence[float], gemv: Sequence[float]) -> float:
     """The speed-up that three rounds in four reach. A round times both in turn."""
     ratios = [a / b for a, b in zip(stock, gemv, strict=True)]

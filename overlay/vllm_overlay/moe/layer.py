@@ -12,10 +12,22 @@ import torch
 import vllm.model_executor.layers.fused_moe.config as config
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import (
+    TritonOrDeepGemmExperts,
+)
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle import fp8
+from vllm.model_executor.layers.quantization.utils.quant_utils import (
+    kFp8Dynamic128Sym,
+    kFp8Static128BlockSym,
+)
+from vllm.platforms import current_platform
 from vllm.v1.worker.workspace import init_workspace_manager
+from vllm_overlay.errors import OverlayError
 from vllm_overlay.moe.inputs import Batch, Weights
+
+_BACKENDS = {TritonOrDeepGemmExperts: fp8.Fp8MoeBackend.DEEPGEMM}
 
 
 @dataclass(frozen=True)
@@ -45,6 +57,18 @@ class Layer:
         return 0 if plan is None else int(plan.deep_gemm_calls)
 
 
+def chosen_experts(shape: MoEShape, moe_backend: str = "auto") -> type:
+    """The experts' class that `vllm serve --moe-backend ...` would take on this GPU."""
+    device = torch.device(current_platform.device_type)
+    with set_current_vllm_config(_set_up_worker(device)):
+        layer = _moe_config(shape, torch.bfloat16, device, moe_backend=moe_backend)
+        keys = (kFp8Static128BlockSym, kFp8Dynamic128Sym)
+        try:
+            return fp8.select_fp8_moe_backend(layer, *keys)[1]
+        except (ValueError, NotImplementedError) as error:
+            raise OverlayError(f"vLLM cannot run {shape} here: {error}") from None
+
+
 def make_layer(
     weights: Weights,
     backend: str | None = None,
@@ -64,19 +88,6 @@ def make_layer(
         "block_shape": [128, 128],
         "gemm1_clamp_limit": clamp,
     }
-    moe = {
-        "num_experts": shape.experts,
-        "num_local_experts": shape.experts,
-        "num_logical_experts": shape.experts,
-        "intermediate_size": shape.intermediate,
-        "hidden_dim": shape.hidden,
-        "experts_per_token": shape.top_k,
-        "activation": MoEActivation.SILU,
-        "routing_method": config.RoutingMethodType.TopK,
-        "moe_parallel_config": config.FusedMoEParallelConfig.make_no_parallel(),
-        "in_dtype": dtype,
-        "device": device,
-    }
     forced = {"VLLM_OVERLAY_MOE_BACKEND": backend} if backend else {}
     default_config = _set_up_worker(device)
     with (
@@ -85,11 +96,31 @@ def make_layer(
     ):
         kernel = fp8.make_fp8_moe_kernel(
             config.fp8_w8a8_moe_quant_config(**quant | (quant_options or {})),
-            config.FusedMoEConfig(**moe | (moe_options or {})),
+            _moe_config(shape, dtype, device, **moe_options or {}),
             experts,
-            fp8.Fp8MoeBackend.TRITON,
+            _BACKENDS.get(experts, fp8.Fp8MoeBackend.TRITON),
         )
     return Layer(weights, kernel)
+
+
+def _moe_config(
+    shape: MoEShape, dtype: torch.dtype, device: torch.device, /, **options: Any
+) -> config.FusedMoEConfig:
+    defaults = {
+        "num_experts": shape.experts,
+        "num_local_experts": shape.experts,
+        "num_logical_experts": shape.experts,
+        "intermediate_size": shape.intermediate,
+        "hidden_dim": shape.hidden,
+        "experts_per_token": shape.top_k,
+        "activation": MoEActivation.SILU,
+        # A router that every backend supports, so that it rules none out.
+        "routing_method": config.RoutingMethodType.Renormalize,
+        "moe_parallel_config": config.FusedMoEParallelConfig.make_no_parallel(),
+        "in_dtype": dtype,
+        "device": device,
+    }
+    return config.FusedMoEConfig(**defaults | options)
 
 
 @functools.cache

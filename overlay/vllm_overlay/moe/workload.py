@@ -13,6 +13,7 @@ import torch
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import why_not_layer
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm_overlay.bench.timing import capture
 from vllm_overlay.errors import OverlayError
 from vllm_overlay.moe.crossover import PREFILL_SIZES
@@ -29,15 +30,19 @@ _REPLAYS = 8
 
 
 class Workload:
-    """The same layers twice: on stock kernels, and under `backend`."""
+    """The same layers of class `experts` twice: stock, and under `backend`."""
 
-    def __init__(self, shape: MoEShape, backend: str | None) -> None:
+    def __init__(
+        self, shape: MoEShape, backend: str | None, experts: type = TritonExperts
+    ) -> None:
         self.shape = shape
         weights = [make_weights(shape, "cuda", n) for n in range(_layer_count(shape))]
-        self.stock = [make_layer(each, "upstream") for each in weights]
+        self.stock = [make_layer(each, "upstream", experts=experts) for each in weights]
         # `verify` compiles what a size needs, and no other size is of interest.
         with mock.patch.dict(os.environ, VLLM_DEEP_GEMM_WARMUP="skip"):
-            self.overlay = [make_layer(each, backend) for each in weights]
+            self.overlay = [
+                make_layer(each, backend, experts=experts) for each in weights
+            ]
         if backend and (reason := why_not_layer(self.stock[0].kernel, shape)):
             raise OverlayError(f"the GEMV cannot run {shape} here, because {reason}.")
         # Each size is a prefix of a longer batch, so a sweep computes few references.

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """When DeepSeek-V4's decode on ROCm skips the ragged repack, and what it passes."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -11,20 +11,33 @@ from vllm.logger import init_logger
 from vllm.triton_utils import tl
 from vllm.v1.attention.ops.rocm_dense_rows import SlotRows, TopkRows
 
+if TYPE_CHECKING:
+    from vllm.models.deepseek_v4.amd.rocm import DeepseekV4ROCMAiterMLAAttention
+    from vllm.models.deepseek_v4.sparse_mla import DeepseekV4FlashMLAMetadata
+    from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
+
 logger = init_logger(__name__)
 
 # Each program of the kernel reads its whole row. V4 has 512 entries, and V4-Pro 1024.
 _WIDTHS = (64, 128, 256, 512, 1024, 2048)
+# vLLM 0.36.0 renamed the kernel that reads dense rows, and began to run it on gfx942.
+SERVES_GFX942 = hasattr(ops, "_sparse_attn_decode_chunked_partial_kernel")
+_GFX942_HEADS = 32
 
 
-def why_not_dense(layer: Any) -> str | None:
+def why_not_dense(layer: "DeepseekV4ROCMAiterMLAAttention") -> str | None:
     """The reason why this attention layer needs ragged input, or None."""
-    if not ops._ON_GFX950:
-        return "the GPU is not a gfx950"
+    if not (ops._ON_GFX950 or ops._ON_GFX942):
+        return "the GPU is not a gfx950 or a gfx942"
     if not hasattr(layer, "_use_aiter_sparse_mla_decode"):
         return "the attention layer is of an unknown kind"
     if layer._use_aiter_sparse_mla_decode:
         return "AITER runs the attention"
+    if not ops._ON_GFX950:
+        if not SERVES_GFX942:
+            return "dense rows on gfx942 need vLLM 0.36.0 or later"
+        if layer.padded_heads % _GFX942_HEADS:
+            return f"a gfx942 rank's heads are not a multiple of {_GFX942_HEADS}"
     if layer.compress_ratio == 4:
         indices = layer.topk_indices_buffer
         if indices is None or indices.ndim != 2 or indices.shape[1] not in _WIDTHS:
@@ -34,7 +47,7 @@ def why_not_dense(layer: Any) -> str | None:
     return None
 
 
-def is_dense(layer: Any) -> bool:
+def is_dense(layer: "DeepseekV4ROCMAiterMLAAttention") -> bool:
     reason = why_not_dense(layer)
     logger.info_once(
         "DeepSeek-V4 decode metadata: %s.",
@@ -49,13 +62,27 @@ def all_dense(vllm_config: VllmConfig, layer_names: list[str]) -> bool:
     return bool(layer_names) and all(is_dense(layers.get(name)) for name in layer_names)
 
 
+def slot_indices(slots: torch.Tensor, capacity: int) -> torch.Tensor:
+    """What replaces the ragged indices of a C128 layer, with as many elements.
+
+    Their number decides how the kernel is split, and so how it rounds. On gfx950 the
+    ragged list is as long as this step's rows, and on gfx942 as the whole buffer's.
+    """
+    if ops._ON_GFX950:
+        return slots
+    return slots.as_strided((len(slots), capacity), (capacity, 1))
+
+
 def slot_rows(lengths: torch.Tensor, capacity: int) -> Any:
     """What stands for the `indptr` of a C128 layer."""
     return SlotRows(lengths, tl.constexpr(capacity))
 
 
 def topk_rows(
-    buffer: torch.Tensor, swa_metadata: Any, attn_metadata: Any, block_size: int
+    buffer: torch.Tensor,
+    swa_metadata: "DeepseekSparseSWAMetadata",
+    attn_metadata: "DeepseekV4FlashMLAMetadata",
+    block_size: int,
 ) -> tuple[torch.Tensor, Any]:
     """What stands for the ragged indices and the `indptr` of a C4 layer."""
     table = attn_metadata.block_table

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Let the gfx950 sparse decode kernel read its compressed keys from dense rows.
+"""Let ROCm's chunked sparse decode kernel read its compressed keys from dense rows.
 
 The kernel takes a flat list of cache slots and an `indptr` into it. Given one of the
 tuples here in place of `indptr`, it takes a dense `[rows, width]` tensor in place of

@@ -5,14 +5,22 @@ A graph with a bound is a twin of one of vLLM's own: it has the same batch shape
 reads the same buffers. vLLM's graph is the last bucket, at `max_model_len`.
 """
 
+from __future__ import annotations
+
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import vllm.envs as envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.logger import init_logger
 from vllm.platforms import current_platform
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.cudagraph_utils import (
+        BatchExecutionDescriptor as Descriptor,
+    )
+    from vllm.v1.worker.gpu.input_batch import InputBatch
 
 logger = init_logger(__name__)
 
@@ -34,6 +42,9 @@ def why_not_buckets(vllm_config: VllmConfig) -> str | None:
         > 1
     ):
         return "context parallelism splits the lengths"
+    # Each rank would pick a graph from its own batch, and graphs hold collectives.
+    if parallel.data_parallel_size > 1:
+        return "data-parallel ranks must replay the same graph"
     if not vllm_config.compilation_config.cudagraph_mode.separate_routine():
         return "decode batches have no graphs of their own"
     return None
@@ -57,9 +68,11 @@ class ContextBuckets:
     """Adds twins to a graph manager's descriptors, and picks among them."""
 
     def __init__(
-        self, vllm_config: VllmConfig, descriptors: dict[Any, list[Any]]
+        self,
+        vllm_config: VllmConfig,
+        descriptors: dict[CUDAGraphMode, list[Descriptor]],
     ) -> None:
-        self._twins: dict[Any, list[Any]] = {}
+        self._twins: dict[Descriptor, list[Descriptor]] = {}
         full = descriptors.get(CUDAGraphMode.FULL)
         model = vllm_config.model_config
         if not full or "DeepseekV4ForCausalLM" not in model.architectures:
@@ -87,14 +100,16 @@ class ContextBuckets:
             ", ".join(map(str, sorted({*map(_bound_of, twins), model.max_model_len}))),
         )
 
-    def select(self, descriptor: Any, batch: Any) -> Any:
+    def select(self, descriptor: Descriptor, batch: InputBatch) -> Descriptor:
         """The graph to replay. The CPU's lengths count every draft as accepted."""
         if twins := self._twins.get(descriptor):
             longest = int(batch.seq_lens_cpu_upper_bound.max())
             return next((t for t in twins if t.context_bound >= longest), descriptor)
         return descriptor
 
-    def _twins_of(self, descriptor: Any, bounds: list[int]) -> Iterator[Any]:
+    def _twins_of(
+        self, descriptor: Descriptor, bounds: list[int]
+    ) -> Iterator[Descriptor]:
         """One for each bound whose graph would differ from the next larger one's."""
         # vLLM's own graph never skips, even if `max_model_len` is short.
         larger = self._scoring(descriptor, bounds[-1])
@@ -105,7 +120,7 @@ class ContextBuckets:
                 yield replace(descriptor, context_bound=bound)
             larger = work
 
-    def _scoring(self, descriptor: Any, bound: int) -> Hashable:
+    def _scoring(self, descriptor: Descriptor, bound: int) -> Hashable:
         rows = descriptor.uniform_token_count or 1
         return frozenset(
             indexer.graph_variant(descriptor.num_tokens // rows, rows, bound)
@@ -114,11 +129,13 @@ class ContextBuckets:
         )
 
 
-def _bound_of(descriptor: Any) -> int:
+def _bound_of(descriptor: Descriptor) -> int:
     return int(descriptor.context_bound)
 
 
-def set_context_bound(attn_metadata: dict[str, Any] | None, descriptor: Any) -> None:
+def set_context_bound(
+    attn_metadata: dict[str, Any] | None, descriptor: Descriptor
+) -> None:
     """Tell the layers, as a twin is warmed up or captured, how long rows can get."""
     if descriptor.context_bound is not None:
         for metadata in (attn_metadata or {}).values():

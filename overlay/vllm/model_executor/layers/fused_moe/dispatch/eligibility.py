@@ -2,6 +2,7 @@
 """Whether a fast path computes what stock would. Checks return why not, or None."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import torch
 
@@ -16,6 +17,9 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import (
     MoEShape,
     scale_shape,
 )
+from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import (
+    TritonOrDeepGemmExperts,
+)
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.fused_moe import _weights_host_resident
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
@@ -25,17 +29,45 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import is_deep_gemm_supported
 
+try:
+    from vllm.model_executor.kernels.linear import (
+        CutlassFp8BlockLinearKernel,
+        DeepGemmFp8BlockLinearKernel,
+        FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+        TritonFp8BlockLinearKernel,
+    )
+
+    # These leave a linear layer's block-FP8 weights in the checkpoint's layout.
+    LINEAR_KERNELS = (
+        TritonFp8BlockLinearKernel,
+        CutlassFp8BlockLinearKernel,
+        DeepGemmFp8BlockLinearKernel,
+        FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+    )
+except ImportError:  # Their names in vLLM 0.35.0.
+    from vllm.model_executor.kernels.linear import (
+        CutlassFp8BlockScaledMMKernel,
+        DeepGemmFp8BlockScaledMMKernel,
+        FlashInferFp8DeepGEMMDynamicBlockScaledKernel,
+        TritonFp8BlockScaledMMKernel,
+    )
+
+    LINEAR_KERNELS = (
+        TritonFp8BlockScaledMMKernel,
+        CutlassFp8BlockScaledMMKernel,
+        DeepGemmFp8BlockScaledMMKernel,
+        FlashInferFp8DeepGEMMDynamicBlockScaledKernel,
+    )
+
 # Pairs of (the obstacle is there, what it is), produced lazily so that a check may
 # rely on the ones before it.
 _Obstacles = Iterator[tuple[bool, str]]
-# By name, since the models import this package. `SharedGemv` computes their forward.
-_SHARED_EXPERTS = ("DeepseekV2MLP", "Qwen3MoeMLP")
-# These leave block-FP8 weights in the checkpoint's layout.
-_LINEAR_KERNELS = (
-    "CutlassFp8BlockScaledMMKernel",
-    "DeepGemmFp8BlockScaledMMKernel",
-    "FlashInferFp8DeepGEMMDynamicBlockScaledKernel",
-    "TritonFp8BlockScaledMMKernel",
+# The backends that leave block-FP8 experts in the checkpoint's layout.
+Experts: TypeAlias = TritonExperts | TritonOrDeepGemmExperts
+# `SharedGemv` computes their forward. By name, since the models import this package.
+_SHARED_EXPERTS = (
+    "vllm.model_executor.models.deepseek_v2.DeepseekV2MLP",
+    "vllm.model_executor.models.qwen3_moe.Qwen3MoeMLP",
 )
 
 
@@ -44,7 +76,18 @@ def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> str | None:
     return _first(_layer_obstacles(kernel, shape))
 
 
-def why_not_deep_gemm(experts: TritonExperts) -> str | None:
+def why_not_backend(experts: type[mk.FusedMoEExperts]) -> str | None:
+    """Check the experts' class, which vLLM chooses from the card and the options."""
+    # Other backends repack the weights, and subclasses change the arithmetic.
+    # DeepGEMM repacks the scales on every GPU but Hopper.
+    if experts is TritonExperts or (
+        experts is TritonOrDeepGemmExperts and _on_hopper()
+    ):
+        return None
+    return f"vLLM chose {experts.__name__}"
+
+
+def why_not_deep_gemm(experts: Experts) -> str | None:
     """Check what DeepGEMM needs of a layer that has passed `why_not_layer`."""
 
     def obstacles() -> _Obstacles:
@@ -52,27 +95,19 @@ def why_not_deep_gemm(experts: TritonExperts) -> str | None:
             not (envs.VLLM_USE_DEEP_GEMM and envs.VLLM_MOE_USE_DEEP_GEMM),
             "VLLM_USE_DEEP_GEMM or VLLM_MOE_USE_DEEP_GEMM is 0",
         )
+        yield type(experts) is not TritonExperts, "vLLM runs it already"
+        yield experts.moe_config.moe_backend != "auto", "--moe-backend names another"
         yield experts.moe_config.in_dtype != torch.bfloat16, "it writes only BF16"
-        # vLLM's Triton backend also finds a clamp in the layer's config.
-        yield (
-            experts.activation_config.clamp_limit
-            != experts.quant_config.gemm1_clamp_limit,
-            "it would miss the SwiGLU clamp",
-        )
+        yield _clamps_differ(experts), "it would miss the SwiGLU clamp"
         # Blackwell's wants E8M0 scales, which would mean requantising the weights.
-        yield (
-            not (
-                current_platform.is_cuda() and current_platform.is_device_capability(90)
-            ),
-            "it takes the checkpoint's scales only on Hopper",
-        )
+        yield not _on_hopper(), "it takes the checkpoint's scales only on Hopper"
         yield not is_deep_gemm_supported(), "vLLM finds no DeepGEMM, or no nvcc for it"
 
     return _first(obstacles())
 
 
 def why_not_call(
-    experts: TritonExperts,
+    experts: Experts,
     shape: MoEShape,
     hidden_states: torch.Tensor,
     w1: torch.Tensor,
@@ -90,9 +125,13 @@ def why_not_call(
         yield expert_map is not None, "the layer has an expert map"
         yield apply_router_weight_on_input, "router weights apply to the input"
         yield activation != MoEActivation.SILU, "the activation is not SiLU"
-        yield experts._lora_context is not None, "LoRA is enabled"
+        yield getattr(experts, "_lora_context", None) is not None, "LoRA is enabled"
         yield experts.post_gemm2_hook is not None, "the layer has a post_gemm2_hook"
-        yield config.should_defer_moe_finalize(num_tokens), "finalize is deferred"
+        yield (
+            config.should_defer_moe_finalize(num_tokens)
+            or getattr(experts, "defer_finalize", False),  # From vLLM 0.36.0.
+            "finalize is deferred",
+        )
         yield _weights_host_resident(w1, w2), "weights are offloaded"
         yield (
             not _is_aligned(hidden_states, (num_tokens, shape.hidden), config.in_dtype),
@@ -122,13 +161,19 @@ def why_not_shared(mlp: torch.nn.Module) -> str | None:
             or envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD < 1,
             "its stream is turned off",
         )
-        yield type(mlp).__name__ not in _SHARED_EXPERTS, f"it is a {type(mlp).__name__}"
+        kind = type(mlp)
+        yield (
+            f"{kind.__module__}.{kind.__name__}" not in _SHARED_EXPERTS,
+            f"it is a {kind.__name__}",
+        )
         yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
         yield mlp.down_proj.reduce_results, "it reduces its own output"
         for linear in (mlp.gate_up_proj, mlp.down_proj):
             kernel = getattr(linear.quant_method, "fp8_linear", linear.quant_method)
-            name = type(kernel).__name__
-            yield name not in _LINEAR_KERNELS, f"vLLM chose {name}"
+            yield (
+                type(kernel) not in LINEAR_KERNELS,
+                f"vLLM chose {type(kernel).__name__}",
+            )
             yield linear.bias is not None, "it has biases"
             rows, columns = shape = linear.weight.shape
             scale = getattr(linear, "weight_scale_inv", None)
@@ -151,9 +196,8 @@ def is_one_token(tensor: torch.Tensor, shape: MoEShape, dtype: torch.dtype) -> b
 
 def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
     experts, config = kernel.fused_experts, kernel.moe_config
-    yield config.moe_backend != "auto", f"--moe-backend is {config.moe_backend}"
-    # Other backends repack the weights, and subclasses change the arithmetic.
-    yield type(experts) is not TritonExperts, f"vLLM chose {type(experts).__name__}"
+    backend = why_not_backend(type(experts))
+    yield backend is not None, str(backend)
     yield not _has_e4m3_triton(), "it needs an NVIDIA GPU of capability 8.9 or above"
     yield (
         type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular,
@@ -174,6 +218,10 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
     yield (
         swiglu.clamp_limit is not None and not swiglu.clamp_limit > 0,
         "the SwiGLU clamp is not positive",
+    )
+    yield (
+        type(experts) is not TritonExperts and _clamps_differ(experts),
+        "vLLM's Triton and DeepGEMM kernels disagree on the SwiGLU clamp",
     )
 
     quant = experts.quant_config
@@ -204,6 +252,16 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
 
 def _first(obstacles: _Obstacles) -> str | None:
     return next((reason for present, reason in obstacles if present), None)
+
+
+def _clamps_differ(experts: Experts) -> bool:
+    """vLLM's Triton backend also finds a clamp in the layer's config."""
+    clamp = experts.activation_config.clamp_limit
+    return bool(clamp != experts.quant_config.gemm1_clamp_limit)
+
+
+def _on_hopper() -> bool:
+    return current_platform.is_cuda() and current_platform.is_device_capability(90)
 
 
 def _has_e4m3_triton() -> bool:

@@ -13,6 +13,7 @@ from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.deep_gemm import MoEDeepGemm
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
+    Experts,
     why_not_call,
     why_not_deep_gemm,
     why_not_layer,
@@ -20,7 +21,6 @@ from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_gemv
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.dispatch.shared import shared_gemv
-from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.platforms import current_platform
 
@@ -34,7 +34,7 @@ class MoEDispatchPlan:
 
     def __init__(
         self,
-        experts: TritonExperts,
+        experts: Experts,
         shape: MoEShape,
         window: table.Window,
         deep_gemm: MoEDeepGemm | None = None,
@@ -67,8 +67,10 @@ class MoEDispatchPlan:
         # The first call is vLLM's profile run, when all weights are in place.
         if shared_experts is not None and self._shared_is_pending:
             self._shared_is_pending = False
-            dtype = self.experts.moe_config.in_dtype
-            shared_experts.gemv = shared_gemv(shared_experts._layer, dtype)
+            # A weight reload builds a new plan, and keeps the shared expert's module.
+            if shared_experts.gemv is None:
+                dtype = self.experts.moe_config.in_dtype
+                shared_experts.gemv = shared_gemv(shared_experts._layer, dtype)
         num_tokens = hidden_states.shape[0]
         if 1 <= num_tokens <= min(self.window.captured, MAX_TOKENS):
             deep_gemm = None

@@ -5,6 +5,8 @@ vLLM runs it on a second stream, in five launches or more. Once the routed exper
 take two, that stream is the longer one.
 """
 
+import functools
+
 import torch
 
 from vllm.logger import init_logger
@@ -18,6 +20,16 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 logger = init_logger(__name__)
 
 
+@functools.cache
+def _only_route(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
+    """The router weight and the expert id of a layer with one expert.
+
+    Captured CUDA graphs point at them, so they last as long as the process.
+    """
+    weight = torch.ones((1, 1), dtype=torch.float32, device=device)
+    return weight, torch.zeros_like(weight, dtype=torch.int32)
+
+
 class SharedGemv:
     """Stands for `mlp`, as a MoE layer whose only expert has a weight of 1."""
 
@@ -25,8 +37,7 @@ class SharedGemv:
         self.mlp, self.dtype = mlp, dtype
         hidden, intermediate = mlp.down_proj.weight.shape
         self.shape = MoEShape(1, intermediate, hidden, 1)
-        self._weight = mlp.down_proj.weight.new_ones((1, 1), dtype=torch.float32)
-        self._id = torch.zeros_like(self._weight, dtype=torch.int32)
+        self._weight, self._id = _only_route(mlp.down_proj.weight.device)
         self.calls = 0
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:

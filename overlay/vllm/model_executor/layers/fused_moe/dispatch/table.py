@@ -23,9 +23,9 @@ UNUSABLE = (OSError, ValueError, KeyError, TypeError)
 class Window:
     """The GEMV runs for 1 <= M <= the bound of the mode that the call is in.
 
-    A window has no holes, and `eager` never exceeds `captured`. vLLM's profile run
-    and its eager warm-up before each capture therefore reach stock's kernels
-    whenever a later call can, and reserve their workspace in time.
+    A window has no holes, and `eager` never exceeds `captured`. vLLM's profile run,
+    which is its largest call, therefore reaches stock's kernels whenever a later call
+    can, and reserves their workspace in time.
 
     DeepGEMM runs the eager calls whose M is in `deepgemm`, which lies above that.
     """

@@ -34,6 +34,7 @@ from vllm.models.deepseek_v4.nvidia.portable.widened import (
     Request,
     WidenedAttention,
 )
+from vllm.models.deepseek_v4.sparse_mla import DeepseekV4FlashMLAMetadata
 from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import (
     DIM,
     KEYS,
@@ -42,6 +43,7 @@ from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import
     sparse_mla,
 )
 from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 
 # Fewer tokens of a request would not repay three launches of their own.
 MIN_WIDENED_TOKENS = 256
@@ -95,7 +97,8 @@ class PortableAttention(DeepseekV4Attention):
             self._widened.new_keys(q, self.max_model_len)
             output.zero_()
             return
-        window, own = metadata[self.swa_cache_layer.prefix], metadata.get(self.prefix)
+        window: DeepseekSparseSWAMetadata = metadata[self.swa_cache_layer.prefix]
+        own = metadata.get(self.prefix)
         decodes = window.num_decode_tokens
         prefills = window.prefill_query_lens_cpu.tolist() if window.num_prefills else []
         total = decodes + sum(prefills)
@@ -136,14 +139,22 @@ class PortableAttention(DeepseekV4Attention):
             )
 
     def _pages(
-        self, metadata: Any, window: Any, request: int
+        self,
+        metadata: DeepseekV4FlashMLAMetadata,
+        window: DeepseekSparseSWAMetadata,
+        request: int,
     ) -> tuple[Pages, Pages | None]:
         recent = Pages(self.swa_cache_layer.kv_cache, window.block_table[request])
         if self.compress_ratio == 1:
             return recent, None
         return recent, Pages(self.kv_cache, metadata.block_table[request])
 
-    def _compressed_keys(self, metadata: Any, window: Any, tokens: int) -> Any:
+    def _compressed_keys(
+        self,
+        metadata: DeepseekV4FlashMLAMetadata,
+        window: DeepseekSparseSWAMetadata,
+        tokens: int,
+    ) -> Any:
         """Each token's slots and their number. None if the layer has no such keys."""
         if self.compress_ratio == 1:
             return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import Launch
-from vllm.models.deepseek_v4.compressor import DeepseekCompressor
+from vllm.models.deepseek_v4.compressor import CompressorMetadata, DeepseekCompressor
 from vllm.models.deepseek_v4.nvidia.portable.quantize import (
     ROPE_DIM,
     power_of_two,
@@ -27,7 +27,7 @@ class PortableCompressor(DeepseekCompressor):
 
     def _compress_norm_rope_store(
         self,
-        state_metadata: Any,
+        state_metadata: CompressorMetadata,
         state_cache: torch.Tensor,
         state_width: int,
         positions: torch.Tensor,

@@ -23,6 +23,7 @@ from vllm.models.deepseek_v4.nvidia.portable.queries import (
     quantize_queries,
 )
 from vllm.models.deepseek_v4.nvidia.portable.warmup import warm_up
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
 
 class IndexerCache(DeepseekV4IndexerCache):
@@ -75,7 +76,8 @@ class Selector(torch.nn.Module):
             weights.new_empty(most, dtype=torch.uint8)
             return
         name, cache = self.k_cache.prefix, self.k_cache.kv_cache
-        step, indices = metadata[name], self.topk_indices_buffer
+        step: DeepseekV32IndexerMetadata = metadata[name]
+        indices = self.topk_indices_buffer
         done = hooks.index_decode_rows(
             *(name, cache, queries, weights, indices),
             *(self.topk_tokens, self.max_model_len),

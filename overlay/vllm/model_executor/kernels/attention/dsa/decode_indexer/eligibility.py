@@ -2,7 +2,6 @@
 """Whether a call's tensors are laid out as our routes read them."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -12,10 +11,11 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     KEY_BYTES,
     PAGE_KEYS,
 )
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
 
 def why_not_tensors(
-    metadata: Any,
+    metadata: DeepseekV32IndexerMetadata,
     cache: torch.Tensor,
     queries: torch.Tensor,
     weights: torch.Tensor,

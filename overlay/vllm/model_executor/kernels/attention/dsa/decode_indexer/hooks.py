@@ -4,7 +4,7 @@
 from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -28,6 +28,10 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import select
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import score_tiled
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
+
+if TYPE_CHECKING:
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
 logger = init_logger(__name__)
 
@@ -53,7 +57,9 @@ class LayerInfo:
         return route.name, route.tiling
 
 
-def prepare_layer(layer: Any, vllm_config: VllmConfig, deep_gemm: bool = True) -> None:
+def prepare_layer(
+    layer: "SparseAttnIndexer", vllm_config: VllmConfig, deep_gemm: bool = True
+) -> None:
     if layer.use_fp4_cache or layer.k_cache is None:
         return
     mode = vllm_config.compilation_config.cudagraph_mode
@@ -80,7 +86,7 @@ def index_decode_rows(
     `plain` says that the call asks for FP32 scores and their top-k, and nothing else.
     """
     context = get_forward_context()
-    metadata = context.attn_metadata[name]
+    metadata: DeepseekV32IndexerMetadata = context.attn_metadata[name]
     if metadata.decode is None or not (count := metadata.num_decode_tokens):
         return 0
     if not plain:
@@ -122,7 +128,9 @@ def _capturing(tensor: torch.Tensor) -> bool:
     return bool(tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-def _table_by_request(metadata: Any, may_share: bool) -> torch.Tensor:
+def _table_by_request(
+    metadata: DeepseekV32IndexerMetadata, may_share: bool
+) -> torch.Tensor:
     """Undo the builder's flattening, which repeats a table for each of its rows."""
     decode = metadata.decode
     rows, table = decode.write_max_decode_len, decode.block_table
@@ -132,7 +140,7 @@ def _table_by_request(metadata: Any, may_share: bool) -> torch.Tensor:
     )
 
 
-def _context_bound(metadata: Any, captured: bool) -> int | None:
+def _context_bound(metadata: DeepseekV32IndexerMetadata, captured: bool) -> int | None:
     """In tokens. A graph outlives the lengths that it was captured with."""
     bound: int | None = getattr(metadata, "context_bound", None)
     return bound if bound or captured else metadata.max_seq_len
