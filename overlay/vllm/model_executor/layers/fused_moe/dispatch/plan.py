@@ -118,6 +118,8 @@ class MoEDispatchPlan:
 
 def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
     """Attach a plan to a newly built FP8 MoE kernel, if it can have one."""
+    if not hasattr(kernel, "dispatch_plan"):  # Only vLLM's own class has the hook.
+        return kernel
     config = kernel.moe_config
     shape = MoEShape(
         config.num_local_experts,
