@@ -8,6 +8,7 @@ import sys
 from tests.sandbox import (
     PATCHED_FILES,
     ROOT,
+    SERIES,
     clean_environment,
     copy_patch_set,
     run,
@@ -66,10 +67,19 @@ def state(repo):
 class Project:
     """A copy of this project, run as a user with no git identity would run it."""
 
-    def __init__(self, root):
+    def __init__(self, root, every_release=False):
+        """By default its patch set is for the installed vLLM alone."""
         self.root = root / "project"
         self.cache = root / "cache"
         copy_patch_set(self.root)
+        if not every_release:
+            patches = self.root / "patches"
+            for file in SERIES.patch_files().values():
+                shutil.copy(file, patches)
+            for older in SERIES.releases()[1:]:
+                shutil.rmtree(patches / older, ignore_errors=True)
+            (patches / "older-releases").unlink(missing_ok=True)
+            (patches / "base-version").write_text(f"{SERIES.release()}\n")
         shutil.copytree(ROOT / "scripts", self.root / "scripts")
 
     def environment(self, **more):

@@ -15,7 +15,9 @@ from vllm_overlay.patch import load_patch
 from vllm_overlay.payload import VENDORED, payload_of
 from vllm_overlay.series import Series
 
-SERIES = Series.default()
+RELEASE = Install.find().version().partition("+")[0]
+# The patches for the installed vLLM, which need not be the newest.
+SERIES = Series.default().for_version(RELEASE)
 ROOT = SERIES.overlay.parent
 PATCHES = [load_patch(path) for path in SERIES.patch_files().values()]
 PATCHED_FILES = sorted({diff.path for patch in PATCHES for diff in patch.diffs})
@@ -84,6 +86,11 @@ def snapshot(directory):
     }
 
 
+def save_as_on_windows(directory):
+    for path in filter(Path.is_file, directory.rglob("*")):
+        path.write_bytes(path.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+
+
 def copy_patch_set(target):
     for name in ("overlay", "patches"):
         ignore = shutil.ignore_patterns("__pycache__")
@@ -113,7 +120,7 @@ class Sandbox:
         )
 
     def patch(self, name):
-        return Series(self.overlay).patch_files()[name]
+        return Series(self.overlay, RELEASE).patch_files()[name]
 
     def set_version(self, version):
         text = f"__version__ = version = {version!r}\n"

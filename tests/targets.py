@@ -7,9 +7,10 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.sandbox import ROOT, run
+from vllm_overlay import cpu, launch
 
 # The most shared memory that a block may have, by compute capability.
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227}
+SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
 
 
 def compile_for(architecture, device=0):
@@ -26,6 +27,16 @@ def compile_for(architecture, device=0):
             get_current_target=lambda: GPUTarget(backend, architecture, warp),
         )
     )
+
+
+def absent_card_environment(**variables):
+    """For a process that installs `tests.integration.absent_card`."""
+    # Not `real_environment`: a pytest worker inherits the emulation's variables.
+    env = {n: v for n, v in launch.environment().items() if n not in cpu.ENVIRONMENT}
+    env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    # vLLM's CPU platform sets this one whenever a config is built.
+    env.pop("VLLM_DISABLE_SHARED_EXPERTS_STREAM", None)
+    return env | {"CUDA_VISIBLE_DEVICES": ""} | variables
 
 
 def build_kernels(test_file, *arguments, **variables):

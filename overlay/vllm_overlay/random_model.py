@@ -19,9 +19,13 @@ from vllm_overlay.fp8 import random_weight
 EXPERT_GAIN = 4.0
 
 
-def write_model(directory: Path, expert_gain: float = EXPERT_GAIN) -> None:
-    config = models.write_config(directory, models.SMALL)
-    generator = torch.Generator().manual_seed(0)
+def write_model(
+    directory: Path, expert_gain: float = EXPERT_GAIN, seed: int = 0, shared: int = 0
+) -> None:
+    """`shared` is the width of a shared expert in each layer, if there is to be one."""
+    widths = {"shared_expert_intermediate_size": shared} if shared else {}
+    config = models.write_config(directory, models.SMALL | widths)
+    generator = torch.Generator().manual_seed(seed)
     hidden, head = config["hidden_size"], config["head_dim"]
     inner, vocabulary = config["moe_intermediate_size"], config["vocab_size"]
     queries = config["num_attention_heads"] * head
@@ -55,6 +59,11 @@ def write_model(directory: Path, expert_gain: float = EXPERT_GAIN) -> None:
             fp8(f"{prefix}.gate_proj", inner, hidden)
             fp8(f"{prefix}.up_proj", inner, hidden)
             fp8(f"{prefix}.down_proj", hidden, inner, expert_gain)
+        if shared:
+            fp8(f"{layer}.mlp.shared_expert.gate_proj", shared, hidden)
+            fp8(f"{layer}.mlp.shared_expert.up_proj", shared, hidden)
+            fp8(f"{layer}.mlp.shared_expert.down_proj", hidden, shared, expert_gain)
+            dense(f"{layer}.mlp.shared_expert_gate", 1, hidden)
     norm("model.norm", hidden)
     dense("lm_head", vocabulary, hidden)
     save_file(tensors, directory / "model.safetensors")

@@ -4,15 +4,13 @@
 import functools
 import importlib.metadata
 import json
-import os
 import sys
 
 import pytest
 import triton
 
-from tests.sandbox import ROOT, run
-from tests.targets import SHARED_KIB
-from vllm_overlay import cpu, launch
+from tests.sandbox import run
+from tests.targets import SHARED_KIB, absent_card_environment
 from vllm_overlay.dsv4 import model
 from vllm_overlay.portable import verdict
 from vllm_overlay.portable.sample import write_checkpoint
@@ -41,10 +39,7 @@ KERNELS = {
 
 
 def serve(mode, capability, checkpoint, check=True):
-    # Not `real_environment`: a pytest worker inherits the emulation's variables.
-    env = {n: v for n, v in launch.environment().items() if n not in cpu.ENVIRONMENT}
-    env["CUDA_VISIBLE_DEVICES"] = ""
-    env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    env = absent_card_environment()
     done = run(*SERVE, mode, capability, checkpoint, env=env, check=check)
     return json.loads(done.stdout.splitlines()[-1]) if check else done
 

@@ -13,7 +13,15 @@ import pytest
 
 from tests.marks import full
 from tests.repos import make_repo
-from tests.sandbox import ROOT, clean_environment, copy_patch_set, error_of, run
+from tests.sandbox import (
+    PATCHES,
+    ROOT,
+    clean_environment,
+    copy_patch_set,
+    error_of,
+    run,
+    snapshot,
+)
 from vllm_overlay.merge import current_merge
 
 WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
@@ -49,6 +57,21 @@ def test_the_wheel_keeps_to_its_own_package_and_needs_nothing(wheel):
     assert all("extra ==" in line and not line.startswith("vllm") for line in required)
 
 
+def test_the_wheel_has_every_file_of_the_tools_and_of_each_release(wheel, source):
+    homes = {
+        "overlay/vllm_overlay": "vllm_overlay",
+        "overlay/vllm": "vllm_overlay/_bundled/overlay/vllm",
+        "patches": "vllm_overlay/_bundled/patches",
+    }
+    expected = {
+        f"{home}/{path}"
+        for top, home in homes.items()
+        for path in snapshot(source / top)
+    }
+    names = zipfile.ZipFile(wheel).namelist()
+    assert {name for name in names if ".dist-info/" not in name} == expected
+
+
 @pytest.mark.parametrize("how", [full("directory"), "wheel", full("git")])
 def test_install_run_and_uninstall(source, wheel, tmp_path, how):
     # An environment of its own, which sees this one's vLLM.
@@ -77,6 +100,10 @@ def test_install_run_and_uninstall(source, wheel, tmp_path, how):
         served = call(command, "run", "--", "vllm", "serve", "--help")
         assert f"digest {digest}; applied: overlay-hooks" in served.stderr
         assert "vllm serve" in served.stdout
+        rows = [
+            row for row in call(command, "check").stdout.splitlines() if "| ok" in row
+        ]
+        assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
         assert "from a clone" in error_of(call(command, "export", ".", check=False))
 
     call(python, "-m", "pip", "uninstall", "--yes", "vllm-overlay")

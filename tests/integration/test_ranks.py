@@ -55,6 +55,50 @@ def test_ranks_that_share_no_driver_refuse_another_patch_set_and_none(tmp_path):
         assert "rank 2: stock vLLM" in done.stderr
 
 
+def test_ranks_refuse_other_settings_and_name_each(tmp_path):
+    (tmp_path / "dispatch-GPU.json").write_text("{}")
+    others = {
+        "VLLM_OVERLAY_MOE_BACKEND": "gemv",
+        "VLLM_OVERLAY_MOE_TABLES": str(tmp_path),
+        "VLLM_OVERLAY_INDEXER_BACKEND": "tiled",
+        "VLLM_OVERLAY_INDEXER_WORKSPACE_MB": "64",
+        "VLLM_OVERLAY_DSV4_PORTABLE": "1",
+        "VLLM_OVERLAY_CONTEXT_BUCKETS": "off",
+    }
+    # The first two only spell the same values differently.
+    spelled = {
+        "VLLM_OVERLAY_CONTEXT_BUCKETS": " 4096, 2048",
+        "VLLM_OVERLAY_MOE_BACKEND": "AUTO",
+    }
+    settings = [{"VLLM_OVERLAY_CONTEXT_BUCKETS": "2048,4096"}, spelled, others]
+
+    def start(rank):
+        env = launch.environment(**LOOPBACK, **settings[rank])
+        command = (sys.executable, "-c", RANK, rank, (tmp_path / "store").as_uri())
+        return run("timeout", "300", *command, env=env, check=False)
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(start, range(3)):
+            assert done.returncode == 1
+            named = re.findall(
+                r"(VLLM_\w+)\n.* rank 0, rank 1: .*\n.* rank 2: ", done.stderr
+            )
+            assert set(named) == set(others)
+            assert "rank 0, rank 1: 2048,4096\n" in done.stderr
+
+
+def test_actors_are_given_every_setting_even_an_unset_one(monkeypatch):
+    from vllm import overlay_ranks
+
+    monkeypatch.setenv("VLLM_OVERLAY_CONTEXT_BUCKETS", "off")
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", "/tables")
+    variables = {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}
+    overlay_ranks.add_actor_variables(variables)
+    assert set(overlay_ranks.settings()) <= set(variables)
+    assert variables["VLLM_OVERLAY_CONTEXT_BUCKETS"] == "off"
+    assert variables["VLLM_OVERLAY_DSV4_PORTABLE"] == ""
+
+
 @contextmanager
 def ray_cluster(*path, **variables):
     """Start Ray apart from any driver. Yield a function that runs a driver on it."""
@@ -114,7 +158,8 @@ def ray_cluster(*path, **variables):
 def test_ray_actors_get_the_drivers_overlay_or_are_refused(sandbox):
     append(sandbox.overlay / "vllm/overlay_envs.py", "# another release\n")
     # The node's own settings must not prevail, and its own PYTHONPATH must survive.
-    with ray_cluster(VLLM_OVERLAY_DISABLE="moe-dispatch") as drive:
+    node = {"VLLM_OVERLAY_DISABLE": "moe-dispatch", "VLLM_OVERLAY_DSV4_PORTABLE": "1"}
+    with ray_cluster(**node) as drive:
         workers, engines, absent, different = drive(
             "workers",
             "engines",

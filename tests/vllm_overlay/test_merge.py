@@ -5,9 +5,8 @@ import shutil
 
 import pytest
 
-from tests.sandbox import PATCHES, SERIES, replace, run
+from tests.sandbox import PATCHES, RELEASE, SERIES, replace, run, save_as_on_windows
 
-BASE = SERIES.base_version()
 MODULAR_KERNEL = "vllm/model_executor/layers/fused_moe/modular_kernel.py"
 PLAN = "vllm/model_executor/layers/fused_moe/dispatch/plan.py"
 
@@ -18,11 +17,13 @@ def states(status):
 
 def test_status_reports_every_patch_and_builds_nothing(sandbox):
     status = sandbox.status()
-    assert list(status) == ["vllm_version", "digest", "tree", "patches"]
-    assert status["vllm_version"] == BASE
+    assert list(status)[:4] == ["vllm_version", "digest", "tree", "patches"]
+    assert status["supported_releases"] == SERIES.releases()
+    assert status["vllm_version"] == RELEASE
     assert states(status) == {patch.name: ("applied", "") for patch in PATCHES}
     assert not sandbox.cache.exists()
-    assert status["digest"] in sandbox.cli("status").stdout
+    text = sandbox.cli("status").stdout
+    assert all(each in text for each in (status["digest"], *SERIES.releases()))
 
 
 def test_disabling_a_patch_disables_those_that_require_it(sandbox):
@@ -47,22 +48,23 @@ def test_digest_follows_the_patches_and_their_files(sandbox):
 def test_a_patch_set_saved_on_windows_has_the_same_digest(sandbox):
     before = sandbox.status()
     replace(sandbox.patches / "series", ".patch\n", ".patch  \n\n ")
-    for path in sandbox.patches.iterdir():
-        text = path.read_text().replace("\n", "\r\n")
-        path.write_bytes(text.encode("utf-8-sig"))
+    save_as_on_windows(sandbox.patches)
     assert sandbox.status() == before
 
 
 def test_a_local_build_of_the_base_version_is_accepted(sandbox):
-    sandbox.set_version(f"{BASE}+rocm7.g1a2b")
+    sandbox.set_version(f"{RELEASE}+rocm7.g1a2b")
     assert sandbox.status()["digest"]
 
 
-@pytest.mark.parametrize("version", ["0.1.0", f"{BASE}rc1", f"{BASE}.post1"])
+@pytest.mark.parametrize(
+    "version", [f"{RELEASE}.1", f"{RELEASE}rc1", f"{RELEASE}.post1"]
+)
 def test_another_version_needs_consent(sandbox, version):
     sandbox.set_version(version)
     message = sandbox.refusal()
     assert f"{version} is installed" in message
+    assert all(release in message for release in SERIES.releases())
     assert "VLLM_OVERLAY_ALLOW_UNTESTED=1" in message
     assert sandbox.status(ALLOW_UNTESTED=1)["digest"]
     assert sandbox.status(DISABLE="all")["digest"] is None

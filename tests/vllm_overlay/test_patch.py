@@ -87,6 +87,6 @@ def test_each_overlay_file_is_shipped_by_one_patch_and_hides_nothing():
 
 def test_each_patch_is_in_the_series_and_says_when_to_drop_it():
     assert sorted(SERIES.directory.glob("*.patch")) == list(
-        SERIES.patch_files().values()
+        SERIES.for_version(SERIES.base_version()).patch_files().values()
     )
     assert all("Drop this patch when" in patch.text for patch in PATCHES)

@@ -59,6 +59,8 @@ class Layer:
 
 def chosen_experts(shape: MoEShape, moe_backend: str = "auto") -> type:
     """The experts' class that `vllm serve --moe-backend ...` would take on this GPU."""
+    if current_platform.is_cpu():  # Triton's interpreter is standing in for a GPU.
+        return TritonExperts
     device = torch.device(current_platform.device_type)
     with set_current_vllm_config(_set_up_worker(device)):
         layer = _moe_config(shape, torch.bfloat16, device, moe_backend=moe_backend)

@@ -29,7 +29,11 @@ _Entry = tuple[str, str, tuple[int, ...], float]
 
 
 def write_checkpoint(
-    directory: Path, quantized: bool = True, negate: str | None = None, **config: Any
+    directory: Path,
+    quantized: bool = True,
+    negate: str | None = None,
+    seed: int = 0,
+    **config: Any,
 ) -> None:
     """Unless `quantized`, the same values are in BF16, which holds them exactly.
 
@@ -48,7 +52,7 @@ def write_checkpoint(
     model.write_config(directory, _RATIOS, **config)
     tensors = {}
     for name, kind, shape, size in _model():
-        random = torch.Generator().manual_seed(zlib.crc32(name.encode()))
+        random = torch.Generator().manual_seed(zlib.crc32(name.encode(), seed))
         if kind in _QUANTIZED:
             codes, scales, values = _QUANTIZED[kind](shape, size, random)
             tensors[f"{name}.weight"] = codes if quantized else values.bfloat16()

@@ -18,7 +18,10 @@ from tests.targets import SHARED_KIB
 
 _MEMORY = 24 << 30
 # What vLLM's extensions need in order to load. Each call says "no device".
-_DRIVER = ("cuGetProcAddress_v2", "cuPointerGetAttribute", "cuTensorMapEncodeTiled")
+_DRIVER = (
+    *("cuGetProcAddress_v2", "cuPointerGetAttribute"),
+    *("cuTensorMapEncodeTiled", "cuDriverGetVersion"),
+)
 
 
 class OnTheHost(TorchFunctionMode):
@@ -73,7 +76,7 @@ class Graph:
     __enter__, __exit__ = capture_begin, capture_end
 
 
-def install(capability):
+def install(capability, name=None):
     """Call this before vLLM is imported."""
     os.environ.update(
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
@@ -81,7 +84,7 @@ def install(capability):
         VLLM_USE_FLASHINFER_SAMPLER="0",  # It asks the driver.
     )
     _load_driver()
-    _replace_torch_cuda(capability)
+    _replace_torch_cuda(capability, name or f"Absent sm_{capability}")
     from vllm import platforms
 
     platforms.builtin_platform_plugins["cuda"] = _constant(
@@ -90,7 +93,8 @@ def install(capability):
     platform = type(platforms.current_platform)
     platform.dispatch_key, platform.dist_backend = "CPU", "gloo"
     platform.device_count = _constant(1)
-    from vllm.utils import torch_utils
+    platform.get_accelerator_view_from_cpu_tensor = staticmethod(lambda tensor: tensor)
+    from vllm.utils import torch_utils  # Where vLLM 0.35.0 has it.
 
     torch_utils.get_accelerator_view_from_cpu_tensor = lambda tensor: tensor
     OnTheHost().__enter__()
@@ -104,10 +108,10 @@ def _load_driver():
         ctypes.CDLL(library.name)
 
 
-def _replace_torch_cuda(capability):
+def _replace_torch_cuda(capability, card):
     major, minor = divmod(capability, 10)
     properties = SimpleNamespace(
-        name=f"Absent sm_{capability}",
+        name=card,
         major=major,
         minor=minor,
         total_memory=_MEMORY,

@@ -22,6 +22,27 @@ def install(capability):
     _tilelang(capability)
     _cute(capability)
     _precompiled()
+    _uninitialised()
+
+
+def skip_all(capability, note):
+    """Build nothing either. `note` is given each Triton launch's name and arguments."""
+    from cutlass import cute
+    from tilelang.jit import JITImpl
+
+    def launch(kernel, *arguments, warmup, **options):
+        if not warmup:
+            note(kernel.fn.__name__, (*arguments, *options.values()))
+
+    compile_for(capability)
+    triton.JITFunction.run = launch
+    JITImpl.__call__ = lambda *_, **__: None
+    cute.compile = lambda *_, **__: lambda *_, **__: None
+    _precompiled()
+    _uninitialised()
+
+
+def _uninitialised():
     torch.library.impl("aten::bmm.dtype_out", "CPU", lambda *_, out: out)
     # What a kernel should have written may be used as an index.
     torch.empty, torch.empty_like = torch.zeros, torch.zeros_like

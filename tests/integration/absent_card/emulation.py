@@ -8,8 +8,9 @@ import runpy
 
 import torch
 
+from tests.integration.absent_card.libraries import skip_top_k_sampler
 from vllm_overlay.carry.releases import unpacked_release
-from vllm_overlay.series import Series
+from vllm_overlay.install import Install
 
 _REFERENCE = "tests/models/deepseek_v41/nvidia/specialized_decode/ampere/reference.py"
 
@@ -19,7 +20,7 @@ def install():
     _hyper_connections()
     _any_top_k()
     _experts()
-    _sampler()
+    skip_top_k_sampler()
     operators = {
         "_C::fused_deepseek_v4_qnorm_rope_kv_rope_quant_insert": _insert,
         "_C::silu_and_mul_with_clamp": _swiglu,
@@ -27,13 +28,6 @@ def install():
     }
     for name, operator in operators.items():
         torch.library.impl(name, "CPU", operator)
-
-
-def _sampler():
-    """Only vLLM's warm-up takes this kernel, which the interpreter cannot run."""
-    from vllm.v1.sample.ops import topk_topp_sampler
-
-    topk_topp_sampler.apply_top_k_top_p_triton = lambda logits, *_, **__: logits
 
 
 def _experts():
@@ -66,7 +60,7 @@ def _any_top_k():
 def _attention():
     from vllm.models.deepseek_v4.nvidia.portable import attention
 
-    source = unpacked_release(Series.default().base_version())
+    source = unpacked_release(Install.find().version())
     reference = runpy.run_path(str(source / _REFERENCE))["sparse_mla"]
 
     def sparse_mla(*arguments, v4_records):

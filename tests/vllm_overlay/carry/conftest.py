@@ -15,7 +15,7 @@ def project(tmp_path):
 @pytest.fixture
 def tree(sdist, tmp_path):
     """An unpacked excerpt of the base version, at an awkward path."""
-    return excerpt(sdist(SERIES.base_version()), tmp_path / "my vllm $(x) é")
+    return excerpt(sdist(SERIES.release()), tmp_path / "my vllm $(x) é")
 
 
 @pytest.fixture
@@ -27,6 +27,6 @@ def repo(tree):
 def whole_repo(sdist, tmp_path_factory):
     """The whole base version, which tests clone."""
     directory = tmp_path_factory.mktemp("whole") / "vllm"
-    shutil.copytree(sdist(SERIES.base_version()), directory)
-    git(make_repo(directory), "tag", f"v{SERIES.base_version()}")
+    shutil.copytree(sdist(SERIES.release()), directory)
+    git(make_repo(directory), "tag", f"v{SERIES.release()}")
     return directory

@@ -9,7 +9,7 @@ from pathlib import Path
 from tests.repos import MATH, VERSION, append, commit, git
 from tests.sandbox import SERIES, replace
 
-BASE_TAG = f"v{SERIES.base_version()}"
+BASE_TAG = f"v{SERIES.release()}"
 HELPER = "vllm/helper.py"
 HOOK = "    from vllm.helper import half  # hook\n"
 HOOKED = "def next_power_of_2(n: int) -> int:\n"

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.repos import MATH, append
 from tests.sandbox import SERIES, replace
 from vllm_overlay.carry.api import find_problems
 
@@ -19,7 +20,7 @@ WARMUP = "    def compile_many("
 def trees(sdist, tmp_path_factory):
     root = tmp_path_factory.mktemp("api")
     for name in ("base", "target"):
-        for source in (SERIES.overlay, sdist(SERIES.base_version())):
+        for source in (SERIES.overlay, sdist(SERIES.release())):
             # With new times: Jedi caches parses on disk, by path and time.
             shutil.copytree(
                 source / "vllm",
@@ -102,3 +103,95 @@ def test_only_our_lines_of_an_upstream_file_are_checked(problems):
     assert problems(path, path, "# SPDX", lines, {2}) == [
         "the name unbound is not defined here"
     ]
+
+
+BUCKETS = "vllm/v1/worker/gpu/context_buckets.py"
+PORTABLE = "vllm/models/deepseek_v4/nvidia/portable"
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "old", "new", "expected"),
+    [
+        pytest.param(
+            ELIGIBILITY,
+            "vllm/model_executor/models/qwen3_moe.py",
+            "class Qwen3MoeMLP(",
+            "class Renamed(",
+            "no longer defines vllm.model_executor.models.qwen3_moe.Qwen3MoeMLP",
+            id="a dotted name in a string",
+        ),
+        pytest.param(
+            ELIGIBILITY,
+            f"{MOE}/experts/lora_experts_mixin.py",
+            "_lora_context",
+            "_adapters",
+            "experts._lora_context no longer exists",
+            id="getattr",
+        ),
+        pytest.param(
+            f"{PORTABLE}/indexer.py",
+            "vllm/models/deepseek_v4/attention.py",
+            "def _get_attn_cls(",
+            "def _attention_class(",
+            "DeepseekV4Indexer._get_attn_cls no longer exists",
+            id="an override",
+        ),
+        pytest.param(
+            BUCKETS,
+            "vllm/v1/worker/gpu/input_batch.py",
+            "    seq_lens_cpu_upper_bound: ",
+            "    longest: ",
+            "batch.seq_lens_cpu_upper_bound no longer exists",
+            id="a type that is imported for annotations only",
+        ),
+        pytest.param(
+            f"{PORTABLE}/warmup.py",
+            "vllm/model_executor/warmup/jit_warmup.py",
+            "_registrations",
+            "_pending",
+            "collected._registrations no longer exists",
+            id="a private attribute",
+        ),
+    ],
+)
+def test_a_name_that_no_import_shows_is_found(trees, ours, theirs, old, new, expected):
+    target, base = trees
+    original = (target / theirs).read_text()
+    assert old in original
+    (target / theirs).write_text(original.replace(old, new))
+    try:
+        found = [each.message for each in find_problems(ours, target, base)]
+    finally:
+        (target / theirs).write_text(original)
+    assert any(expected in message for message in found), found
+
+
+@pytest.mark.parametrize(
+    ("code", "expected"),
+    [
+        ('KINDS = ("round_down",)', "vLLM no longer defines round_down"),
+        ("def f(x):\n    return x.round_down", "vLLM no longer defines round_down"),
+        (
+            (
+                "try:\n    from vllm.utils.math_utils import round_down\n"
+                "except ImportError:\n    from vllm.utils.math_utils import older"
+            ),
+            "cannot import vllm.utils.math_utils.round_down",
+        ),
+        (
+            (
+                "try:\n    from vllm.utils.math_utils import rounded\n"
+                "except ImportError:\n    from vllm.utils.math_utils import round_down"
+            ),
+            None,
+        ),
+    ],
+    ids=["a string", "an untyped value", "no alternative works", "one works"],
+)
+def test_a_renamed_function(tmp_path, code, expected):
+    for tree, name in (("base", "round_down"), ("target", "rounded")):
+        append(tmp_path / tree / "vllm/__init__.py", "")
+        append(tmp_path / tree / MATH, f"def {name}():\n    pass\n")
+        append(tmp_path / tree / "vllm/ours.py", f"{code}\n")
+    found = find_problems("vllm/ours.py", tmp_path / "target", tmp_path / "base")
+    assert [each.message for each in found][:1] == ([expected] if expected else [])

@@ -18,6 +18,7 @@ from tests.sandbox import (
     error_of,
     replace,
     run,
+    save_as_on_windows,
     snapshot,
 )
 from vllm_overlay.tree import MANIFEST
@@ -65,7 +66,7 @@ def test_a_wheel_from_an_unpacked_tree_holds_our_files(project, sdist, tmp_path)
     # With no git, only vLLM's package_data decides which data files get in.
     tree = tmp_path / "vllm"
     skipped = shutil.ignore_patterns("tests", "docs", "*.egg-info")
-    shutil.copytree(sdist(SERIES.base_version()), tree, ignore=skipped)
+    shutil.copytree(sdist(SERIES.release()), tree, ignore=skipped)
     project.script("apply", tree)
     # No device code, and with no cargo on PATH, no Rust either.
     env = clean_environment(
@@ -265,8 +266,7 @@ def test_patches_saved_on_windows_make_the_same_commits(project, repo):
         return found
 
     expected = applied()
-    for file in (project.root / "patches").iterdir():
-        file.write_bytes(file.read_text().replace("\n", "\r\n").encode("utf-8-sig"))
+    save_as_on_windows(project.root / "patches")
     assert applied() == expected
 
 

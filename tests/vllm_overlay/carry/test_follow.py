@@ -87,10 +87,11 @@ def test_a_release_that_passes_becomes_one_pull_request(site):
     assert (request["kind"], request["--title"]) == ("pr", "Rebase onto vLLM v9.0.0")
     assert "| first  | clean" in request["--body"]
     branch = request["--head"]
-    assert (
-        git(site.origin, "diff", "--name-only", "main", branch)
-        == "patches/base-version"
-    )
+    assert git(site.origin, "diff", "--name-only", "main", branch).split() == [
+        "overlay/vllm_overlay/__init__.py",
+        "patches/base-version",
+        "patches/older-releases",
+    ]
     assert site.follow("--publish") == [request]
 
 

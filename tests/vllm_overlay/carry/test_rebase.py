@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.repos import MATH, VERSION, append, commit, git, make_repo
-from tests.sandbox import PATCHES, SERIES, error_of, replace
+from tests.sandbox import PATCHES, RELEASE, error_of, replace
 from tests.vllm_overlay.carry.drift import (
     BASE_TAG,
     HELPER,
@@ -23,7 +23,7 @@ ROCM = "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py"
 FP8 = "vllm/model_executor/layers/fused_moe/oracle/fp8.py"
 CONFLICT = re.compile(r"<{7} .*?\n(.*?)\|{7} .*?={7}\n(.*?)>{7} .*?\n", re.DOTALL)
 real_drift = pytest.mark.skipif(
-    SERIES.base_version() != "0.35.0", reason="describes the drift from 0.35.0"
+    RELEASE != "0.35.0", reason="describes the drift from 0.35.0"
 )
 
 
@@ -49,10 +49,17 @@ def test_only_write_changes_the_project(drift):
 
     assert drift.rebase("--write", "v9.0.0").returncode == 0
     after = drift.project.files()
-    assert {path for path in after if after[path] != before[path]} == {
+    assert {path for path in after if after[path] != before.get(path)} == {
         "patches/base-version",
+        "patches/older-releases",
         "patches/0001-first.patch",
+        f"patches/{RELEASE}/0001-first.patch",
+        "overlay/vllm_overlay/__init__.py",
     }
+    assert (
+        after[f"patches/{RELEASE}/0001-first.patch"]
+        == before["patches/0001-first.patch"]
+    )
     assert after["patches/base-version"] == b"9.0.0\n"
     assert HOOK in (drift.applied() / MATH).read_text()
 
@@ -85,21 +92,55 @@ def test_a_patch_that_upstream_took_is_dropped_and_its_name_stays_valid(drift):
     append(drift.upstream / HELPER, "# polished by upstream\n")
     drift.release()
     append(make_repo(drift.project.root) / "overlay" / HELPER, "# unsaved\n")
-    assert "uncommitted changes" in error_of(drift.rebase("--write", "v9.0.0"))
-    commit(drift.project.root)
     assert drift.rebase("--write", "v9.0.0").returncode == 0
     assert drift.states() == ["upstream", "clean", "clean"]
-    assert not (drift.project.root / "overlay" / HELPER).exists()
+    # The older release still needs the patch and its module.
+    assert (drift.project.root / "overlay" / HELPER).read_text().endswith("# unsaved\n")
+    assert not (drift.project.root / "patches/0001-first.patch").exists()
+    assert (drift.project.root / f"patches/{RELEASE}/0001-first.patch").exists()
+    append(drift.upstream / "vllm/_version.py", "__version__ = '9.0.0'\n")
     done = drift.project.cli(
         "status",
         "--json",
         path=[drift.upstream],
         VLLM_OVERLAY_DISABLE="first",
-        VLLM_OVERLAY_ALLOW_UNTESTED="1",
     )
     rows = json.loads(done.stdout)["patches"]
     assert [row["state"] for row in rows] == ["upstream", "applied", "applied"]
     assert (drift.applied() / VERSION).read_text().endswith("# third\n")
+
+
+def test_modules_that_no_release_needs_any_more_must_be_committed(drift):
+    git(drift.upstream, "cherry-pick", "--no-commit", drift.first)
+    drift.release()
+    append(make_repo(drift.project.root) / "overlay" / HELPER, "# unsaved\n")
+    in_place = ("--write", "--version", RELEASE, "v9.0.0")
+    assert "uncommitted changes" in error_of(drift.rebase(*in_place))
+    commit(drift.project.root)
+    assert drift.rebase(*in_place).returncode == 0
+    assert not (drift.project.root / "overlay" / HELPER).exists()
+
+
+def test_it_says_what_it_is_doing(drift):
+    drift.release()
+    progress = drift.rebase("v9.0.0").stderr
+    assert "Merging second..." in progress
+    assert "Checking the API of third (3/3)..." in progress
+
+
+def test_a_name_that_only_a_check_uses_is_verified_too(drift):
+    check = "overlay/vllm_overlay/third_check.py"
+    code = (
+        '"""For `third`."""\nfrom vllm.utils import math_utils\n\nmath_utils.round_up\n'
+    )
+    append(drift.project.root / check, code)
+    replace(drift.upstream / MATH, "def round_up(", "def rounded_up(")
+    drift.release()
+    done = drift.rebase("--write", "v9.0.0")
+    (problem,) = drift.rows()["third"]["problems"]
+    assert (done.returncode, problem["file"], problem["line"]) == (1, check, 4)
+    replace(drift.project.root / check, "round_up", "cdiv")
+    assert drift.rebase("--continue", "--write").returncode == 0
 
 
 @pytest.mark.parametrize("own_commit", [False, True])

@@ -14,7 +14,7 @@ from tests.sandbox import INSTALLED_FILES, SERIES, STOCK
 def rebase(project, repo, tmp_path):
     """Rebase onto a release 9.0.0, whose wheel holds the installed files, edited."""
     (project.root / "patches/series").write_text("0003-msa-planner.patch\n")
-    git(repo, "tag", f"v{SERIES.base_version()}")
+    git(repo, "tag", f"v{SERIES.release()}")
     commit(repo, "Next", "--allow-empty")
     git(repo, "tag", "v9.0.0")
     index = tmp_path / "index/vllm"

@@ -2,6 +2,7 @@
 """`calibrate`. Without a GPU, its clock and its graph replays are stand-ins."""
 
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -60,6 +61,20 @@ def test_the_next_layer_uses_what_was_measured(path, absent_gpu, device, capsys)
     assert str(SHAPE) in (work / "plot.svg").read_text()
     layer = make_layer(make_weights(SHAPE, device))
     assert layer.kernel.dispatch_plan.window == table.Window(eager=1, captured=1)
+
+
+def test_the_gemv_must_also_beat_the_backend_that_vllm_chose(monkeypatch):
+    speedups = {"TritonExperts": [2, 2, 2, 1], "Other": [1.5, 1]}
+    monkeypatch.setattr(
+        calibrate, "_workload", lambda *_, experts: mock.Mock(kind=experts.__name__)
+    )
+    monkeypatch.setattr(
+        crossover,
+        "measure_point",
+        lambda w, m: Point(m, *[speedups[w.kind][m - 1]] * 2),
+    )
+    points = calibrate._measure((4, 128, 128, 1), type("Other", (), {}))
+    assert points == [Point(1, 1.5, 1.5), Point(2, 1, 1)]
 
 
 def test_a_wrong_result_earns_nothing(path, absent_gpu, monkeypatch, capsys):

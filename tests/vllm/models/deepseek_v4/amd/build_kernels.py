@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compile for gfx950, with no GPU, each launch of the decode kernel beside stock's."""
+"""Compile for the named AMD GPU each launch of the decode kernel, beside stock's."""
 
 import json
 import re
+import sys
 from unittest import mock
 
 import triton
@@ -10,17 +11,21 @@ import triton
 from tests.targets import compile_for
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
 from vllm_overlay.dsv4.decode import Layer, Step
-from vllm_overlay.dsv4.gfx950 import as_gfx950
+from vllm_overlay.dsv4.gfx950 import as_architecture, partial_kernel
 from vllm_overlay.dsv4.stock import stock_module
 
-KERNEL = "_sparse_attn_decode_gfx950_partial_kernel"
-compile_for("gfx950")
+KERNEL = partial_kernel.fn.__name__
+(ARCHITECTURE,) = sys.argv[1:]
+compile_for(ARCHITECTURE)
 compile_only = triton.JITFunction.run
 
 
 def launch_of(step, ragged):
     with (
-        as_gfx950(),
+        as_architecture(ARCHITECTURE),
+        mock.patch.object(
+            ops.current_platform, "is_fp8_fnuz", lambda: ARCHITECTURE == "gfx942"
+        ),
         mock.patch.object(triton.JITFunction, "run"),
         mock.patch.object(getattr(ops, KERNEL), "run") as partial,
     ):
@@ -40,6 +45,7 @@ def build(module, launch):
 
 
 for ratio, rows, heads, topk in [(4, 16, 16, 512), (4, 1, 8, 1024), (128, 16, 32, 512)]:
+    heads *= 4 if ARCHITECTURE == "gfx942" else 1
     step = Step(ratio, rows, "cpu", heads, topk, max_length=1024 * ratio)
     step.fill([1024] * rows)
     ragged, dense = launch_of(step, ragged=True), launch_of(step, ragged=False)

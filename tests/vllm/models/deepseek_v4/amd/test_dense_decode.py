@@ -9,26 +9,35 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.marks import full
+from tests.sandbox import RELEASE
 from tests.targets import build_kernels
 from vllm.config import VllmConfig
 from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
 from vllm_overlay.bench.timing import capture
 from vllm_overlay.dsv4.decode import Layer, Step, launches
-from vllm_overlay.dsv4.gfx950 import as_gfx950
+from vllm_overlay.dsv4.gfx950 import (
+    HEADS,
+    architectures,
+    as_architecture,
+    as_gfx950,
+    partial_kernel,
+)
 
-ATTENTION = [
-    "_sparse_attn_decode_gfx950_partial_kernel",
-    "_sparse_attn_decode_reduce_kernel",
-]
+ATTENTION = [partial_kernel.fn.__name__, "_sparse_attn_decode_reduce_kernel"]
 both_ratios = pytest.mark.parametrize("ratio", [4, 128])
 
 
-@pytest.fixture(autouse=True)
-def gfx950(device):
+@pytest.fixture(autouse=True, params=architectures())
+def architecture(request, device):
     # The interpreter is slow, and few compute units mean few programs.
-    with as_gfx950(1) if device == "cpu" else as_gfx950():
-        yield
+    with as_architecture(request.param, 1 if device == "cpu" else None):
+        yield request.param
+
+
+def make_step(ratio, rows, device, heads=None, **options):
+    heads = heads or HEADS["gfx950" if ops._ON_GFX950 else "gfx942"]
+    return Step(ratio, rows, device, heads, **options)
 
 
 def assert_as_ragged(step, adaptive=False):
@@ -43,9 +52,10 @@ def assert_as_ragged(step, adaptive=False):
 
 
 @both_ratios
-@pytest.mark.parametrize("heads", [8, 16, 32])
-def test_padded_rows_and_holes(device, ratio, heads):
-    step = Step(ratio, 4, device, heads, topk=512 if device == "cuda" else 128)
+@pytest.mark.parametrize("size", range(3))
+def test_padded_rows_and_holes(device, architecture, ratio, size):
+    heads = {"gfx950": (8, 16, 32), "gfx942": (32, 64, 128)}[architecture][size]
+    step = make_step(ratio, 4, device, heads, topk=512 if device == "cuda" else 128)
     step.fill([256] * 4)
     step.fill([200, None, 70, 0], holes=True)
     assert_as_ragged(step)
@@ -59,8 +69,11 @@ def test_boundary_lengths_over_stale_tails(device, ratio, holes):
         keys += [64, 127, 128, 256]
     if device == "cuda":
         keys, topk = [*keys, 2, 31, 32, 33, 63, 191, 193, 511, 512, 513], 512
-    step = Step(ratio, len(keys), device, topk=topk, max_length=1024 * ratio)
-    with mock.patch.object(ops, "_decode_gfx950_num_splits", return_value=2):
+    step = make_step(ratio, len(keys), device, topk=topk, max_length=1024 * ratio)
+    with (
+        mock.patch.object(ops, "_decode_gfx950_num_splits", return_value=2),
+        mock.patch.object(ops, "_decode_num_splits", return_value=2),
+    ):
         step.fill([1024] * len(keys))
         step.fill(keys, holes)
         assert_as_ragged(step)
@@ -68,13 +81,13 @@ def test_boundary_lengths_over_stale_tails(device, ratio, holes):
 
 @pytest.mark.parametrize("topk", [64, full(2048)])
 def test_the_narrowest_and_the_widest_top_k(device, topk):
-    step = Step(4, 1, device, topk=topk)
+    step = make_step(4, 1, device, topk=topk)
     step.fill([50], holes=True)
     assert_as_ragged(step)
 
 
 def test_a_key_after_a_hole_counts(device):
-    step = Step(4, 1, device, topk=128)
+    step = make_step(4, 1, device, topk=128)
     step.fill([3])
     whole = assert_as_ragged(step)
     step.topk[0, [1, 127]] = step.topk[0, [127, 1]]
@@ -84,22 +97,40 @@ def test_a_key_after_a_hole_counts(device):
 
 
 @pytest.mark.parametrize("ratio", [full(4), 128])
+@pytest.mark.parametrize("architecture", ["gfx950"], indirect=True)
 def test_adaptive_splits(device, ratio):
-    step = Step(ratio, 16, device, max_length=512 * ratio)
+    step = make_step(ratio, 16, device, max_length=512 * ratio)
     step.fill([512, 40, 300, *[None] * 13])
     if device == "cpu":
         step.window.decode_swa_ragged_indptr.clamp_(max=3 * 128)  # For speed.
-    kernel = ops._sparse_attn_decode_gfx950_partial_kernel
+    kernel = partial_kernel
     with as_gfx950(96), mock.patch.object(kernel, "run", wraps=kernel.run) as spy:
         assert_as_ragged(step, adaptive=True)
     ragged, dense = (call.kwargs for call in spy.call_args_list)
     assert ragged == dense and dense["ADAPTIVE_SPLITS"]
 
 
+@both_ratios
+def test_a_short_step_is_split_as_the_ragged_one(device, architecture, ratio):
+    """The number of splits follows the size of the indices, and decides rounding."""
+    step = make_step(ratio, 2, device, max_length=4096 * ratio)
+    step.fill([9, 5])
+    with (
+        as_architecture(architecture),
+        mock.patch.object(partial_kernel, "run") as partial,
+        mock.patch.object(ops._sparse_attn_decode_reduce_kernel, "run"),
+    ):
+        for layer in (Layer(step, ragged=True), Layer(step)):
+            layer.decode(layer.build())
+    ragged, dense = partial.call_args_list
+    assert ragged.kwargs == dense.kwargs
+    assert ragged.args[5].numel() == dense.args[5].numel()
+
+
 @pytest.mark.parametrize("rows", [1, 3])
 def test_metadata_of_a_short_step_reads_a_longer_row(device, rows):
     """What a graph does: the launch's arguments stay, and the buffers change."""
-    step = Step(128, rows, device)
+    step = make_step(128, rows, device)
     step.fill([5] * rows)
     layers = Layer(step, ragged=True), Layer(step)
     captured = [layer.build() for layer in layers]
@@ -118,7 +149,7 @@ def test_metadata_of_a_short_step_reads_a_longer_row(device, rows):
 @both_ratios
 @pytest.mark.parametrize("first", [1024, 5], ids=["long capture", "short capture"])
 def test_replays_long_short_and_long_again(ratio, first):
-    step = Step(ratio, 16, "cuda", max_length=1024 * ratio)
+    step = make_step(ratio, 16, "cuda", max_length=1024 * ratio)
     step.fill([first] * 16)
     layers = Layer(step, ragged=True), Layer(step)
     metadata = [layer.build() for layer in layers]
@@ -150,15 +181,13 @@ class Operators(TorchDispatchMode):
 
 
 def test_a_c4_layer_launches_nothing_for_its_metadata(device):
-    step = Step(4, 2, device)
+    step = make_step(4, 2, device)
     step.fill([9, 9])
     work = []
     for layer in (Layer(step, ragged=True), Layer(step)):
         metadata = layer.build()
         kernels = type(ops._sparse_attn_decode_reduce_kernel)
-        partial = mock.patch.object(
-            ops._sparse_attn_decode_gfx950_partial_kernel, "run"
-        )
+        partial = mock.patch.object(partial_kernel, "run")
         with (
             mock.patch.object(kernels, "run"),
             partial,
@@ -172,7 +201,7 @@ def test_a_c4_layer_launches_nothing_for_its_metadata(device):
 
 
 def test_the_c128_builder_has_no_ragged_buffers(device):
-    step = Step(128, 2, device)
+    step = make_step(128, 2, device)
     step.fill([9, 9])
     buffers, kernels = [], []
     for layer in (Layer(step, ragged=True), Layer(step)):
@@ -187,7 +216,7 @@ def test_the_c128_builder_has_no_ragged_buffers(device):
 
 @both_ratios
 def test_aiter_is_given_ragged_input(device, ratio):
-    step = Step(ratio, 2, device)
+    step = make_step(ratio, 2, device)
     step.fill([9, 5])
     layer = Layer(step, aiter=True)
     with mock.patch.object(type(layer.attention), "_aiter_sparse_mla") as aiter:
@@ -196,11 +225,17 @@ def test_aiter_is_given_ragged_input(device, ratio):
 
 
 @both_ratios
-def test_another_architecture_is_given_ragged_input(device, ratio):
-    step = Step(ratio, 2, device)
+@pytest.mark.parametrize("architecture", ["gfx950"], indirect=True)
+@pytest.mark.parametrize(
+    ("gfx942", "heads"),
+    [(False, 32), (True, 16), *[(True, 32)] * (RELEASE == "0.35.0")],
+)
+def test_another_kernel_is_given_ragged_input(device, ratio, gfx942, heads):
+    step = make_step(ratio, 2, device, heads)
     step.fill([9, 5])
     with (
         mock.patch.object(ops, "_ON_GFX950", False),
+        mock.patch.object(ops, "_ON_GFX942", gfx942),
         mock.patch.object(ops, "_rocm_sparse_attn_decode_ragged_triton") as attention,
     ):
         attention.return_value = step.q
@@ -210,7 +245,7 @@ def test_another_architecture_is_given_ragged_input(device, ratio):
 
 
 def test_what_the_predicate_does_not_know_is_ragged(device):
-    layer = Layer(Step(4, 1, device)).attention
+    layer = Layer(make_step(4, 1, device)).attention
     assert dense_decode.why_not_dense(layer) is None
     usual = layer.topk_indices_buffer
     for indices in (None, usual[:, :384], usual.long(), usual[:, ::2], usual[None]):
@@ -220,10 +255,14 @@ def test_what_the_predicate_does_not_know_is_ragged(device):
     assert not dense_decode.all_dense(VllmConfig(), [])
 
 
-def test_the_kernel_builds_for_gfx950_with_no_new_spills():
-    output = build_kernels(__file__, VLLM_TARGET_DEVICE="cpu")
+def test_the_kernel_builds_for_the_gpu_with_no_new_spills(architecture):
+    output = build_kernels(__file__, architecture, VLLM_TARGET_DEVICE="cpu")
     lines = [json.loads(line) for line in output if line[:1] == "{"]
-    assert [line["adaptive"] for line in lines] == [False, False, True]
+    assert [line["adaptive"] for line in lines] == [
+        False,
+        False,
+        architecture == "gfx950",
+    ]
     for line in lines:
         assert line["ragged"] == line["stock"]
         assert line["dense"]["code"] != line["stock"]["code"]
@@ -231,3 +270,7 @@ def test_the_kernel_builds_for_gfx950_with_no_new_spills():
         assert line["dense"]["sgpr_spill_count"] <= line["stock"]["sgpr_spill_count"]
         # Above 256, a SIMD holds one wave and not two.
         assert line["dense"]["vgpr_count"] <= max(256, line["stock"]["vgpr_count"])
+
+
+def test_gfx942_is_tested_from_the_release_that_gave_it_the_kernel():
+    assert ("gfx942" in architectures()) == (RELEASE != "0.35.0")

@@ -99,6 +99,27 @@ def test_graphs_that_also_take_prefills_get_no_twins(config, log):
     assert "No context buckets, because decode batches have no graphs" in log.text
 
 
+def test_data_parallel_ranks_replay_the_same_graph(config, monkeypatch, log):
+    monkeypatch.setattr(config.parallel_config, "data_parallel_size", 2)
+    manager = manager_for(config)
+    assert replayed(manager, [100]) == replayed(manager, [100000])
+    assert bounds(manager) == [None]
+    assert "No context buckets, because data-parallel ranks" in log.text
+
+
+def test_each_bound_is_warmed_up_when_vllm_warms_one_graph_of_a_kind(
+    config, monkeypatch
+):
+    warmup = pytest.importorskip("vllm.v1.worker.gpu.cudagraph_warmup")
+    monkeypatch.setenv("VLLM_CUDAGRAPH_WARMUP_ONCE_PER_REGIME", "1")
+    full = manager_for(config, "tiled")._capture_descs[FULL]
+    warmed = warmup.descs_to_warm(full, config.compilation_config, 256)
+    assert len(warmed) < len(full)
+    for graph in full:
+        same = (each for each in warmed if each.context_bound == graph.context_bound)
+        assert max(each.num_tokens for each in same) >= graph.num_tokens
+
+
 @pytest.mark.parametrize("rows", [1, 6])
 def test_the_smallest_graph_that_covers_the_batch_is_replayed(config, rows):
     manager = manager_for(config, "tiled", rows=rows)

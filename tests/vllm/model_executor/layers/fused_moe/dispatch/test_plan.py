@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.sandbox import RELEASE
 from vllm import envs
 from vllm.config import VllmConfig
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -157,7 +158,6 @@ def quant(**options):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        (moe(moe_backend="triton"), "--moe-backend is triton"),
         (moe(is_lora_enabled=True), "LoRA"),
         (moe(moe_parallel_config=replace(ONE_RANK, use_ep=True)), "expert parallel"),
         (moe(activation=MoEActivation.GELU), "not SiLU"),
@@ -248,3 +248,22 @@ def test_a_deferred_finalize_is_never_replaced(weights, log):
     assert reaches_stock(layer, make_batch(weights, 1))
     assert "finalize is deferred" in log.text
     assert not reaches_stock(layer, make_batch(weights, 2))
+
+
+@pytest.mark.skipif(RELEASE == "0.35.0", reason="it has no such option")
+def test_experts_that_were_built_to_defer_are_never_replaced(weights, log):
+    layer = make_layer(weights, "gemv", experts=TritonExperts)
+    assert layer.kernel.fused_experts.defer_finalize is False
+    layer.kernel.fused_experts.defer_finalize = True
+    assert reaches_stock(layer, make_batch(weights, 1))
+    assert "finalize is deferred" in log.text
+
+
+def test_asking_for_triton_keeps_the_gemv_and_never_brings_deep_gemm(
+    weights, calibrate, log
+):
+    calibrate(1, 1, deepgemm=range(2, 9))
+    layer = make_layer(weights, moe_options={"moe_backend": "triton"})
+    assert not reaches_stock(layer, make_batch(weights, 1))
+    assert reaches_stock(layer, make_batch(weights, 2))
+    assert "no DeepGEMM, because --moe-backend names another" in log.text

@@ -2,6 +2,8 @@
 """The shared expert's GEMV, on the models' own modules."""
 
 import copy
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -10,6 +12,7 @@ import torch
 from vllm import distributed, envs
 from vllm.config import ModelConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels import linear
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import LINEAR_KERNELS
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.model_executor.layers.quantization.fp8 import Fp8Config
@@ -46,7 +49,7 @@ def config(tmp_path_factory):
 @pytest.fixture
 def build(config, device):
     """Build an MLP as its model does, and load it. A CPU gets a GPU's linear kernel."""
-    kernel = linear.TritonFp8BlockScaledMMKernel
+    kernel = next(each for each in LINEAR_KERNELS if "Triton" in each.__name__)
     random = torch.Generator(device).manual_seed(0)
 
     def build(kind=DeepseekV2MLP, quantization=FP8, gated=False):
@@ -110,6 +113,16 @@ def test_one_token_matches_the_modules_forward(build, weights, kind, gated, log)
     assert relative_error(gemv(token), in_fp32(mlp, token)) < MAX_ERROR
     assert gemv.calls == 1
     assert "GEMV for the shared expert" in log.text
+
+
+def test_a_reload_frees_nothing_that_a_graph_points_at(build, weights):
+    """vLLM then builds the routed experts' kernel anew, and keeps the shared one."""
+    shared = profiled(build(), weights)
+    constants = [weakref.ref(shared.gemv._weight), weakref.ref(shared.gemv._id)]
+    reloaded = make_layer(weights, "gemv")
+    reloaded(make_batch(weights, 1), shared_experts=shared)
+    gc.collect()
+    assert [each().item() for each in constants] == [1, 0]
 
 
 def test_other_calls_run_the_module(build, weights):

@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Serve a model on an absent H200, with the backends that vLLM picks by itself.
+
+python -m tests.integration.absent_card.hopper MODEL OPTIONS_JSON
+
+No kernel is built or run. A model that has weights is reloaded once. The last line of
+output says which kernels were captured, and whose memory the reload freed.
+"""
+
+import gc
+import json
+import os
+import sys
+from collections import Counter
+from pathlib import Path
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+
+from tests.integration.absent_card import card, compilers, libraries
+
+OURS = ("moe_gemv", "indexer_", "portable_")
+captured = Counter()
+# The memory that each captured launch of our kernels points at.
+pointed_at = []
+
+
+def install(capability):
+    torch._dynamo.config.disable = True
+    card.install(capability, "NVIDIA H200" if capability == 90 else None)
+    compilers.skip_all(capability, note)
+    libraries.install()
+
+
+def note(name, arguments):
+    if card.Graph.capturing:
+        captured[name] += 1
+        if name.startswith(OURS):
+            tensors = filter(torch.is_tensor, arguments)
+            pointed_at.extend(
+                (name, StorageWeakRef(each.untyped_storage())) for each in tensors
+            )
+
+
+def alive():
+    gc.collect()
+    return {n for n, (_, memory) in enumerate(pointed_at) if not memory.expired()}
+
+
+def main(model, options):
+    install(options.pop("capability", 90))
+    from vllm import LLM, SamplingParams
+
+    has_weights = Path(model, "model.safetensors").exists()
+    llm = LLM(
+        model,
+        skip_tokenizer_init=True,
+        load_format="auto" if has_weights else "dummy",
+        max_model_len=options.pop("max_model_len", 2048),
+        max_num_seqs=2,
+        max_num_batched_tokens=256,
+        kv_cache_memory_bytes=1 << 28,
+        # torch.compile would need the card. It leaves MoE and attention calls whole.
+        compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
+        kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+        **options,
+    )
+    (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
+
+    def step():
+        prompt = {"prompt_token_ids": [1] * 70}
+        llm.llm_engine.add_request(os.urandom(4).hex(), prompt, SamplingParams())
+        llm.llm_engine.step()
+
+    before = alive()
+    if has_weights:
+        llm.collective_rpc("reload_weights")
+    step()
+    graphs = runner.cudagraph_manager.graphs
+    result = {
+        "captured": captured,
+        "bounds": sorted({each.context_bound or 0 for each in graphs}),
+        "kept": len(before),
+        "freed": sorted({pointed_at[n][0] for n in before - alive()}),
+    }
+    print(f"\n{json.dumps(result)}", flush=True)
+    os._exit(0)  # vLLM's shutdown asks the driver.
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], json.loads(sys.argv[2]))

@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Let DeepGEMM, FlashInfer, FlashAttention and FlashMLA launch nothing.
+
+They stay installed and importable, so that vLLM chooses among them as on a real card.
+"""
+
+import inspect
+
+import torch
+
+_SMS = 108
+
+
+def _nothing(*_, **__):
+    pass
+
+
+def _zeros(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def _attend(q, _keys, values, *_):
+    return q.new_zeros(*q.shape[:-1], values.shape[-1]), *q.new_zeros(3, 1)
+
+
+_DEEP_GEMM = {
+    "get_num_sms": lambda: _SMS,
+    "get_mk_alignment_for_contiguous_layout": lambda: 128,
+    "get_theoretical_mk_alignment_for_contiguous_layout": lambda *_: 128,
+    "get_paged_mqa_logits_metadata": lambda _, __, sms, **___: _zeros(sms + 1, 2),
+    # On Hopper, a weight's FP32 scales stay as they are.
+    "transform_sf_into_required_layout": lambda sf, **_: sf,
+    "get_mn_major_tma_aligned_tensor": lambda sf: sf,
+    "fp8_fp4_mqa_logits": lambda q, keys, *_, **__: torch.zeros(
+        len(q[0]), len(keys[0])
+    ),
+}
+_OPERATORS = {
+    "_vllm_fa3_C::get_scheduler_metadata": lambda *_: _zeros(1),
+    "_vllm_fa3_C::fwd": _attend,
+}
+
+
+def install():
+    import flashinfer.gemm
+    from flashinfer.jit.core import JitSpec
+
+    import vllm.vllm_flash_attn.flash_attn_interface  # noqa: F401
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+    from vllm.third_party import deep_gemm
+    from vllm.third_party.flashmla import flash_mla_interface
+
+    for name, _ in inspect.getmembers(deep_gemm._C, callable):
+        if not name.startswith("_"):
+            setattr(deep_gemm, name, _DEEP_GEMM.get(name, _nothing))
+    JitSpec.build_and_load = lambda _: _Module()
+    flashinfer.gemm.fp8_blockscale_gemm_sm90 = _product
+    flash_mla_interface.flash_mla_cuda = _FlashMla
+    for name, operator in _OPERATORS.items():
+        torch.library.impl(name, "CPU", operator)
+    ll_bf16.validate_common_gemm_inputs = _nothing  # It wants CUDA tensors.
+    skip_top_k_sampler()
+    # Without torch.compile, which needs the card.
+    torch.cond = lambda test, yes, no, operands: (yes if test else no)(*operands)
+
+
+def skip_top_k_sampler():
+    """Only vLLM's warm-up takes this kernel, whose launcher asks the driver."""
+    from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
+
+    for module in (topk_topp_sampler, topk_topp_triton):
+        module.apply_top_k_top_p_triton = lambda logits, *_, **__: logits
+
+
+def _product(input, weight, **_):
+    return input.new_zeros(len(input), len(weight))
+
+
+class _Module:
+    def __getattr__(self, _):
+        return _nothing
+
+
+class _FlashMla:
+    def sparse_decode_fwd(q, *_):
+        return q, None, None, None
+
+    def sparse_prefill_fwd(q, *_):
+        return q, None, None

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""vLLM picks its own backends for an absent card, and each fast path is still taken.
+
+Elsewhere, tests name the backend. These notice when a release renames or reorders them.
+"""
+
+import json
+import sys
+
+import pytest
+
+from tests.marks import full
+from tests.sandbox import run
+from tests.targets import absent_card_environment
+from vllm_overlay import models
+from vllm_overlay.dsv4 import model as dsv4
+from vllm_overlay.portable.sample import write_checkpoint
+from vllm_overlay.random_model import write_model
+
+ONE_LAYER = {
+    "vocab_size": 320,
+    "num_hidden_layers": 1,
+    "full_attention_interval": 1,
+    "first_k_dense_replace": 0,
+    "quantization_config": models.DIMENSIONS["qwen3-30b"]["quantization_config"],
+}
+CALIBRATE = """
+import os, sys
+from tests.integration.absent_card import hopper
+hopper.install(100)
+from vllm_overlay import cli
+from vllm_overlay.moe import calibrate
+calibrate.require_gpu = lambda: "Absent sm_100"
+calibrate._measure = lambda _, experts: sys.exit(f"measures against {experts.__name__}")
+for options in ([], ["--moe-backend", "triton"]):
+    assert cli.main(["calibrate", "--shape", "128,768,2048,8", *options]) == 0
+"""
+
+
+def serve(model, variables=None, **options):
+    command = ("-m", "tests.integration.absent_card.hopper", model, json.dumps(options))
+    done = run(sys.executable, *command, env=absent_card_environment(**variables or {}))
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
+
+
+@pytest.mark.parametrize(
+    ("name", "variables", "options", "shared"),
+    [
+        ("qwen3.5-35b", {}, {}, True),
+        ("v2-lite", {"VLLM_USE_DEEP_GEMM": "1"}, {}, True),
+        full("v2-lite", {}, {}, True),
+        full("qwen3-30b", {}, {}, False),
+        full("qwen3-30b", {}, {"moe_backend": "triton"}, False),
+    ],
+)
+def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared):
+    models.write_config(tmp_path, models.DIMENSIONS[name] | ONE_LAYER)
+    result = serve(tmp_path, variables, **options)
+    # The routed experts at one token and at two, and the shared expert at one.
+    assert result["captured"]["moe_gemv_down"] == 2 + shared
+    assert "fused_moe_kernel" not in result["captured"]
+    assert ("GEMV for the shared expert" in result["log"]) == shared
+
+
+def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
+    dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)
+    result = serve(tmp_path, max_model_len=4096)
+    assert "Decode indexer: fused" in result["log"]
+    assert result["bounds"] == [0, 2048]
+    for kernel in ("indexer_select", "fill_short_context_topk_indices"):
+        assert result["captured"][kernel] == 2
+
+
+def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):
+    write_model(tmp_path, shared=256)
+    result = serve(tmp_path)
+    assert result["captured"]["moe_gemv_down"] == 6
+    assert result["kept"] and result["freed"] == []
+
+
+@pytest.mark.full
+def test_a_reload_frees_nothing_that_the_portable_graphs_point_at(tmp_path):
+    write_checkpoint(tmp_path)
+    result = serve(tmp_path, capability=80, max_model_len=4096)
+    assert {"portable_compress", "indexer_select"} <= set(result["captured"])
+    assert result["kept"] and result["freed"] == []
+
+
+def test_calibrating_on_blackwell_gains_nothing_unless_triton_is_asked_for(tmp_path):
+    env = absent_card_environment(VLLM_OVERLAY_MOE_TABLES=str(tmp_path))
+    done = run(sys.executable, "-c", CALIBRATE, env=env, check=False)
+    assert done.stdout.count("nothing to gain, because vLLM chose") == 1, done.stderr
+    assert "measures against TritonExperts" in done.stderr
+    assert list(tmp_path.iterdir()) == []
