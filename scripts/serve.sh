@@ -3,4 +3,4 @@
 set -euo pipefail
 source "$(dirname "$(readlink -f "$0")")/venv.sh"
 ensure_venv
-exec "$venv/bin/python" -P -m vllm_overlay.quickstart "$@"
+exec "$venv/bin/python" -P -m vllm_overlay.commands.quickstart "$@"

@@ -7,11 +7,11 @@ import pytest
 from hypothesis import settings
 
 from tests.sandbox import ROOT, Sandbox
-from vllm_overlay import cache
-from vllm_overlay.cpu import emulate_gpu
-from vllm_overlay.gpu import gpu_name
-from vllm_overlay.install import Install
-from vllm_overlay.merge import current_merge
+from vllm_overlay.core import cache
+from vllm_overlay.harness.cpu import emulate_gpu
+from vllm_overlay.harness.gpu import gpu_name
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import current_merge
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -59,7 +59,7 @@ def device():
 @pytest.fixture(scope="session")
 def sdist():
     """Returns a release's unpacked source distribution, which tests must not change."""
-    from vllm_overlay.carry.releases import unpacked_release
+    from vllm_overlay.carry.rebasing.downloads import unpacked_release
 
     return unpacked_release
 

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from vllm_overlay.install import Install
-from vllm_overlay.patch import load_patch
-from vllm_overlay.payload import VENDORED, payload_of
-from vllm_overlay.series import Series
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.patch import load_patch
+from vllm_overlay.core.payload import VENDORED, payload_of
+from vllm_overlay.core.series import Series
 
 RELEASE = Install.find().version().partition("+")[0]
 # The patches for the installed vLLM, which need not be the newest.

@@ -5,6 +5,6 @@ The real package starts in this same module object. Replacing the entry in
 `sys.modules` instead would show other threads a half-built module.
 """
 
-from vllm_overlay.shim import activate as _activate  # noqa: F401
+from vllm_overlay.core.shim import activate as _activate  # noqa: F401
 
 globals().pop("_activate")(globals())

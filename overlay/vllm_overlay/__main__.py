@@ -4,7 +4,7 @@
 import os
 import sys
 
-from vllm_overlay.cli import main
+from vllm_overlay.commands.cli import main
 
 if __name__ == "__main__":
     # `-m` puts the working directory first, where a vLLM checkout would be taken

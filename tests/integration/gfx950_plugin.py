@@ -12,7 +12,7 @@ def pytest_make_collect_report(collector):
     if not isinstance(collector, pytest.Module):
         return (yield)
     from vllm.platforms import current_platform
-    from vllm_overlay.dsv4.gfx950 import rocm_attention
+    from vllm_overlay.suites.rocm_dense_decode.emulation import rocm_attention
 
     rocm_attention()
     with mock.patch.object(current_platform, "is_rocm", return_value=True):
@@ -21,7 +21,7 @@ def pytest_make_collect_report(collector):
 
 @pytest.fixture(autouse=True)
 def gfx950(request, monkeypatch):
-    from vllm_overlay.dsv4.gfx950 import as_gfx950
+    from vllm_overlay.suites.rocm_dense_decode.emulation import as_gfx950
 
     monkeypatch.setattr(request.module, "_on_gfx950", lambda: True)
     with as_gfx950():

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import vllm
-from vllm_overlay.dsv4.model import FORCED_TOKEN
+from vllm_overlay.suites.deepseek_v4.model import FORCED_TOKEN
 
 
 def reuse_freed_memory():

@@ -11,9 +11,9 @@ import triton
 
 from tests.sandbox import run
 from tests.targets import SHARED_KIB, absent_card_environment
-from vllm_overlay.dsv4 import model
-from vllm_overlay.portable import verdict
-from vllm_overlay.portable.sample import write_checkpoint
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.dsv4_portable import verdict
+from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
 
 SERVE = (sys.executable, "-m", "tests.integration.absent_card.serve")
 # Right is 0.08 from FP32, a wrong indexer 0.48, and four wrong C128 keys 0.16.

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox import install_absent_gpu
-from vllm_overlay import cli, models
-from vllm_overlay.bench import serve
-from vllm_overlay.bench.serving.arms import Setup
+from vllm_overlay.commands import cli
+from vllm_overlay.harness import models
+from vllm_overlay.suites.serving import bench as serve
+from vllm_overlay.suites.serving.arms import Setup
 
 NO_WARM_UP = '--kernel-config={"enable_jit_warmup":false}'
 OTHER_ROW = {

@@ -12,10 +12,10 @@ import pytest
 from tests.marks import full
 from tests.sandbox import run
 from tests.targets import absent_card_environment
-from vllm_overlay import models
-from vllm_overlay.dsv4 import model as dsv4
-from vllm_overlay.portable.sample import write_checkpoint
-from vllm_overlay.random_model import write_model
+from vllm_overlay.harness import models
+from vllm_overlay.suites.deepseek_v4 import model as dsv4
+from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
+from vllm_overlay.harness.random_model import write_model
 
 ONE_LAYER = {
     "vocab_size": 320,
@@ -28,8 +28,8 @@ CALIBRATE = """
 import os, sys
 from tests.integration.absent_card import hopper
 hopper.install(100)
-from vllm_overlay import cli
-from vllm_overlay.moe import calibrate
+from vllm_overlay.commands import cli
+from vllm_overlay.suites.moe_dispatch import calibrate
 calibrate.require_gpu = lambda: "Absent sm_100"
 calibrate._measure = lambda _, experts: sys.exit(f"measures against {experts.__name__}")
 for options in ([], ["--moe-backend", "triton"]):

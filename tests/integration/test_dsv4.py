@@ -7,8 +7,8 @@ from itertools import cycle, permutations
 
 import pytest
 
-from vllm_overlay.dsv4 import model
-from vllm_overlay.dsv4.engine import Engine
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.deepseek_v4.engine import Engine
 
 pytestmark = pytest.mark.gpu
 STEPS = 24

@@ -22,7 +22,7 @@ from tests.sandbox import (
     run,
     snapshot,
 )
-from vllm_overlay.merge import current_merge
+from vllm_overlay.core.merge import current_merge
 
 WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
 

@@ -15,9 +15,10 @@ from transformers import AutoConfig, Qwen3MoeForCausalLM
 
 from tests.integration.engine import TEXTS
 from tests.sandbox import run
-from vllm_overlay import launch, models
-from vllm_overlay.fp8 import dequantize
-from vllm_overlay.random_model import write_model
+from vllm_overlay.core import launch
+from vllm_overlay.harness import models
+from vllm_overlay.harness.fp8 import dequantize
+from vllm_overlay.harness.random_model import write_model
 
 pytestmark = pytest.mark.gpu
 # Stock rounds activations to FP8 and the GEMV does not, so they differ a little.

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 
 import pytest
 
-from vllm_overlay import launch
-from vllm_overlay.dsv4 import model
-from vllm_overlay.portable import pretend, verdict
-from vllm_overlay.portable.sample import write_checkpoint
-from vllm_overlay.profiling import kernel_launches, profiler_option
-from vllm_overlay.server import Server
+from vllm_overlay.core import launch
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.dsv4_portable import pretend
+from vllm_overlay.suites.dsv4_portable import verdict
+from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
+from vllm_overlay.harness.profiling import kernel_launches, profiler_option
+from vllm_overlay.harness.server import Server
 
 pytestmark = pytest.mark.gpu
 # The first two cross a context bound as they decode.

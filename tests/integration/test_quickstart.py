@@ -6,9 +6,9 @@ import sys
 import pytest
 
 from tests.sandbox import PATCHES, ROOT, run
-from vllm_overlay import launch
-from vllm_overlay.quickstart import MODEL_NAME
-from vllm_overlay.server import Server
+from vllm_overlay.core import launch
+from vllm_overlay.commands.quickstart import MODEL_NAME
+from vllm_overlay.harness.server import Server
 
 
 @pytest.mark.skipif(sys.prefix != str(ROOT / ".venv"), reason="run scripts/test.sh")
@@ -24,7 +24,7 @@ def test_without_a_gpu_it_says_so_and_checks_every_patch(tmp_path):
 
 @pytest.mark.gpu
 def test_with_a_gpu_it_serves_the_bundled_model(tmp_path):
-    command = [sys.executable, "-m", "vllm_overlay.quickstart"]
+    command = [sys.executable, "-m", "vllm_overlay.commands.quickstart"]
     env = launch.environment(VLLM_OVERLAY_CACHE=str(tmp_path / "cache"))
     with Server(command, env, tmp_path / "quickstart.log") as server:
         server.wait_until_ready()

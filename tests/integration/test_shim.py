@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox import SERIES, STOCK, Sandbox, clean_environment, error_of, run
-from vllm_overlay.merge import current_merge
+from vllm_overlay.core.merge import current_merge
 
 REPORT = """
 import json, vllm, vllm.envs as envs

@@ -14,8 +14,8 @@ import pytest
 from tests.marks import full
 from tests.repos import append
 from tests.sandbox import PATCHED_FILES, SERIES, run
-from vllm_overlay import launch
-from vllm_overlay.cpu import ENVIRONMENT
+from vllm_overlay.core import launch
+from vllm_overlay.harness.cpu import ENVIRONMENT
 
 MOE = "model_executor/layers/fused_moe"
 ORACLE = ["kernels/moe/test_moe_kernel_oracle.py"]

@@ -3,13 +3,13 @@
 
 from pathlib import Path
 
-from vllm_overlay.carry.checkout import Directory, Step, merged_changes, open_checkout
-from vllm_overlay.carry.entry import Entry, Misfit, load_releases
-from vllm_overlay.carry.matching import release_of
+from vllm_overlay.carry.repository.checkout import Directory, Step, merged_changes, open_checkout
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit, load_releases
+from vllm_overlay.carry.patch_set.matching import release_of
 from vllm_overlay.carry.reverse import plan_reversal
-from vllm_overlay.carry.workbench import Workbench
-from vllm_overlay.errors import OverlayError
-from vllm_overlay.series import Series, in_words
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.series import Series, in_words
 
 
 def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) -> None:
@@ -40,7 +40,7 @@ def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) ->
 
 
 def _report_lacking(
-    series: Series, entries: dict[str, Entry], only: list[str] | None
+    series: Series, entries: dict[str, FullPatch], only: list[str] | None
 ) -> None:
     """Name the patches that only other releases have. Asking for one is an error."""
     for name, found in series.patches().items():
@@ -58,7 +58,7 @@ def _report_lacking(
 
 def _select(
     only: list[str] | None,
-    entries: dict[str, Entry],
+    entries: dict[str, FullPatch],
     known: list[str],
     upstreamed: list[str],
     reverse: bool,
@@ -80,11 +80,11 @@ def _select(
 
 
 def _plan(
-    source: Directory, entries: dict[str, Entry], names: list[str], supported: str
+    source: Directory, entries: dict[str, FullPatch], names: list[str], supported: str
 ) -> dict[str, Step]:
     paths = {path for entry in entries.values() for path in entry.paths}
     commits, steps = source.applied(), {}
-    with Workbench.holding({path: source.read(path) for path in paths}) as bench:
+    with ScratchRepository.holding({path: source.read(path) for path in paths}) as bench:
         # Last one first, since a later patch may have changed an earlier one's lines.
         present = [name for name in reversed(entries) if entries[name].take_out(bench)]
         bench.reset()

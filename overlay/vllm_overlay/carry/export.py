@@ -4,21 +4,15 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_overlay.carry import mailbox as mail
-from vllm_overlay.carry import store
-from vllm_overlay.carry.checkout import Repository, open_checkout
-from vllm_overlay.carry.entry import (
-    Entry,
-    Releases,
-    load_entries,
-    load_releases,
-    reuse,
-)
-from vllm_overlay.carry.git import Git
-from vllm_overlay.carry.history import patch_commits
-from vllm_overlay.carry.matching import release_under
-from vllm_overlay.errors import OverlayError
-from vllm_overlay.series import Series
+from vllm_overlay.carry.patch_set import mailbox as mail
+from vllm_overlay.carry.patch_set import writing
+from vllm_overlay.carry.repository.checkout import Repository, open_checkout
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, load_patches, load_releases, reuse
+from vllm_overlay.carry.repository.git import Git
+from vllm_overlay.carry.patch_set.history import patch_commits
+from vllm_overlay.carry.patch_set.matching import release_under
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.series import Series
 
 
 def export(
@@ -28,10 +22,10 @@ def export(
     if checkout is None:
         if mailbox is None:
             raise OverlayError("give a checkout to export from, or --mailbox DIR.")
-        _write_mailbox(mailbox, load_entries(series))
+        _write_mailbox(mailbox, load_patches(series))
         return
     if mailbox is None:
-        store.require_writable(series)
+        writing.require_writable(series)
     source, releases = _repository(checkout), load_releases(series)
     commits = patch_commits(source.git, _every_patch(releases))
     release = release_under(source, next(iter(commits.values()), None), releases)
@@ -51,7 +45,7 @@ def export(
     if not force:
         _require_no_loss(source.git, series, old, new)
     print(f"The checkout is on vLLM {release}.")
-    written = store.save(series, old, new)
+    written = writing.save(series, old, new)
     for path in written:
         print("wrote" if (series.overlay.parent / path).exists() else "removed", path)
     if not written:
@@ -60,17 +54,17 @@ def export(
         print(line)
 
 
-def _write_mailbox(directory: Path, entries: dict[str, Entry]) -> None:
+def _write_mailbox(directory: Path, entries: dict[str, FullPatch]) -> None:
     for file in mail.write_mailbox(directory, list(entries.values())):
         print(file)
 
 
-def _every_patch(releases: Releases) -> dict[str, Entry]:
+def _every_patch(releases: Releases) -> dict[str, FullPatch]:
     return {name: e for entries in releases.values() for name, e in entries.items()}
 
 
 def _left_to_do(
-    releases: Releases, release: str, new: dict[str, Entry]
+    releases: Releases, release: str, new: dict[str, FullPatch]
 ) -> Iterator[str]:
     """Name the other releases whose version of a patch lacks what was exported."""
     old = releases[release]
@@ -92,7 +86,7 @@ def _left_to_do(
                 )
 
 
-def _edits(entry: Entry) -> list[tuple[str, str, str]]:
+def _edits(entry: FullPatch) -> list[tuple[str, str, str]]:
     """The lines that a patch adds and removes, whatever is around them."""
     return [
         (diff.path, tag, text)
@@ -116,19 +110,19 @@ def _repository(checkout: Path) -> Repository:
     return source
 
 
-def _with_absent(new: dict[str, Entry], old: dict[str, Entry]) -> dict[str, Entry]:
+def _with_absent(new: dict[str, FullPatch], old: dict[str, FullPatch]) -> dict[str, FullPatch]:
     """Keep each patch that the checkout lacks, after the one that it followed."""
     for name in (name for name in old if name not in new):
         print(f"Kept {name}, which the checkout lacks. --prune would remove it.")
-    order = store.merged_order(list(new), old)
+    order = writing.merged_order(list(new), old)
     return {name: new.get(name) or old[name] for name in order}
 
 
 def _require_no_loss(
-    git: Git, series: Series, old: dict[str, Entry], new: dict[str, Entry]
+    git: Git, series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]
 ) -> None:
     """Refuse to replace a file whose contents the checkout has never held."""
-    for path, data in store.changes_for(series, old, new).items():
+    for path, data in writing.changes_for(series, old, new).items():
         file = series.overlay.parent / path
         if not path.startswith("overlay/") or not file.is_file():
             continue

@@ -14,12 +14,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_overlay.carry import sources, store
-from vllm_overlay.carry.git import Git, Header
+from vllm_overlay.carry.rebasing import sources
+from vllm_overlay.carry.patch_set import writing
+from vllm_overlay.carry.repository.git import Git, Header
 from vllm_overlay.carry.rebase import rebase_series
-from vllm_overlay.carry.workspace import Workspace
-from vllm_overlay.errors import OverlayError
-from vllm_overlay.series import Series
+from vllm_overlay.carry.rebasing.state import RebaseState
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.series import Series
 
 # The tests need no token, and must find the clone's own overlay.
 _WITHHELD = ("GH_TOKEN", "GITHUB_TOKEN", "PYTHONPATH")
@@ -30,7 +31,7 @@ _BODY_LIMIT = 50_000
 
 def follow(upstream: str, publish: bool) -> int:
     series = Series.default()
-    store.require_writable(series)
+    writing.require_writable(series)
     project = Git(series.overlay.parent)
     if publish and shutil.which("gh") is None:
         raise OverlayError("--publish needs the GitHub CLI, gh. Install it.")
@@ -84,7 +85,7 @@ def _attempt(clone: Git, tag: str, upstream: str) -> tuple[bool, str, str]:
     try:
         report = rebase_series(series, tag, write=True, upstream=upstream)
     finally:
-        Workspace(series).remove()
+        RebaseState(series).remove()
     summary = str(report)[:_BODY_LIMIT]
     if report.needs_work:
         return (

@@ -5,16 +5,19 @@ import hashlib
 import json
 from pathlib import Path
 
-from vllm_overlay.carry import UPSTREAM, sources, store, versions
-from vllm_overlay.carry.entry import Entry, Releases, load_releases, reuse
-from vllm_overlay.carry.history import patch_commits
-from vllm_overlay.carry.outcome import TOOLS, Report
-from vllm_overlay.carry.survey import survey
-from vllm_overlay.carry.transaction import write_files
-from vllm_overlay.carry.workspace import Progress, Workspace
-from vllm_overlay.errors import OverlayError
-from vllm_overlay.output import check_writable, write_atomically
-from vllm_overlay.series import Series, in_words, version_order
+from vllm_overlay.carry.rebasing import sources
+from vllm_overlay.carry.patch_set import writing
+from vllm_overlay.carry.patch_set import versions
+from vllm_overlay.carry import UPSTREAM
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, load_releases, reuse
+from vllm_overlay.carry.patch_set.history import patch_commits
+from vllm_overlay.carry.rebasing.report import TOOLS, Report
+from vllm_overlay.carry.rebasing.trial import try_patches
+from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.rebasing.state import Progress, RebaseState
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import check_writable, write_atomically
+from vllm_overlay.core.series import Series, in_words, version_order
 
 
 def rebase(
@@ -29,7 +32,7 @@ def rebase(
 ) -> int:
     series = Series.default()
     if abort:
-        workspace = Workspace(series)
+        workspace = RebaseState(series)
         with workspace.locked():
             workspace.remove()
         print("No rebase is in progress now.")
@@ -55,10 +58,10 @@ def rebase_series(
 ) -> Report:
     """Start a rebase, or with no target, continue the one in progress."""
     if write:
-        store.require_writable(series)
+        writing.require_writable(series)
     if version is not None and sources.parse_version(version) is None:
         raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
-    releases, workspace = load_releases(series), Workspace(series)
+    releases, workspace = load_releases(series), RebaseState(series)
     with workspace.locked():
         if target is None:
             progress = _resume(workspace, series, releases)
@@ -82,7 +85,7 @@ def rebase_series(
         if target is not None:
             old = old or sources.find_base(series.release(), source)
             workspace.start(old, source, entries)
-        outcomes = survey(workspace.bench, entries, progress, series.overlay)
+        outcomes = try_patches(workspace.bench, entries, progress, series.overlay)
         workspace.save(progress)
         report = Report(series.release(), progress.target, progress.version, outcomes)
         print(report, end="\n\n")
@@ -91,7 +94,7 @@ def rebase_series(
 
 
 def _conclude(
-    workspace: Workspace,
+    workspace: RebaseState,
     progress: Progress,
     series: Series,
     releases: Releases,
@@ -123,7 +126,7 @@ def _conclude(
 
 
 def _write(
-    workspace: Workspace, series: Series, releases: Releases, report: Report
+    workspace: RebaseState, series: Series, releases: Releases, report: Report
 ) -> None:
     old, bench, version = releases[report.base], workspace.bench, str(report.version)
     taken = [patch.name for patch in report.patches if patch.state == "upstream"]
@@ -150,13 +153,13 @@ def _write(
     } | {version: new}
     order = sorted(result, key=version_order, reverse=True)
     gone = [old[name] for name in taken if not any(name in e for e in result.values())]
-    store.require_committed(series, gone)
-    changes = store.changes_between(series, releases, {v: result[v] for v in order})
+    writing.require_committed(series, gone)
+    changes = writing.changes_between(series, releases, {v: result[v] for v in order})
     changes |= versions.changes_for(series, order, taken if version == order[0] else [])
     write_files(series.overlay.parent, changes)
 
 
-def _resume(workspace: Workspace, series: Series, releases: Releases) -> Progress:
+def _resume(workspace: RebaseState, series: Series, releases: Releases) -> Progress:
     progress = workspace.load()
     if progress is None:
         raise OverlayError("no rebase is in progress. Start one with a TARGET.")
@@ -170,7 +173,7 @@ def _resume(workspace: Workspace, series: Series, releases: Releases) -> Progres
     return progress
 
 
-def _require_no_edits(workspace: Workspace) -> None:
+def _require_no_edits(workspace: RebaseState) -> None:
     progress = workspace.load()
     if progress and progress.edited:
         raise OverlayError(
@@ -179,6 +182,6 @@ def _require_no_edits(workspace: Workspace) -> None:
         )
 
 
-def _hash(release: str, entries: dict[str, Entry]) -> str:
+def _hash(release: str, entries: dict[str, FullPatch]) -> str:
     parts = [(entry.patch.text, entry.ships) for entry in entries.values()]
     return hashlib.sha256(ascii((release, parts)).encode()).hexdigest()

@@ -1,16 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
 """`apply --reverse`: work out how to take patches back out of a source tree."""
 
-from vllm_overlay.carry import messages
-from vllm_overlay.carry.checkout import Directory, Step
-from vllm_overlay.carry.entry import Entry
-from vllm_overlay.carry.git import Commit, Git, Header
-from vllm_overlay.carry.workbench import Workbench
-from vllm_overlay.errors import OverlayError
+from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.repository.checkout import Directory, Step
+from vllm_overlay.carry.patch_set.full_patch import FullPatch
+from vllm_overlay.carry.repository.git import Commit, Git, Header
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.errors import OverlayError
 
 
 def plan_reversal(
-    source: Directory, entries: dict[str, Entry], names: list[str]
+    source: Directory, entries: dict[str, FullPatch], names: list[str]
 ) -> tuple[dict[str, Step], str | None]:
     """Return a revert for each patch, and a commit to go back to instead, if any."""
     commits = source.applied()
@@ -23,7 +23,7 @@ def plan_reversal(
     order = [name for name in dict.fromkeys([*commits, *unrecorded]) if name in names]
 
     steps = {}
-    with Workbench.holding({path: source.read(path) for path in paths}) as bench:
+    with ScratchRepository.holding({path: source.read(path) for path in paths}) as bench:
         for name in order:
             entry, made_by = entries.get(name), commits.get(name)
             if made_by and _is_only(made_by, name):
@@ -44,7 +44,7 @@ def _is_only(commit: Commit, name: str) -> bool:
     return len(commit.parents) == 1 and named == (name,)
 
 
-def _revert(bench: Workbench, git: Git, commit: Commit, name: str) -> None:
+def _revert(bench: ScratchRepository, git: Git, commit: Commit, name: str) -> None:
     """Revert the commit itself, which may be of an older release of the patch."""
     current = bench.text("rev-parse", "HEAD")
     paths = git.changed(commit.parents[0], commit.id)
@@ -61,7 +61,7 @@ def _revert(bench: Workbench, git: Git, commit: Commit, name: str) -> None:
         )
 
 
-def _require_absent(entry: Entry, bench: Workbench, source: Directory) -> None:
+def _require_absent(entry: FullPatch, bench: ScratchRepository, source: Directory) -> None:
     traces = [path for path in entry.ships if bench.read(path) is not None]
     if entry.edits_are_in(bench):
         traces += entry.edits
@@ -75,7 +75,7 @@ def _require_absent(entry: Entry, bench: Workbench, source: Directory) -> None:
 
 def _rewind_point(
     source: Directory,
-    entries: dict[str, Entry],
+    entries: dict[str, FullPatch],
     commits: dict[str, Commit],
     names: list[str],
 ) -> str | None:

@@ -9,8 +9,8 @@ import runpy
 import torch
 
 from tests.integration.absent_card.libraries import skip_top_k_sampler
-from vllm_overlay.carry.releases import unpacked_release
-from vllm_overlay.install import Install
+from vllm_overlay.carry.rebasing.downloads import unpacked_release
+from vllm_overlay.core.install import Install
 
 _REFERENCE = "tests/models/deepseek_v41/nvidia/specialized_decode/ampere/reference.py"
 

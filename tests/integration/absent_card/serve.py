@@ -9,9 +9,9 @@ import os
 import sys
 
 from tests.integration.absent_card import card
-from vllm_overlay.cpu import interpret_triton
-from vllm_overlay.dsv4 import model
-from vllm_overlay.portable.pretend import forbid_hopper_libraries
+from vllm_overlay.harness.cpu import interpret_triton
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.dsv4_portable.pretend import forbid_hopper_libraries
 
 STEPS = 6
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.repos import MATH, append
 from tests.sandbox import SERIES, replace
-from vllm_overlay.carry.api import find_problems
+from vllm_overlay.carry.rebasing.api import find_problems
 
 MOE = "vllm/model_executor/layers/fused_moe"
 ELIGIBILITY, GEMV = f"{MOE}/dispatch/eligibility.py", f"{MOE}/dispatch/gemv.py"

@@ -21,7 +21,7 @@ from tests.sandbox import (
     save_as_on_windows,
     snapshot,
 )
-from vllm_overlay.tree import MANIFEST
+from vllm_overlay.core.tree import MANIFEST
 
 FP8 = "vllm/model_executor/layers/fused_moe/oracle/fp8.py"
 SHIPPED = [path for patch in PATCHES for path in patch.ships]

@@ -10,9 +10,9 @@ from tests.repos import MATH, VERSION, Project, append, commit, excerpt, git, ma
 from tests.sandbox import RELEASE, ROOT, SERIES, error_of, replace, run, snapshot
 from tests.vllm_overlay.carry.drift import BASE_TAG, HELPER, HOOK, HOOKED, Drift
 from vllm_overlay import __version__
-from vllm_overlay.carry.entry import load_releases
-from vllm_overlay.carry.versions import rendered_pages
-from vllm_overlay.series import Series, version_order
+from vllm_overlay.carry.patch_set.full_patch import load_releases
+from vllm_overlay.carry.patch_set.versions import rendered_pages
+from vllm_overlay.core.series import Series, version_order
 
 NEW = "9.0.0"
 

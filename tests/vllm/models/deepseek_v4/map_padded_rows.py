@@ -5,7 +5,7 @@ import sys
 
 import torch
 
-from vllm_overlay.dsv4 import mapper
+from vllm_overlay.suites.topk_mapper_bounds import check as mapper
 
 arguments = mapper.valid_rows(4, "cuda")
 arguments.is_valid[3], arguments.requests[3] = False, 1 << 20

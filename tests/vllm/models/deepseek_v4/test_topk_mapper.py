@@ -9,7 +9,7 @@ import torch
 import triton
 
 from vllm.models.deepseek_v4.common.ops import cache_utils
-from vllm_overlay.dsv4 import mapper
+from vllm_overlay.suites.topk_mapper_bounds import check as mapper
 
 both_models = pytest.mark.parametrize("model", mapper.MODELS)
 

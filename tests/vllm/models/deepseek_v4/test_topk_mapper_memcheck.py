@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.sandbox import run, sanitized
-from vllm_overlay import launch
+from vllm_overlay.core import launch
 
 pytestmark = pytest.mark.gpu
 

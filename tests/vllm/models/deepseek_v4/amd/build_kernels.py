@@ -10,9 +10,9 @@ import triton
 
 from tests.targets import compile_for
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
-from vllm_overlay.dsv4.decode import Layer, Step
-from vllm_overlay.dsv4.gfx950 import as_architecture, partial_kernel
-from vllm_overlay.dsv4.stock import stock_module
+from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step
+from vllm_overlay.suites.rocm_dense_decode.emulation import as_architecture, partial_kernel
+from vllm_overlay.harness.stock import stock_module
 
 KERNEL = partial_kernel.fn.__name__
 (ARCHITECTURE,) = sys.argv[1:]

@@ -19,8 +19,8 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks import Layer
 from vllm.models.deepseek_v4 import attention
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker.gpu import context_buckets, cudagraph_utils
-from vllm_overlay import models
-from vllm_overlay.dsv4.graphs import engine_config, graph_manager, replayed
+from vllm_overlay.harness import models
+from vllm_overlay.suites.context_buckets.graphs import engine_config, graph_manager, replayed
 
 BUCKETS = "VLLM_OVERLAY_CONTEXT_BUCKETS"
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE

@@ -9,7 +9,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import launches
-from vllm_overlay.moe.inputs import SHAPES
+from vllm_overlay.suites.moe_dispatch.inputs import SHAPES
 
 TYPES = {
     "x_ptr": "*bf16",

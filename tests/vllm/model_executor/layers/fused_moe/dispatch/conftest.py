@@ -3,8 +3,8 @@ import pytest
 
 from vllm.model_executor.layers.fused_moe.dispatch import plan, table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm_overlay.moe import table_file
-from vllm_overlay.moe.inputs import make_weights
+from vllm_overlay.suites.moe_dispatch import table_file
+from vllm_overlay.suites.moe_dispatch.inputs import make_weights
 
 
 @pytest.fixture(scope="session")

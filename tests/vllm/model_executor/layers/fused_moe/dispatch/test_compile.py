@@ -11,8 +11,8 @@ from tests.targets import build_kernels
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES, MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
-from vllm_overlay.moe.inputs import make_batch, make_weights
-from vllm_overlay.moe.layer import make_layer
+from vllm_overlay.suites.moe_dispatch.inputs import make_batch, make_weights
+from vllm_overlay.suites.moe_dispatch.layer import make_layer
 
 
 @pytest.mark.gpu

@@ -19,10 +19,10 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
     MoEPrepareAndFinalizeNaiveDPEPModular,
 )
 from vllm.overlay_envs import moe_table_directories
-from vllm_overlay.bench.timing import capture
-from vllm_overlay.moe import table_file
-from vllm_overlay.moe.inputs import MORE_SHAPES, SHAPES, make_batch
-from vllm_overlay.moe.layer import make_layer
+from vllm_overlay.harness.timing import capture
+from vllm_overlay.suites.moe_dispatch import table_file
+from vllm_overlay.suites.moe_dispatch.inputs import MORE_SHAPES, SHAPES, make_batch
+from vllm_overlay.suites.moe_dispatch.layer import make_layer
 
 ONE_RANK = FusedMoEParallelConfig.make_no_parallel()
 SHIPPED = moe_table_directories()[1]

@@ -20,12 +20,12 @@ from vllm.model_executor.models.deepseek_v2 import DeepseekV2MLP
 from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
-from vllm_overlay import models
-from vllm_overlay.bench.timing import capture
-from vllm_overlay.fp8 import dequantize, random_weight
-from vllm_overlay.moe.inputs import make_batch
-from vllm_overlay.moe.layer import make_layer
-from vllm_overlay.moe.oracle import MAX_ERROR, relative_error
+from vllm_overlay.harness import models
+from vllm_overlay.harness.timing import capture
+from vllm_overlay.harness.fp8 import dequantize, random_weight
+from vllm_overlay.suites.moe_dispatch.inputs import make_batch
+from vllm_overlay.suites.moe_dispatch.layer import make_layer
+from vllm_overlay.suites.moe_dispatch.oracle import MAX_ERROR, relative_error
 
 HIDDEN, INNER = 256, 384
 NO_STREAM = "VLLM_DISABLE_SHARED_EXPERTS_STREAM"

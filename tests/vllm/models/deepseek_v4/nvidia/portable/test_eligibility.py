@@ -11,7 +11,7 @@ from vllm.models.deepseek_v4.nvidia.model import _select_dsv4_attn_cls
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.v1.attention.backends.registry import AttentionBackendEnum
-from vllm_overlay.dsv4.graphs import engine_config
+from vllm_overlay.suites.context_buckets.graphs import engine_config
 
 SWITCH = "VLLM_OVERLAY_DSV4_PORTABLE"
 PORTABLE, STOCK = "PortableAttention", "DeepseekV4FlashMLAAttention"

@@ -14,9 +14,9 @@ from vllm.models.deepseek_v4.nvidia.portable.gathered import score_gathered
 from vllm.models.deepseek_v4.nvidia.portable.quantize import to_e4m3
 from vllm.models.deepseek_v4.nvidia.portable.weights import DequantizedAtLoad
 from vllm.triton_utils import tl, triton
-from vllm_overlay import fp8
-from vllm_overlay.indexer.step import ROUNDING, Step, causal
-from vllm_overlay.portable import kernels
+from vllm_overlay.harness import fp8
+from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
+from vllm_overlay.suites.dsv4_portable import kernels
 
 
 @triton.jit

@@ -15,7 +15,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
-from vllm_overlay.indexer.step import Step
+from vllm_overlay.suites.dsv4_indexer.step import Step
 
 capability = int(sys.argv[1])
 compile_for(capability)

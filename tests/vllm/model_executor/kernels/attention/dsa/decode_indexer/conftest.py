@@ -2,7 +2,7 @@
 import pytest
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, paged
-from vllm_overlay.indexer.step import ROUNDING
+from vllm_overlay.suites.dsv4_indexer.step import ROUNDING
 
 WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"
 

@@ -10,7 +10,7 @@ from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
-from vllm_overlay.indexer.step import Step
+from vllm_overlay.suites.dsv4_indexer.step import Step
 
 SIZE = Size(requests=1, rows=6, keys=32768, top_k=512)
 

@@ -10,7 +10,7 @@ import pytest
 from tests.marks import full
 from tests.sandbox import ROOT, run
 from tests.targets import SHARED_KIB, build_kernels
-from vllm_overlay.gpu import gpu_name
+from vllm_overlay.harness.gpu import gpu_name
 
 
 @pytest.mark.parametrize("capability", [full(80), 86, full(89), 90])

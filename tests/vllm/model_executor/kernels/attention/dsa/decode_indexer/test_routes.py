@@ -6,8 +6,8 @@ import math
 import pytest
 import torch
 
-from vllm_overlay.bench.timing import capture
-from vllm_overlay.indexer.step import ROUNDING, Step, causal
+from vllm_overlay.harness.timing import capture
+from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 
 @pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 8])

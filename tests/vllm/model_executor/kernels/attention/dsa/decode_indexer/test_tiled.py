@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import plan_tiles
-from vllm_overlay.bench.timing import capture
-from vllm_overlay.indexer.step import ROUNDING, Step, causal
+from vllm_overlay.harness.timing import capture
+from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 MIB = 1 << 20
 WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"

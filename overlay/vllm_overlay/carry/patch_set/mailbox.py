@@ -1,0 +1,40 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Self-contained patches, new files included, that plain `git am` takes."""
+
+from pathlib import Path
+
+from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.patch_set.full_patch import FORMAT_PATCH, FullPatch
+from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.merge import Changes
+from vllm_overlay.core.patch import SIGNATURE
+from vllm_overlay.core.text import encode
+
+
+def write_mailbox(directory: Path, entries: list[FullPatch]) -> list[Path]:
+    files: Changes = {
+        f"{number:04}-{entry.name}.patch": _mail(entry)
+        for number, entry in enumerate(entries, 1)
+    }
+    others = [file.name for file in directory.glob("*.patch") if file.name not in files]
+    if others or (directory / "series").exists():
+        raise OverlayError(
+            f"{directory} already holds {min(others, default='a series')}. Give "
+            "--mailbox a directory of its own."
+        )
+    write_files(directory, files)
+    return [directory / name for name in files]
+
+
+def _mail(entry: FullPatch) -> bytes:
+    with ScratchRepository.holding({}) as bench:
+        bench.commit(messages.without(entry.header, "Requires"))
+        heading = bench.run(*FORMAT_PATCH, "--no-signature").rstrip(b"\n")
+        bench.write(entry.ships)
+        bench.commit(entry.header)
+        new_files = bench.run("diff", "--binary", "--full-index", "HEAD^", "HEAD")
+        diff = encode(entry.patch.diff_text) + new_files
+        summary = bench.run("apply", "--stat", "--summary", stdin=diff)
+    return b"%s\n\n---\n%s\n%s-- \n%s\n\n" % (heading, summary, diff, encode(SIGNATURE))

@@ -1,0 +1,180 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Write patches and their files back into this project."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import groupby
+from pathlib import Path
+
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, check_order, load_releases
+from vllm_overlay.carry.repository.git import Git
+from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.core.diff import FILE_HEADER
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.merge import Changes
+from vllm_overlay.core.patch import SINCE, first_release
+from vllm_overlay.core.series import Series, version_order
+from vllm_overlay.core.text import encode, read_text
+
+
+def require_writable(series: Series) -> None:
+    if series.is_bundled:
+        raise OverlayError(
+            "this changes the patch set, and an installed copy must stay as it is. "
+            "Run it from a clone of vllm-overlay."
+        )
+
+
+def require_committed(series: Series, dropped: list[FullPatch]) -> None:
+    """Refuse to remove modules whose latest contents are in no commit."""
+    git = Git(series.overlay)
+    paths = [path for entry in dropped for path in entry.ships]
+    if not paths or not git.succeeds("rev-parse", "HEAD"):
+        return
+    if edited := git.paths("status", "--porcelain", "--no-renames", "--", *paths):
+        raise OverlayError(
+            f"upstream has taken the patch that ships {edited[0][3:]}, so it would be "
+            "removed, but it has uncommitted changes. Commit them first."
+        )
+
+
+def changes_for(
+    series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]
+) -> Changes:
+    """What turns one release's old patches into the new, by path below the project.
+
+    The other releases keep their edits to upstream files, and share the new messages
+    and modules. A patch that the newest release loses is removed from all.
+    """
+    release = series.release()
+    removed = old.keys() - new.keys() if release == series.base_version() else set()
+    before = load_releases(series) | {release: old}
+    after = {
+        other: {
+            name: entry.with_message(new[name].header, new[name].ships)
+            if name in new
+            else entry
+            for name, entry in entries.items()
+            if name not in removed
+        }
+        for other, entries in before.items()
+    }
+    return changes_between(series, before, after | {release: new})
+
+
+def save(series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]) -> list[str]:
+    check_order(new, series)
+    return write_files(series.overlay.parent, changes_for(series, old, new))
+
+
+def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
+    """The same for the patches of all releases."""
+    existing = series.file_names()
+    files = _file_names(_order(list(existing), old, new), existing)
+    changes: Changes = {}
+    # An unchanged patch keeps its bytes, however an editor saved it.
+    saved: dict[str, bytes] = {}
+    for release, entries in old.items():
+        for name, path in series.for_version(release).patch_files().items():
+            if name in entries:
+                changes[str(path.relative_to(series.overlay.parent))] = None
+                changes |= {f"overlay/{each}": None for each in entries[name].ships}
+                saved[entries[name].patch.text] = path.read_bytes()
+    newest = next(iter(new))
+    for name, file in files.items():
+        for release, text in _copies(name, new):
+            directory = "patches" if release == newest else f"patches/{release}"
+            changes[f"{directory}/{file}"] = saved.get(text) or encode(text)
+    for entries in new.values():
+        for entry in entries.values():
+            changes |= {f"overlay/{path}": data for path, data in entry.ships.items()}
+    if list(files.values()) != list(existing.values()):
+        changes["patches/series"] = listing(
+            series.directory / "series", [*files.values()]
+        )
+    return changes
+
+
+def merged_order(names: list[str], others: Iterable[str]) -> list[str]:
+    """Add each of `others` that `names` lacks, after the one that it followed."""
+    order, position = list(names), 0
+    for name in others:
+        if name not in order:
+            order.insert(position, name)
+        position = order.index(name) + 1
+    return order
+
+
+def _order(listed: list[str], old: Releases, new: Releases) -> list[str]:
+    """The one series. Releases whose own order has changed decide it."""
+    changed = [each for each in new if list(new[each]) != list(old.get(each, ()))]
+    order: list[str] = []
+    for release in changed:
+        order = merged_order(order, new[release])
+    gone = set().union(*old.values()) - set().union(*new.values())
+    return merged_order(order, (name for name in listed if name not in gone))
+
+
+def _copies(name: str, releases: Releases) -> Iterator[tuple[str, str]]:
+    """The files of one patch: a text for each release where it differs from the last.
+
+    A `Since:` trailer keeps a file from the older releases that lack the patch.
+    """
+    versions = list(releases)
+
+    def text_for(release: str) -> str | None:
+        entry = releases[release].get(name)
+        return with_since(entry.patch.text, None) if entry else None
+
+    for text, group in groupby(versions, text_for):
+        if text is None:
+            continue
+        sharing = list(group)
+        oldest = sharing[-1]
+        if oldest == versions[-1]:
+            # It may name the release that a rebase onto a still older one must skip.
+            since = first_release(releases[oldest][name].patch.text)
+            keep = since is not None and version_order(since) <= version_order(oldest)
+            yield sharing[0], with_since(text, since if keep else None)
+        else:
+            has_older = name in releases[versions[versions.index(oldest) + 1]]
+            yield sharing[0], with_since(text, None if has_older else oldest)
+
+
+def with_since(text: str, release: str | None) -> str:
+    """The patch file with this `Since:` trailer at the end of its message, or none."""
+    end = re.search(rf"\n+(---|-- |{FILE_HEADER}.*)\n", text)
+    message, rest = (text[: end.start()], text[end.start() :]) if end else (text, "")
+    if release == first_release(text):
+        return text
+    message = SINCE.sub("", f"{message}\n").rstrip("\n")
+    if release is not None:
+        has_trailers = re.search(r"\n(Requires|Ships): .*\Z", message)
+        message += ("\n" if has_trailers else "\n\n") + f"Since: {release}"
+    return message + rest
+
+
+def listing(file: Path, entries: list[str]) -> bytes:
+    """The file with other entries. A comment stays above the entry that follows it."""
+    lines = read_text(file).splitlines() if file.exists() else []
+    heading: list[str] = []
+    while lines and not lines[0].partition("#")[0].strip():
+        heading.append(lines.pop(0))
+    blocks: dict[str, list[str]] = {}
+    pending: list[str] = []
+    for line in lines:
+        pending.append(line)
+        if entry := line.partition("#")[0].strip():
+            blocks[entry], pending = pending, []
+    body = [line for entry in entries for line in blocks.get(entry, [entry])]
+    return encode("".join(f"{line}\n" for line in (*heading, *body, *pending)))
+
+
+def _file_names(names: list[str], existing: dict[str, str]) -> dict[str, str]:
+    """Keep each patch's number while the numbers still rise."""
+    files, last = {}, 0
+    for name in names:
+        number = re.match(r"\d+", existing.get(name, ""))
+        last = max(last + 1, int(number[0]) if number else 0)
+        files[name] = f"{last:04}-{name}.patch"
+    return files

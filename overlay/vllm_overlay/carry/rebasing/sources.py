@@ -1,0 +1,114 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Turn a tag, a checkout or a released version into a commit of the workbench."""
+
+import re
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from vllm_overlay.carry.repository.checkout import Repository, open_checkout
+from vllm_overlay.carry.repository.git import Git, GitError, Header
+from vllm_overlay.carry.rebasing.downloads import unpacked_release
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.install import Install
+
+_PATCHED = ("vllm", "cmake")
+# What building vLLM leaves in its source tree.
+_BUILT = (":(exclude,glob)**/__pycache__/**", ":(exclude,glob)**/*.so")
+
+
+@dataclass(frozen=True)
+class Source:
+    label: str
+    # None for a checkout that is not at a release.
+    version: str | None
+    # Either a revision of the git repository at `location`, or a plain directory.
+    location: str
+    revision: str | None = None
+
+
+def parse_version(text: str) -> Version | None:
+    try:
+        return Version(text)
+    except InvalidVersion:
+        return None
+
+
+def remote_tags(upstream: str) -> list[str]:
+    try:
+        lines = Git(Path.cwd()).text("ls-remote", "--tags", "--refs", "--", upstream)
+    except GitError as error:
+        raise OverlayError(
+            f"cannot list vLLM's tags ({error}). Check the network, give another "
+            "--upstream, or name a released version or a checkout."
+        ) from None
+    return re.findall(r"\trefs/tags/(.*)", lines)
+
+
+def find_source(text: str, upstream: str) -> Source:
+    """A number is a release. Anything else is a directory if there is one, or a tag."""
+    text = text.strip()
+    if text[:1].isdigit() and (version := parse_version(text)):
+        return _release(str(version))
+    if Path(text).is_dir() or text.startswith((".", "/", "~")):
+        return _checkout(Path(text).expanduser())
+    if text not in remote_tags(upstream):
+        raise OverlayError(
+            f"{text!r} is not a directory, and not a tag of {upstream}. Give a tag "
+            "(v0.35.0), a checkout or a released version (0.35.0)."
+        )
+    version = parse_version(text)
+    location = str(Path(upstream).resolve()) if Path(upstream).is_dir() else upstream
+    return Source(text, version and str(version), location, f"refs/tags/{text}")
+
+
+def find_base(version: str, target: Source) -> Source:
+    """The base's tag in the target's own repository, or else its release."""
+    if target.revision and f"v{version}" in remote_tags(target.location):
+        return Source(version, version, target.location, f"refs/tags/v{version}")
+    return _release(version)
+
+
+def import_source(bench: ScratchRepository, source: Source) -> str:
+    """Return a parentless commit that holds the source's `vllm` and `cmake`."""
+    if source.revision:
+        # With the user's configuration, for its proxies and credentials.
+        fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--")
+        Git(bench.root).run(*fetch, source.location, source.revision)
+        if bench.resolve("FETCH_HEAD:vllm") is None:
+            raise OverlayError(f"{source.label} has no vllm package. Check --upstream.")
+        tree = bench.text("mktree", stdin=bench.run("ls-tree", "FETCH_HEAD", *_PATCHED))
+    else:
+        index = str(bench.root / ".git/import-index")
+        directory = ScratchRepository(Path(source.location))
+        where = (f"--git-dir={bench.root / '.git'}", "--work-tree=.")
+        bench.run("read-tree", "--empty", GIT_INDEX_FILE=index)
+        tops = (top for top in _PATCHED if (directory.root / top).is_dir())
+        directory.run(
+            *where, "add", "--force", "--", *tops, *_BUILT, GIT_INDEX_FILE=index
+        )
+        tree = bench.text("write-tree", GIT_INDEX_FILE=index)
+    return bench.commit_tree(tree, None, Header(f"vLLM {source.label}"))
+
+
+def _release(version: str) -> Source:
+    return Source(version, version, str(unpacked_release(version)))
+
+
+def _checkout(path: Path) -> Source:
+    checkout = open_checkout(path)
+    root = str(checkout.root)
+    generated = parse_version(Install(checkout.root / "vllm").version())
+    if not isinstance(checkout, Repository):
+        return Source(root, generated and generated.public, root)
+    if checkout.uncommitted():
+        print(f"Using HEAD of {root}, without its uncommitted work.", file=sys.stderr)
+    tags = checkout.git.text("tag", "--points-at", "HEAD").splitlines()
+    versions = [version for version in map(parse_version, tags) if version]
+    # An ignored _version.py is from the last build, which may be of another commit.
+    tracked = generated if checkout.read("vllm/_version.py") else None
+    version = max(versions, default=tracked)
+    return Source(root, version and version.public, root, "HEAD")

@@ -1,0 +1,160 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The checkout in which a rebase happens, and which keeps work done by hand."""
+
+import fcntl
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+
+from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.rebasing import cherry_pick
+from vllm_overlay.carry.rebasing import sources
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
+from vllm_overlay.carry.repository.git import GitError
+from vllm_overlay.carry.rebasing.report import State
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import announce, write_atomically
+from vllm_overlay.core.series import Series
+from vllm_overlay.core.settings import Settings
+from vllm_overlay.core.text import encode
+
+_MARKER = re.compile(rb"^(<{7}|>{7}) ", re.MULTILINE)
+
+
+@dataclass
+class Progress:
+    target: str
+    version: str | None
+    # A hash of the patch set that the rebase started from.
+    series: str
+    # The patches that are on the branch, or that need not be.
+    settled: dict[str, State] = field(default_factory=dict)
+    # The patch whose conflict is in the files.
+    stopped_at: str | None = None
+    # The commit that it goes on top of.
+    stopped_on: str = ""
+    # A hash of the checkout as we left it, and whether it was ever found changed.
+    left: str = ""
+    edited: bool = False
+    # The supported release whose patches are being moved. Empty means the newest.
+    base: str = ""
+
+
+class RebaseState:
+    def __init__(self, series: Series) -> None:
+        key = hashlib.sha256(encode(str(series.overlay))).hexdigest()[:12]
+        self.root = Settings.from_environment().cache / "rebase" / key
+        self.bench = ScratchRepository(self.root)
+        self._file = self.root / ".git/overlay-rebase.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.root.parent.mkdir(parents=True, exist_ok=True)
+        with self.root.with_suffix(".lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+
+    def load(self) -> Progress | None:
+        if not self._file.exists():
+            return None
+        progress = Progress(**json.loads(self._file.read_bytes()))
+        progress.edited |= progress.left != self._fingerprint()
+        return progress
+
+    def save(self, progress: Progress) -> None:
+        progress.left = self._fingerprint()
+        write_atomically(self._file, json.dumps(asdict(progress)).encode())
+
+    def remove(self) -> None:
+        shutil.rmtree(self.root, ignore_errors=True)
+
+    def start(
+        self, base: sources.Source, target: sources.Source, entries: dict[str, FullPatch]
+    ) -> None:
+        """Commit the patches on the base, then check the target out."""
+        announce(f"Importing {base.label} and {target.label}")
+        self.remove()
+        bench = ScratchRepository.create(self.root)
+        for ref, source in ((cherry_pick.BASE, base), (cherry_pick.TARGET, target)):
+            bench.run("update-ref", ref, sources.import_source(bench, source))
+        bench.reset(cherry_pick.BASE)
+        for name, entry in entries.items():
+            try:
+                entry.apply(bench)
+            except Misfit as error:
+                raise OverlayError(
+                    f"patch {name} does not apply to its own base, {base.label}: "
+                    f"{error}. Correct patches/base-version, or give --base."
+                ) from None
+            commit = bench.commit(entry.commit_header)
+            bench.run("update-ref", cherry_pick.original(name), commit)
+        bench.reset(cherry_pick.TARGET)
+
+    def take_edits(self, progress: Progress, entries: dict[str, FullPatch]) -> None:
+        """Turn what was done by hand into the patches' commits."""
+        bench = self.bench
+        if files := bench.unmerged():
+            raise OverlayError(
+                f"{', '.join(files)} in {self.root} is still unmerged. Resolve it, "
+                "then `git add` it."
+            )
+        ours = bench.paths("diff", "--name-only", "--no-renames", cherry_pick.TARGET)
+        for path in ours:
+            if _MARKER.search(bench.read(path) or b""):
+                raise OverlayError(
+                    f"{self.root / path} still has conflict markers. Resolve them."
+                )
+        if strays := bench.paths("ls-files", "--others"):
+            raise OverlayError(
+                f"{', '.join(strays[:3])} in {self.root} is untracked. `git add` it, "
+                "or remove it."
+            )
+        if name := progress.stopped_at:
+            self._finish_stopped(entries[name], progress)
+        self._fix_up()
+        self.save(progress)
+
+    def _finish_stopped(self, entry: FullPatch, progress: Progress) -> None:
+        bench = self.bench
+        merging = (self.root / ".git/MERGE_MSG").exists()
+        # Commits that were made meanwhile are the resolution, whatever they say.
+        if bench.succeeds("merge-base", "--is-ancestor", progress.stopped_on, "HEAD"):
+            bench.run("reset", "--quiet", "--soft", progress.stopped_on)
+        committed = entry.name in messages.applied_commits(bench)
+        if committed or cherry_pick.finish_pick(bench, entry):
+            progress.settled[entry.name] = "merged"
+        # Resolved to upstream's side throughout. After a mere reset, the conflict
+        # is offered again instead.
+        elif merging:
+            progress.settled[entry.name] = "upstream"
+        progress.stopped_at = None
+
+    def _fix_up(self) -> None:
+        """Fold each edited file into the last patch that changes it."""
+        bench, branch = self.bench, f"{cherry_pick.TARGET}..HEAD"
+        for path in bench.paths("diff", "--name-only", "--no-renames", "HEAD"):
+            owner = bench.text("rev-list", "-1", branch, "--", path)
+            if not owner:
+                raise OverlayError(
+                    f"no patch changes {path} yet. In {self.root}, give it to one with "
+                    "`git commit --fixup COMMIT`."
+                )
+            bench.run("commit", "--quiet", f"--fixup={owner}", "--", path)
+        try:
+            squash = ("rebase", "--quiet", "-i", "--autosquash", cherry_pick.TARGET)
+            bench.run(*squash, GIT_SEQUENCE_EDITOR="true", GIT_EDITOR="true")
+        except GitError:
+            bench.succeeds("rebase", "--abort")
+            raise OverlayError(
+                f"a fixup commit conflicts. In {self.root}, run `git rebase -i "
+                f"--autosquash {cherry_pick.TARGET}`, then continue."
+            ) from None
+
+    def _fingerprint(self) -> str:
+        views = (("rev-parse", "HEAD"), ("status", "--porcelain"), ("diff", "HEAD"))
+        return hashlib.sha256(b"".join(self.bench.run(*v) for v in views)).hexdigest()

@@ -1,0 +1,97 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A repository of our own, where changes are worked out before anything is touched."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+
+from vllm_overlay.carry.repository.git import EMAIL, NAME, Git, Header
+from vllm_overlay.core.merge import Changes
+from vllm_overlay.core.text import encode, read_if_file
+
+_CONFIG = f"""
+[user]
+name = {NAME}
+email = {EMAIL}
+[core]
+autocrlf = false
+compression = 0
+quotePath = false
+attributesFile = {os.devnull}
+excludesFile = {os.devnull}
+hooksPath = {os.devnull}
+[gc]
+auto = 0
+[merge]
+conflictStyle = diff3
+directoryRenames = false
+"""
+
+
+class ScratchRepository(Git):
+    """Git with none of the user's configuration, so that its output is stable."""
+
+    def __init__(self, root: Path) -> None:
+        super().__init__(root)
+        self.environment = {
+            name: value
+            for name, value in self.environment.items()
+            if not name.startswith("GIT_") or name == "GIT_EXEC_PATH"
+        } | {"GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
+
+    @classmethod
+    def create(cls, root: Path) -> "ScratchRepository":
+        root.mkdir(parents=True, exist_ok=True)
+        bench = cls(root)
+        bench.run("init", "--quiet", "--template=", "--initial-branch=patches")
+        with (root / ".git/config").open("a") as config:
+            config.write(_CONFIG)
+        return bench
+
+    @classmethod
+    @contextmanager
+    def holding(cls, files: Mapping[str, bytes | None]) -> Iterator["ScratchRepository"]:
+        """A temporary repository whose one commit holds these files."""
+        with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as directory:
+            bench = cls.create(Path(directory))
+            bench.write(files)
+            bench.commit(Header("Start"))
+            yield bench
+
+    def read(self, path: str) -> bytes | None:
+        return read_if_file(self.root / path)
+
+    def write(self, changes: Mapping[str, bytes | None]) -> None:
+        for path, data in changes.items():
+            file = self.root / path
+            if data is None:
+                file.unlink(missing_ok=True)
+            else:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.write_bytes(data)
+
+    def commit(self, header: Header) -> str:
+        """Commit everything in the directory."""
+        self.run("add", "--all", "--force")
+        self.run(
+            "commit",
+            "--quiet",
+            "--allow-empty",
+            "--cleanup=whitespace",
+            "--file=-",
+            stdin=encode(header.message),
+            **header.variables(),
+        )
+        return self.text("rev-parse", "HEAD")
+
+    def reset(self, revision: str = "HEAD") -> None:
+        self.run("reset", "--quiet", "--hard", revision)
+        self.run("clean", "-dxfq")
+
+    def unmerged(self) -> list[str]:
+        return self.paths("diff", "--name-only", "--diff-filter=U")
+
+    def last_changes(self) -> Changes:
+        return {path: self.read(path) for path in self.changed("HEAD^", "HEAD")}

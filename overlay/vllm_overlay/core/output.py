@@ -1,0 +1,48 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Tables for people, and files that are written whole or not at all."""
+
+import os
+import sys
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from vllm_overlay.core.errors import OverlayError
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Lay out a table that reads well both in a terminal and as Markdown."""
+    cells = [list(header), *([str(cell) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    cells.insert(1, ["-" * width for width in widths])
+    return "\n".join(
+        "| " + " | ".join(map(str.ljust, row, widths)) + " |" for row in cells
+    )
+
+
+def announce(step: str) -> None:
+    """Say what a slow command is doing, apart from its results."""
+    print(f"{step}...", file=sys.stderr, flush=True)
+
+
+def check_writable(path: Path | None, option: str = "--json") -> None:
+    """Fail now, not after minutes of work."""
+    if path is None:
+        return
+    target = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(target, os.W_OK):
+        raise OverlayError(
+            f"cannot write {path}. Give {option} a file in a writable directory."
+        )
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    if path.exists() and not path.is_file():  # Such as /dev/stdout.
+        path.write_bytes(data)
+        return
+    path = path.resolve()
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,79 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What `import vllm` runs when the overlay is on PYTHONPATH."""
+
+import functools
+import os
+import sys
+from contextlib import suppress
+from importlib.machinery import SourceFileLoader
+from importlib.util import cache_from_source
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.core import cache
+from vllm_overlay.core import children
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import Merge, merge
+from vllm_overlay.core.series import Series
+from vllm_overlay.core.settings import Settings, hide_from_stock_vllm
+
+
+def activate(namespace: dict[str, Any]) -> None:
+    """Turn the shim's module, given as its globals, into the real `vllm` package."""
+    try:
+        package = _prepare(Path(namespace["__file__"]).resolve().parent.parent)
+    except (OverlayError, OSError) as error:
+        print(f"vllm-overlay: error: {error}", file=sys.stderr)
+        # Callers that guard `import vllm` would swallow an ordinary exception.
+        raise SystemExit(1) from None
+
+    origin = str(package / "__init__.py")
+    loader = SourceFileLoader("vllm", origin)
+    # The import system tracks this spec object to make other threads wait.
+    spec = namespace["__spec__"]
+    spec.origin, spec.loader, spec.cached = origin, loader, cache_from_source(origin)
+    spec.submodule_search_locations = [str(package)]
+    namespace.update(
+        __file__=origin,
+        __loader__=loader,
+        __cached__=spec.cached,
+        __path__=spec.submodule_search_locations,
+    )
+    loader.exec_module(sys.modules["vllm"])
+
+
+@functools.cache
+def _prepare(overlay: Path) -> Path:
+    """Return the directory of the package that this process runs."""
+    series, settings = Series(overlay), Settings.from_environment()
+    merged = merge(series, Install.find(), settings)
+    children.inherit_and_pass_on(series, settings, merged)
+    package = merged.install.package
+    if merged.digest is not None:
+        package = cache.acquire(merged, settings.cache) / "vllm"
+    if not (package / "overlay_envs.py").exists():
+        hide_from_stock_vllm()
+
+    if os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("DEBUG", "INFO"):
+        announce = functools.partial(_announce, _summary(merged))
+        announce()
+        os.register_at_fork(after_in_child=announce)
+    return package
+
+
+def _summary(merged: Merge) -> str:
+    groups = (
+        f"{state}: {', '.join(names)}"
+        for state in ("applied", "upstream", "disabled", "not-applicable")
+        if (names := merged.names(state))
+    )
+    running = f"digest {merged.digest}" if merged.digest else "as installed"
+    return "; ".join([f"vLLM {merged.vllm_version} {running}", *groups])
+
+
+def _announce(summary: str) -> None:
+    # vLLM configures its logging later, and never in some helper processes. A bare
+    # write also takes no lock that a fork could have left held.
+    with suppress(OSError):
+        os.write(2, f"vllm-overlay (pid {os.getpid()}): {summary}\n".encode())

@@ -1,0 +1,75 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The rows that every benchmark saves."""
+
+import json
+import statistics
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import write_atomically
+from vllm_overlay.core.text import read_text
+
+
+@dataclass(frozen=True)
+class Row:
+    area: str
+    case: dict[str, str | int]
+    gpu: str | None
+    stock_us: float
+    overlay_us: float
+    # What an area measures besides the two times.
+    details: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def speedup(self) -> float:
+        return self.stock_us / self.overlay_us
+
+
+def select(rows: list[Row], area: str, **case: object) -> list[Row]:
+    return [
+        row for row in rows if row.area == area and case.items() <= row.case.items()
+    ]
+
+
+def mean_speedup(rows: list[Row]) -> float:
+    return statistics.geometric_mean(row.speedup for row in rows)
+
+
+def pair(stock_us: float, overlay_us: float, digits: int = 1) -> str:
+    return f"{stock_us:.{digits}f} → {overlay_us:.{digits}f}"
+
+
+def save(path: Path | None, rows: list[Row]) -> None:
+    if path is None:
+        return
+    lines = ",\n".join(f"  {json.dumps(_record(row))}" for row in rows)
+    write_atomically(path, f"[\n{lines}\n]\n".encode())
+
+
+def load(path: Path) -> list[Row]:
+    text = read_text(path)
+    try:
+        records = json.loads(text.strip() or "[]")
+        if not isinstance(records, list):
+            raise TypeError("it is not a list")
+        rows = [Row(**record) for record in records]
+        for row in rows:
+            if not (isinstance(row.case, dict) and isinstance(row.details, dict)):
+                raise TypeError("`case` and `details` must be objects")
+            _record(row)
+    except (ValueError, TypeError) as error:
+        raise OverlayError(
+            f"{path} does not hold a benchmark's rows ({error}). Move it away, or name "
+            "another file."
+        ) from None
+    return rows
+
+
+def _record(row: Row) -> dict[str, Any]:
+    record = asdict(row)
+    record.update(stock_us=round(row.stock_us, 2), overlay_us=round(row.overlay_us, 2))
+    if not row.details:
+        del record["details"]
+    return record

@@ -1,2 +1,0 @@
-# SPDX-License-Identifier: Apache-2.0
-"""Build MSA's planner alone, stock and patched, to compare and time the two."""

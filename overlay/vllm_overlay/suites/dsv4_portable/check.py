@@ -1,0 +1,44 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The rows of `vllm-overlay check` for `dsv4-portable`."""
+
+import subprocess
+import sys
+from collections.abc import Iterator
+
+from vllm_overlay.commands.check import Finding
+from vllm_overlay.harness.cpu import real_environment
+from vllm_overlay.suites.dsv4_portable import kernels
+from vllm_overlay.suites.dsv4_portable import verdict
+
+_NO_STOCK = "needs sm_90"
+
+
+def findings() -> Iterator[Finding]:
+    ours, stock = kernels.queries(2, "cpu")
+    for what, pair in (
+        ("C4 keys", kernels.compressed(512, 4, "cpu")),
+        ("C128 keys", kernels.compressed(512, 128, "cpu")),
+        ("indexer keys", kernels.compressed(128, 4, "cpu")),
+        ("indexer queries", [ours[0], stock[0]]),
+    ):
+        share = kernels.differing(*pair)
+        what = f"{what}, bytes unlike stock's"
+        yield Finding(what, "", f"{share:.2%}", share < kernels.TOLERANCE)
+    yield on_the_gpu()
+
+
+def on_the_gpu() -> Finding:
+    what = "a small model on the GPU, distance from FP32's"
+    done = subprocess.run(
+        [sys.executable, "-m", verdict.__name__],
+        env=real_environment(),
+        stdout=subprocess.PIPE,
+        text=True,
+        check=False,
+    )
+    if done.returncode:
+        return Finding(what, _NO_STOCK, "see the error above", False)
+    if not done.stdout:
+        return Finding(what, _NO_STOCK, "not this GPU's path", None)
+    distance = float(done.stdout.split()[-1])
+    return Finding(what, _NO_STOCK, f"{distance:.3f}", distance < verdict.TOLERANCE)

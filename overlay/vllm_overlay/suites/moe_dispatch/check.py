@@ -1,0 +1,36 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The rows of `vllm-overlay check` for `moe-dispatch`."""
+
+from collections.abc import Iterator
+
+import torch
+
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay.commands.check import Finding
+from vllm_overlay.suites.moe_dispatch.inputs import make_batch, make_weights
+from vllm_overlay.suites.moe_dispatch.layer import make_layer
+from vllm_overlay.suites.moe_dispatch.oracle import accurate, reference, relative_error
+
+
+def findings() -> Iterator[Finding]:
+    weights = make_weights(MoEShape(16, 128, 256, 2), "cpu")
+    for what, backend, dtype, clamp in (
+        ("GEMV, bf16", "gemv", torch.bfloat16, None),
+        ("GEMV, fp16, SwiGLU clamp", "gemv", torch.float16, 1.0),
+        ("uncalibrated shape stays on stock", "auto", torch.bfloat16, None),
+    ):
+        batch = make_batch(weights, 2, dtype=dtype)
+        layer = make_layer(weights, backend, dtype, clamp)
+        stock = make_layer(weights, "upstream", dtype, clamp)(batch).clone()
+        output, expected = layer(batch), reference(weights, batch, clamp)
+        stock_error, error = (relative_error(x, expected) for x in (stock, output))
+        if backend == "gemv":
+            passed = layer.gemv_calls == 1 and accurate(error, stock_error)
+        else:
+            passed = layer.gemv_calls == 0 and torch.equal(output, stock)
+        yield Finding(
+            what,
+            f"error {stock_error:.4f}",
+            f"error {error:.4f}, GEMV calls: {layer.gemv_calls}",
+            passed,
+        )

@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Add entries to a calibration table, and keep everything else that it holds."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.dispatch import table
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import write_atomically
+
+
+def prepare(directory: Path, device: str) -> None:
+    """Fail now if a measurement could not be saved."""
+    _read(table.table_path(directory, device), device)
+    try:
+        directory.mkdir(parents=True, exist_ok=True)
+        writable = os.access(directory, os.W_OK)
+    except OSError:
+        writable = False
+    if not writable:
+        raise OverlayError(
+            f"cannot write in {directory}. Set VLLM_OVERLAY_MOE_TABLES to a writable "
+            "directory, here and for `vllm serve`."
+        )
+
+
+def save(directory: Path, device: str, shape: MoEShape, window: table.Window) -> Path:
+    path = table.table_path(directory, device)
+    entry = {
+        "shape": asdict(shape),
+        **table.window_fields(window),
+        "measured_with": {name: version(name) for name in ("vllm", "torch", "triton")},
+    }
+    # Several GPUs of one machine may be calibrating different shapes.
+    with _locked(directory):
+        contents = _read(path, device)
+        same = [each for each in contents["entries"] if each["shape"] == entry["shape"]]
+        for each in same:
+            each.update(entry)
+        if not same:
+            contents["entries"].append(entry)
+        write_atomically(path, f"{json.dumps(contents, indent=2)}\n".encode())
+    return path
+
+
+@contextmanager
+def _locked(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS locks no directory. Writes are still atomic.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _read(path: Path, device: str) -> dict[str, Any]:
+    if not path.exists():
+        return {"version": table.FORMAT_VERSION, "device": device, "entries": []}
+    try:
+        contents: dict[str, Any] = json.loads(path.read_bytes())
+        table.parse_table(contents, device)
+    except table.UNUSABLE as error:
+        raise OverlayError(
+            f"cannot add to {path} ({error!r}). Move it away, or if a newer "
+            "vllm-overlay wrote it, calibrate with that."
+        ) from None
+    return contents

@@ -1,0 +1,81 @@
+# SPDX-License-Identifier: Apache-2.0
+"""How the stock server and the overlay's are started."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from vllm_overlay.core import launch
+from vllm_overlay.harness import models
+from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
+from vllm_overlay.harness.profiling import profiler_option
+from vllm_overlay.harness.server import Server
+
+ARMS = {"stock": {"VLLM_OVERLAY_DISABLE": "all"}, "overlay": {}}
+_MIB = 1 << 20
+# In MiB: the weights with 3 GiB for activations and graphs, and one request's cache.
+_MEMORY = {
+    "qwen3-30b": (33000, 485),
+    "qwen3.5-35b": (37500, 200),
+    "v2-lite": (19000, 155),
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    model: str
+    options: list[str]
+    largest_batch: int
+    work: Path
+
+    @property
+    def random_weights(self) -> bool:
+        return self.model in models.DIMENSIONS
+
+    @property
+    def vocabulary(self) -> int:
+        """How many token ids a prompt may use."""
+        return int(models.DIMENSIONS.get(self.model, {}).get("vocab_size", 256))
+
+    def shifts(self, free_bytes: int) -> list[list[str]]:
+        """The arms that run at once: both, if they are known to fit."""
+        if self.random_weights:
+            needed = _MEMORY[self.model][0] * _MIB + self._cache_bytes()
+            if 2 * needed <= free_bytes:
+                return [list(ARMS)]
+        return [[arm] for arm in ARMS]
+
+    def traces(self, arm: str) -> Path:
+        return self.work / arm / "traces"
+
+    def start(self, arm: str) -> Server:
+        variables = ARMS[arm] | {"VLLM_CACHE_ROOT": str(self.work / arm / "cache")}
+        model = [self.model]
+        if self.random_weights:
+            model = self._random_model(self.work / arm / self.model)
+            variables["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
+        command = [
+            *("vllm", "serve", *model),
+            f"--max-model-len={PROMPT_TOKENS + OUTPUT_TOKENS}",
+            f"--max-num-seqs={self.largest_batch}",
+            "--no-enable-prefix-caching",
+            profiler_option(self.traces(arm)),
+            *self.options,
+        ]
+        return Server(
+            command, launch.environment(**variables), self.work / f"{arm}.log"
+        )
+
+    def _random_model(self, directory: Path) -> list[str]:
+        models.write_config(directory, models.DIMENSIONS[self.model])
+        return [
+            str(directory),
+            "--load-format=dummy",
+            "--skip-tokenizer-init",
+            "--worker-extension-cls=vllm_overlay.suites.serving.probe.RoutingProbe",
+            # A fixed size: memory profiling would count the other server's memory.
+            f"--kv-cache-memory-bytes={self._cache_bytes()}",
+            "--gpu-memory-utilization=0.05",
+        ]
+
+    def _cache_bytes(self) -> int:
+        return (self.largest_batch + 1) * _MEMORY[self.model][1] * _MIB

@@ -1,0 +1,155 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench serve`: a real `vllm serve` with the overlay off and on."""
+
+import hashlib
+import os
+import signal
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.core import launch
+from vllm_overlay.suites.serving import evidence
+from vllm_overlay.suites.serving.arms import ARMS, Setup
+from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS, Texts, complete, make_prompts
+from vllm_overlay.suites.serving.record import Record
+from vllm_overlay.harness.gpu import free_memory, require_gpu
+from vllm_overlay.core.merge import current_merge
+from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness.server import Server
+
+BATCHES = (1, 4, 16, 64)
+_REPEATS = 3
+_WARM_UP_TOKENS = 32
+
+
+def bench(
+    model: str,
+    options: list[str],
+    output: Path | None,
+    batches: list[int] | None = None,
+) -> None:
+    check_writable(output)
+    current_merge()  # Report a broken patch set before loading a model.
+    gpu = require_gpu()
+    batches = sorted(set(batches or BATCHES))
+    record = Record(output, model, gpu, _digest(options))
+    with _stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
+        setup = Setup(model, options, batches[-1], Path(work))
+        for arms in setup.shifts(free_memory()):
+            if wanted := record.lacking("moe_calls", batches, arms):
+                _measure(setup, arms, wanted, record)
+    record.save()
+    print(f"{gpu}, {model}, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out.")
+    print(_describe(record, batches))
+
+
+@contextmanager
+def _stopping_on_sigterm() -> Iterator[None]:
+    """Unwind as on Ctrl-C, or the servers would live on and hold the GPU."""
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _measure(setup: Setup, arms: list[str], batches: list[int], record: Record) -> None:
+    print(f"Starting the server for: {', '.join(arms)}.", flush=True)
+    with ThreadPoolExecutor() as pool, ExitStack() as stack:
+        servers = {arm: stack.enter_context(setup.start(arm)) for arm in arms}
+
+        def on_all(job: Callable[[str], Any]) -> dict[str, Any]:
+            return dict(zip(arms, pool.map(job, arms), strict=True))
+
+        on_all(lambda arm: servers[arm].wait_until_ready())
+        if setup.random_weights:
+            on_all(lambda arm: evidence.call_probe(servers[arm], "spread_routing"))
+        for batch in record.lacking("token_us", batches, arms):
+            record.add(batch, _time(setup, servers, batch))
+        # Last, because the profiler can slow a process even after it has stopped.
+        for batch in batches:
+            prompts = make_prompts(batch, setup.vocabulary)
+
+            def prove(arm: str, prompts: Texts = prompts) -> dict[str, Any]:
+                calls = evidence.count_calls(servers[arm], setup.traces(arm), prompts)
+                return {"moe_calls": calls}
+
+            record.add(batch, on_all(prove))
+
+
+def _time(
+    setup: Setup, servers: dict[str, Server], batch: int
+) -> dict[str, dict[str, float]]:
+    prompts = make_prompts(batch, setup.vocabulary)
+    figures: dict[str, dict[str, float]] = {arm: {} for arm in servers}
+    for arm, server in servers.items():
+        outputs, _ = complete(server, prompts, _WARM_UP_TOKENS)
+        if setup.random_weights and arm == "overlay":
+            texts = [a + b for a, b in zip(prompts, outputs, strict=True)]
+            figures[arm]["experts_touched"] = evidence.experts_touched(server, texts)
+
+    repeats: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
+    for _ in range(_REPEATS):
+        for arm, server in servers.items():
+            with evidence.gpu_load() as load:
+                _, timing = complete(server, prompts, OUTPUT_TOKENS)
+            busy = {"gpu_busy_percent": statistics.median(load)} if load else {}
+            repeats[arm].append(asdict(timing) | busy)
+            print(
+                f"batch {batch}, {arm}: {timing.first_token_us / 1000:.1f} ms to the "
+                f"first token, then {timing.token_us / 1000:.3f} ms a token",
+                flush=True,
+            )
+    for arm, timings in repeats.items():
+        for field in timings[0]:
+            median = statistics.median(each[field] for each in timings if field in each)
+            figures[arm][field] = round(median, 2)
+    return figures
+
+
+def _digest(options: list[str]) -> str:
+    """Cover what a resumed run must share with the one that it continues."""
+    variables = sorted(
+        each for each in os.environ.items() if each[0].startswith("VLLM_")
+    )
+    launch.enable()
+    from vllm import envs
+
+    tables = getattr(envs, "VLLM_OVERLAY_MOE_TABLES_DIGEST", None)
+    setup = (options, current_merge().digest, tables, variables)
+    return hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
+
+
+def _describe(record: Record, batches: list[int]) -> str:
+    lines = []
+    for batch in batches:
+        stock = record.figures[batch]["stock"]
+        for arm in ARMS:
+            own = record.figures[batch][arm]
+            calls = (f"{count} {path}" for path, count in own["moe_calls"].items())
+            gain = own["tokens_per_second"] / stock["tokens_per_second"] - 1
+            lines.append(
+                (
+                    batch,
+                    arm,
+                    f"{own['tokens_per_second']:.1f}"
+                    + ("" if own is stock else f" ({gain:+.1%})"),
+                    f"{own['first_token_us'] / 1000:.1f}",
+                    f"{own['token_us'] / 1000:.3f}",
+                    own.get("gpu_busy_percent", ""),
+                    own.get("experts_touched", ""),
+                    ", ".join(calls) or "another backend",
+                )
+            )
+    header = (
+        *("batch", "arm", "tokens a second", "first token, ms", "ms a token"),
+        *("GPU busy, %", "experts a step"),
+        f"MoE calls in a prefill and {evidence.PROFILED_STEPS} steps",
+    )
+    return format_table(header, lines)

@@ -1,0 +1,101 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The command line: `run`, `check`, and what `bench` refuses."""
+
+import json
+import sys
+
+import pytest
+
+from tests.sandbox import PATCHES, SERIES, clean_environment, error_of, run
+from vllm_overlay.commands.cli import parse
+from vllm_overlay.commands.quickstart import names_a_model
+
+WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
+
+
+def cli(*arguments, cwd=None, check=True, **variables):
+    env = clean_environment(**variables)
+    start = f"import sys; sys.path.insert(0, {str(SERIES.overlay)!r}); "
+    main = "from vllm_overlay.commands.cli import main; sys.exit(main())"
+    command = (sys.executable, "-P", "-c", start + main, *arguments)
+    return run(*command, env=env, cwd=cwd, check=check)
+
+
+def test_run_is_not_hidden_by_a_checkout_in_the_working_directory(sandbox):
+    done = cli("run", "--", sys.executable, "-c", WHERE, cwd=sandbox.site)
+    assert done.stdout.strip() == str(SERIES.overlay / "vllm/__init__.py")
+
+
+def test_run_passes_text_and_exit_status_through():
+    words = ["two words", "$(id)", "; x", "--", "-h", ""]
+    code = "import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(7)"
+    done = cli("run", "--", sys.executable, "-c", code, *words, check=False)
+    assert (done.returncode, json.loads(done.stdout)) == (7, words)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        (["run"], "no command given"),
+        (["run", "--", "no-such-program"], "no such program on PATH"),
+        (["bench", "moe", "--json", "/no/such/rows.json"], "cannot write"),
+        (["bench", "moe", "--eager", "--retune"], "Leave out --eager"),
+        (["bench", "moe"], "torch sees none"),
+        (["bench", "serve", "qwen3-30b"], "torch sees none"),
+    ],
+)
+def test_mistakes_get_a_short_error(arguments, expected):
+    assert expected in error_of(cli(*arguments, check=False, CUDA_VISIBLE_DEVICES=""))
+
+
+def test_bench_serve_passes_on_what_follows_the_dashes():
+    options = parse(["bench", "serve", "m", "--json", "f", "--", "--json", "{}"])
+    assert (options["output"].name, options["options"]) == ("f", ["--json", "{}"])
+
+
+def test_batch_sizes_add_up_over_commas_spaces_and_repeats():
+    options = parse(["bench", "serve", "m", "--batch", " 1, 4 ", "--batch=16"])
+    assert options["batches"] == [1, 4, 16]
+
+
+@pytest.mark.parametrize("text", ["", ",", "0", "1,x", "1.5", "-1"])
+def test_a_bad_batch_size_is_named(text, capsys):
+    with pytest.raises(SystemExit):
+        parse(["bench", "serve", "m", f"--batch={text}"])
+    assert "is not a whole number above 0" in capsys.readouterr().err
+
+
+def test_bench_refuses_to_time_a_disabled_patch():
+    done = cli("bench", "moe", check=False, VLLM_OVERLAY_DISABLE="moe-dispatch")
+    assert "needs the patch moe-dispatch" in error_of(done)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        ([], False),
+        (["--port", "8001"], False),
+        (["org/model", "--port", "8001"], True),
+        (["--model=org/model"], True),
+        (["--config", "serve.yaml"], True),
+    ],
+)
+def test_quickstart_tells_a_model_from_options(arguments, named):
+    assert names_a_model(arguments) is named
+
+
+@pytest.mark.full
+def test_check_has_rows_for_every_patch_and_fails_on_a_broken_kernel(sandbox):
+    sandbox.complete()
+    kernels = sandbox.overlay / "vllm/model_executor/layers/fused_moe/dispatch"
+    text = (kernels / "gemv_kernels.py").read_text()
+    broken = text.replace("tl.where(gates > limit, limit, gates)", "gates")
+    assert broken != text
+    (kernels / "gemv_kernels.py").write_text(broken)
+    done = sandbox.cli("check", check=False)
+    assert done.returncode == 1
+    rows = [line for line in done.stdout.splitlines() if line.startswith("|")][2:]
+    assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
+    failed = [row for row in rows if "| FAILED" in row]
+    assert ["clamp" in row for row in failed] == [True]
+    assert all("| ok" in row or "on the GPU" in row for row in set(rows) - set(failed))

@@ -1,0 +1,33 @@
+# SPDX-License-Identifier: Apache-2.0
+import pytest
+
+from tests.sandbox import ROOT
+from vllm_overlay.commands import report
+from vllm_overlay.harness import results
+
+
+@pytest.mark.parametrize("page", report.PAGES)
+def test_the_docs_show_the_recorded_figures(page):
+    text = (ROOT / page).read_text()
+    assert "<!-- table: " in text
+    assert report.render(page, ROOT) == text, "run python -m vllm_overlay.commands.report"
+
+
+def test_the_plot_follows_the_rows():
+    rows = report.recorded(ROOT)
+    assert report.draw(rows).startswith(b"\x89PNG")
+    assert report.draw(rows) != report.draw([r for r in rows if r.case.get("m") != 16])
+
+
+def test_the_tiled_plot_shows_that_route_alone():
+    rows = report.recorded(ROOT)
+    tiled = [row for row in rows if row.details.get("route") == "tiled"]
+    assert report.draw_tiled(rows) == report.draw_tiled(tiled)
+    assert report.draw_tiled(rows) != report.draw_tiled(tiled[1:])
+
+
+def test_rows_survive_saving(tmp_path):
+    rows = [results.Row("moe", {"shape": "a", "m": 1}, "GPU", 3.0, 1.5)]
+    results.save(tmp_path / "rows.json", rows)
+    assert results.load(tmp_path / "rows.json") == rows
+    assert [path.name for path in tmp_path.iterdir()] == ["rows.json"]

@@ -1,0 +1,153 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Building, sharing and pruning merged trees."""
+
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.sandbox import PATCHES, PAYLOADS, error_of, replace, run, snapshot
+from vllm_overlay.core.payload import VENDORED
+from vllm_overlay.core.tree import MANIFEST
+
+# Builds as the shim does, and reports each time that it writes a tree.
+ACQUIRE = """
+import os, signal, sys
+from vllm_overlay.core import cache
+from vllm_overlay.core import tree
+from vllm_overlay.core.merge import current_merge
+from vllm_overlay.core.settings import Settings
+
+def write_tree(merge, path):
+    print("building", file=sys.stderr)
+    tree.write_tree(merge, path)
+    if "kill" in sys.argv:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+cache.write_tree = write_tree
+print(cache.acquire(current_merge(), Settings.from_environment().cache), flush=True)
+sys.stdin.read()
+"""
+
+
+def build(sandbox, **settings):
+    return Path(sandbox.cli("build", **settings).stdout.strip())
+
+
+def start(sandbox, *arguments):
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    command = [sys.executable, "-c", ACQUIRE, *arguments]
+    return subprocess.Popen(command, env=sandbox.environment(), text=True, **pipes)
+
+
+@contextmanager
+def serving(sandbox):
+    with start(sandbox) as process:
+        yield Path(process.stdout.readline().strip())
+
+
+def test_tree_is_what_git_would_make_and_the_install_is_untouched(sandbox):
+    before = snapshot(sandbox.site)
+    tree = build(sandbox)
+    assert str(tree) == sandbox.status()["tree"]
+    assert snapshot(sandbox.site) == before
+
+    for patch in PATCHES:
+        options = ("--exclude=cmake/*", sandbox.patch(patch.name))
+        run("git", "apply", *options, cwd=sandbox.site)
+    for nested in sorted(sandbox.overlay.glob(f"{VENDORED}/patches/*/*.patch")):
+        run("git", "apply", nested, cwd=sandbox.site / VENDORED / nested.parent.name)
+    shipped = {
+        path: (sandbox.overlay / source).read_bytes()
+        for payload in PAYLOADS
+        for path, source in payload.files.items()
+    }
+    built = snapshot(tree)
+    del built[MANIFEST]
+    assert built == snapshot(sandbox.site) | shipped
+
+
+def test_a_disabled_patch_leaves_no_trace(sandbox):
+    files = snapshot(build(sandbox, DISABLE="moe-dispatch"))
+    assert not any(b"dispatch_plan" in data for data in files.values())
+    assert not any("/dispatch/" in path for path in files)
+
+
+def test_only_large_binaries_are_linked_and_times_are_kept(sandbox):
+    (sandbox.site / "vllm/big.so").write_bytes(b"\x7fELF" + bytes(2 << 20))
+    (sandbox.site / "vllm/big.h").write_bytes(b" " * (2 << 20))
+    os.utime(sandbox.site / "vllm/big.h", (1000, 1000))
+    tree = build(sandbox)
+    assert [path.name for path in tree.rglob("*") if path.is_symlink()] == ["big.so"]
+    assert (tree / "vllm/big.h").stat().st_mtime == 1000
+
+
+def test_an_edit_to_an_editable_install_makes_a_new_tree(sandbox):
+    first = build(sandbox)
+    replace(sandbox.site / "vllm/__init__.py", "import", "import ")
+    assert build(sandbox) != first
+
+
+def test_a_reinstalled_wheel_makes_a_new_tree(sandbox):
+    record = sandbox.site / "vllm-0.dist-info/RECORD"
+    record.parent.mkdir()
+    record.write_text("one")
+    first = build(sandbox)
+    record.write_text("two")
+    assert build(sandbox) != first
+
+
+def test_ranks_that_start_together_build_once(sandbox):
+    sandbox.complete()
+    ranks = [start(sandbox) for _ in range(8)]
+    outputs = [rank.communicate("") for rank in ranks]
+    assert [rank.returncode for rank in ranks] == [0] * 8
+    assert {Path(out.strip()) for out, _ in outputs} == set(sandbox.entries())
+    assert "".join(err for _, err in outputs) == "building\n"
+
+
+def test_a_killed_builder_is_cleaned_up_after(sandbox):
+    builder = start(sandbox, "kill")
+    builder.communicate("")
+    assert builder.returncode == -signal.SIGKILL
+    assert [path.name[:8] for path in sandbox.entries()] == [".partial"]
+    tree = build(sandbox)
+    assert sandbox.entries() == [tree]
+
+
+def test_a_tree_that_a_cleaner_emptied_is_rebuilt(sandbox):
+    tree = build(sandbox)
+    whole = snapshot(tree)
+    shutil.rmtree(tree / "vllm")
+    assert snapshot(build(sandbox)) == whole
+
+
+def test_prune_spares_running_and_current_trees_and_other_files(sandbox):
+    idle = build(sandbox, DISABLE="moe-dispatch")
+    notes = sandbox.cache / "notes"
+    notes.mkdir()
+    with serving(sandbox) as running:
+        replace(sandbox.patch("moe-dispatch"), "faster kernel.", "better kernel.")
+        current = build(sandbox)
+        report = sandbox.cli("prune").stdout
+        assert f"{running}: kept: in use" in report
+        assert f"{idle}: removed" in report
+        assert set(sandbox.entries()) == {running, current, notes}
+    sandbox.cli("prune", "--all")
+    assert sandbox.entries() == [notes]
+
+
+def test_an_unusable_cache_names_the_variable(sandbox):
+    (sandbox.root / "file").touch()
+    for cache in (sandbox.root / "file/cache", sandbox.site / "vllm/cache"):
+        done = sandbox.cli("build", check=False, CACHE=cache)
+        assert "Set VLLM_OVERLAY_CACHE" in error_of(done)
+
+
+def test_default_cache_is_under_xdg(sandbox):
+    env = sandbox.environment(CACHE="") | {"XDG_CACHE_HOME": str(sandbox.root)}
+    done = run(sys.executable, "-m", "vllm_overlay", "build", env=env)
+    assert Path(done.stdout.strip()).parent == sandbox.root / "vllm-overlay"

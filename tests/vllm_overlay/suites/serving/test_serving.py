@@ -1,0 +1,93 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The arithmetic and the record of `bench serve`, which need no server."""
+
+import json
+import random
+
+import pytest
+
+from vllm_overlay.harness import results
+from vllm_overlay.suites.serving.client import Timing, summarise
+from vllm_overlay.suites.serving.evidence import checked_spread
+from vllm_overlay.suites.serving.record import Record
+from vllm_overlay.core.errors import OverlayError
+
+BOTH = ["stock", "overlay"]
+ROW = {
+    "area": "serve",
+    "case": {"model": "m", "batch": 1},
+    "gpu": "GPU",
+    "stock_us": 2.0,
+    "overlay_us": 1.0,
+}
+
+
+def test_time_per_token_leaves_out_the_wait_for_the_first():
+    assert summarise([[1, 2, 3], [4, 7, 10]]) == Timing(0.6, 2.5e6, 2e6)
+
+
+def routes(requests, experts):
+    """Top-4 routes among the first `experts`, by request, layer and step."""
+    generator = random.Random(0)
+    return [
+        [[generator.sample(range(experts), 4) for _ in range(16)] for _ in range(3)]
+        for _ in range(requests)
+    ]
+
+
+def test_spread_routes_are_counted_and_crowded_ones_refused():
+    assert checked_spread(routes(1, 64), 64) == 4
+    assert checked_spread(routes(16, 64), 64) == pytest.approx(41.2, abs=1.5)
+    with pytest.raises(OverlayError, match=r"touches 8\.0 experts where chance gives"):
+        checked_spread(routes(16, 8), 64)
+
+
+def test_a_row_is_saved_once_both_arms_are_timed(tmp_path):
+    path = tmp_path / "rows.json"
+    record = Record(path, "m", "GPU", "setup")
+    record.add(4, {"stock": {"token_us": 2.0}})
+    assert not path.exists()
+    record.add(4, {"overlay": {"token_us": 1.0, "first_token_us": 9.0}})
+    (row,) = results.load(path)
+    assert (row.speedup, row.details["overlay"]) == (2, {"first_token_us": 9.0})
+
+
+@pytest.mark.parametrize(
+    ("identity", "lacking"),
+    [
+        (("m", "GPU", "setup"), [1]),
+        (("other", "GPU", "setup"), [1, 4]),
+        (("m", "other", "setup"), [1, 4]),
+        (("m", "GPU", "other"), [1, 4]),
+    ],
+)
+def test_only_the_same_measurement_resumes(tmp_path, identity, lacking):
+    path = tmp_path / "rows.json"
+    Record(path, "m", "GPU", "setup").add(4, {arm: {"token_us": 1.0} for arm in BOTH})
+    assert Record(path, *identity).lacking("token_us", [1, 4], BOTH) == lacking
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff[\r\n" + json.dumps(ROW) + " \r\n]\r\n"])
+def test_empty_files_and_rows_without_details_are_measured_anew(tmp_path, text):
+    path = tmp_path / "rows.json"
+    path.write_bytes(text.encode())
+    assert Record(path, "m", "GPU", "setup").lacking("token_us", [1], BOTH) == [1]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        {},
+        {"rows": []},
+        [1],
+        [ROW | {"case": []}],
+        [ROW | {"stock_us": "2"}],
+        [ROW | {"details": None}],
+    ],
+)
+def test_another_kind_of_file_is_refused_and_kept(tmp_path, content):
+    path = tmp_path / "rows.json"
+    path.write_text(json.dumps(content))
+    with pytest.raises(OverlayError, match="does not hold a benchmark's rows"):
+        Record(path, "m", "GPU", "setup")
+    assert json.loads(path.read_text()) == content
