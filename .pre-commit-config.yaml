@@ -18,3 +18,9 @@ repos:
         language: system
         files: ^(overlay/|pyproject\.toml)
         pass_filenames: false
+      - id: import-linter
+        name: import-linter
+        entry: .venv/bin/lint-imports --no-cache
+        language: system
+        files: ^(overlay/|pyproject\.toml)
+        pass_filenames: false

@@ -16,5 +16,6 @@ cd "$root"
 export PATH=$venv/bin:$PATH
 # Tests start Python many times, and would compile torch and vLLM anew each time.
 unset PYTHONDONTWRITEBYTECODE
-pre-commit run --all-files --show-diff-on-failure
+# The hooks use .venv, and their result does not depend on vLLM's version.
+[[ $venv != "$root/.venv" ]] || pre-commit run --all-files --show-diff-on-failure
 exec pytest --numprocesses 2 --dist loadfile "${options[@]}"

@@ -8,10 +8,10 @@ from hypothesis import settings
 
 from tests.sandbox import ROOT, Sandbox
 from vllm_overlay.core import cache
-from vllm_overlay.harness.cpu import emulate_gpu
-from vllm_overlay.harness.gpu import gpu_name
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.merge import current_merge
+from vllm_overlay.harness.cpu import emulate_gpu
+from vllm_overlay.harness.gpu import gpu_name
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -7,8 +7,8 @@ from pathlib import Path
 from types import SimpleNamespace
 
 from tests.sandbox import ROOT, run
-from vllm_overlay.harness import cpu
 from vllm_overlay.core import launch
+from vllm_overlay.harness import cpu
 
 # The most shared memory that a block may have, by compute capability.
 SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}

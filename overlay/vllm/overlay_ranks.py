@@ -15,7 +15,8 @@ from typing import Any
 
 import torch.distributed
 
-from vllm.overlay_envs import overlay_variables, read_manifest
+from vllm.overlay.paths import all_variables
+from vllm.overlay_envs import read_manifest
 from vllm.version import __version__
 
 STOCK = "stock vLLM"
@@ -25,20 +26,13 @@ REPORT_TIMEOUT = timedelta(seconds=30)
 _HOME = "_VLLM_OVERLAY_HOME"
 # Set on each actor by a driver that runs the overlay.
 _DRIVER = "_VLLM_OVERLAY_DRIVER"
-# Each changes what a rank captures or computes.
-_SETTINGS = tuple(
-    f"VLLM_OVERLAY_{name}"
-    for name in (
-        *("MOE_BACKEND", "INDEXER_BACKEND", "INDEXER_WORKSPACE_MB"),
-        *("DSV4_PORTABLE", "CONTEXT_BUCKETS"),
-    )
-)
-_TABLES = "VLLM_OVERLAY_MOE_TABLES"
-_ALWAYS_FROM_DRIVER = (
-    "VLLM_OVERLAY_ALLOW_UNTESTED",
-    "VLLM_OVERLAY_DISABLE",
-    *_SETTINGS,
-)
+_SHARED = [variable for variable in all_variables() if variable.ranks_must_agree]
+# The driver runs no model, so it may lack the files in these.
+_DIRECTORIES = [variable.name for variable in _SHARED if variable.is_directory]
+_ALWAYS_FROM_DRIVER = [
+    *("VLLM_OVERLAY_ALLOW_UNTESTED", "VLLM_OVERLAY_DISABLE"),
+    *(variable.name for variable in _SHARED if not variable.is_directory),
+]
 # What a process runs, and its settings by name.
 Report = tuple[str, dict[str, str]]
 
@@ -52,14 +46,7 @@ def patch_set() -> str:
 
 def settings() -> dict[str, str]:
     """The values that all ranks must share, however each was spelled."""
-    values = {name: overlay_variables[name]() for name in _SETTINGS}
-    values[_TABLES] = (
-        f"tables with the digest {overlay_variables[f'{_TABLES}_DIGEST']()}"
-    )
-    return {
-        name: ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
-        for name, value in values.items()
-    }
+    return {variable.name: variable.describe() for variable in _SHARED}
 
 
 def add_actor_variables(variables: dict[str, str]) -> None:
@@ -68,7 +55,7 @@ def add_actor_variables(variables: dict[str, str]) -> None:
     # Empty ones too, so that a node's own setting does not prevail.
     for name in _ALWAYS_FROM_DRIVER:
         variables[name] = os.environ.get(name, "")
-    for name in ("VLLM_OVERLAY_CACHE", _TABLES):
+    for name in ("VLLM_OVERLAY_CACHE", *_DIRECTORIES):
         if directory := os.environ.get(name):
             variables.setdefault(name, directory)
     if home := os.environ.get(_HOME):
@@ -95,8 +82,9 @@ def check_actors(actors: Sequence[Any]) -> None:
         return socket.gethostname(), (module.patch_set(), found)
 
     reports = ray.get([actor.__ray_call__.remote(report) for actor in actors])
-    # The driver runs no model, so it needs no calibration tables.
-    own = {name: value for name, value in settings().items() if name != _TABLES}
+    own = {
+        name: value for name, value in settings().items() if name not in _DIRECTORIES
+    }
     _require_agreement(
         {"the driver": (patch_set(), own)}
         | {
@@ -151,8 +139,8 @@ def _require_agreement(reports: Mapping[str, Report]) -> None:
     if differing:
         raise RuntimeError(
             f"vllm-overlay: these processes have different settings.{differing}\n"
-            "Start every rank with the same value. Copy calibration tables to every "
-            "machine."
+            "Start every rank with the same value. For a directory, copy its files to "
+            "every machine."
         )
 
 

@@ -13,9 +13,9 @@ from tests.marks import full
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness import models
+from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4 import model as dsv4
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
-from vllm_overlay.harness.random_model import write_model
 
 ONE_LAYER = {
     "vocab_size": 320,

@@ -7,12 +7,11 @@ from contextlib import ExitStack
 import pytest
 
 from vllm_overlay.core import launch
-from vllm_overlay.suites.deepseek_v4 import model
-from vllm_overlay.suites.dsv4_portable import pretend
-from vllm_overlay.suites.dsv4_portable import verdict
-from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
 from vllm_overlay.harness.profiling import kernel_launches, profiler_option
 from vllm_overlay.harness.server import Server
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.dsv4_portable import pretend, verdict
+from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
 
 pytestmark = pytest.mark.gpu
 # The first two cross a context bound as they decode.

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from tests.sandbox import PATCHES, ROOT, run
-from vllm_overlay.core import launch
 from vllm_overlay.commands.quickstart import MODEL_NAME
+from vllm_overlay.core import launch
 from vllm_overlay.harness.server import Server
 
 

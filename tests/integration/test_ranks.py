@@ -18,8 +18,8 @@ import pytest
 from tests.repos import append
 from tests.sandbox import SERIES, clean_environment, install_absent_gpu, run
 from vllm_overlay.core import launch
-from vllm_overlay.harness import models
 from vllm_overlay.core.merge import current_merge
+from vllm_overlay.harness import models
 from vllm_overlay.harness.server import free_port
 
 CLUSTER = Path(__file__).with_name("cluster")

@@ -11,9 +11,9 @@ import pytest
 
 from tests.sandbox import run
 from vllm_overlay.core import launch
+from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4.model import distance
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
-from vllm_overlay.harness.random_model import write_model
 
 pytestmark = pytest.mark.gpu
 SCRIPT = Path(__file__).with_name("reloading.py")

@@ -13,62 +13,16 @@ import pytest
 
 from tests.marks import full
 from tests.repos import append
-from tests.sandbox import PATCHED_FILES, SERIES, run
+from tests.sandbox import PATCHED_FILES, ROOT, SERIES, run
 from vllm_overlay.core import launch
+from vllm_overlay.core.text import read_entries
 from vllm_overlay.harness.cpu import ENVIRONMENT
 
-MOE = "model_executor/layers/fused_moe"
-ORACLE = ["kernels/moe/test_moe_kernel_oracle.py"]
-INDEXER = ["model_executor/layers/test_mla_short_prefill_indexer.py"]
-# For each file that we patch, upstream's tests that have cases for a CPU.
-SUITES = {
-    "distributed/parallel_state.py": ["v1/engine/test_dp_world_group_port.py"],
-    "envs.py": ["test_envs.py"],
-    f"{MOE}/modular_kernel.py": ORACLE,
-    f"{MOE}/oracle/fp8.py": ORACLE,
-    "model_executor/kernels/mhc/tilelang.py": ["kernels/mhc/test_mhc_kernels.py"],
-    "model_executor/layers/sparse_attn_indexer.py": INDEXER,
-    "models/deepseek_v4/common/ops/cache_utils.py": [
-        "kernels/attention/test_flashmla_sparse.py"
-    ],
-    "models/deepseek_v4/nvidia/model.py": [
-        "model_executor/test_deep_gemm_warmup.py",
-        "models/test_deepseek_dspark_packed_mapping.py",
-        "models/test_deepseek_v4_fi_moe_ep.py",
-    ],
-    "v1/attention/backends/mla/indexer.py": [
-        "v1/attention/test_indexer_dcp_localize.py",
-        "v1/attention/test_indexer_deepseek_v4_slot_mapping.py",
-    ],
-    "v1/attention/ops/rocm_aiter_mla_sparse.py": [
-        "v1/attention/test_rocm_glm5next_sparse.py"
-    ],
-    "v1/engine/utils.py": [
-        "v1/engine/test_dp_placement_node_allowlist.py",
-        "v1/engine/test_startup_watch_processes.py",
-    ],
-    "v1/worker/gpu/cudagraph_utils.py": [
-        "v1/cudagraph/test_cudagraph_manager.py",
-        "v1/spec_decode/test_dynamic_sd_cug.py",
-        "v1/worker/test_gpu_dp_utils.py",
-        "v1/worker/test_gpu_pcp_manager.py",
-    ],
-    "v1/worker/gpu/model_runner.py": [
-        "v1/worker/test_gpu_batch_ordering.py",
-        "v1/worker/test_gpu_model_runner_v2.py",
-        "v1/worker/test_gpu_model_runner_v2_cudagraph_profiling.py",
-        "v1/worker/test_gpu_model_runner_v2_eplb.py",
-    ],
-    # Upstream's tests of these all need a GPU, or it has none.
-    f"{MOE}/runner/shared_experts.py": [],
-    "models/deepseek_v4/amd/rocm.py": [],
-    "models/deepseek_v4/attention.py": [],
-    "models/deepseek_v41/common/ops/cache_utils.py": [],
-    "v1/executor/ray_executor_v2.py": [],
-}
-# Each takes a minute or more.
-SLOW = {"v1/engine/test_dp_world_group_port.py", "kernels/mhc/test_mhc_kernels.py"}
-QUICK = {suite for suites in SUITES.values() for suite in suites} - SLOW
+LISTS = ROOT.glob("overlay/vllm_overlay/suites/*/upstream-tests")
+# A patched file ends in a colon. A test that takes a minute or more ends in "slow".
+LINES = [line for file in LISTS for line in read_entries(file)]
+QUICK = {line for line in LINES if line.endswith(".py")}
+SLOW = {line.split()[0] for line in LINES if line.endswith(" slow")}
 ROCM_SUITE = "tests/kernels/attention/test_rocm_triton_attn_dsv4.py"
 # vLLM collects garbage for about a second after each test, to free GPU memory.
 NO_CLEAN_UP = """
@@ -79,9 +33,8 @@ def should_do_global_cleanup_after_test():
 
 
 def test_every_patched_file_is_listed():
-    assert {f"vllm/{path}" for path in SUITES} == {
-        path for path in PATCHED_FILES if path.endswith(".py")
-    }
+    listed = {line.removesuffix(":") for line in LINES if line.endswith(":")}
+    assert listed >= {path for path in PATCHED_FILES if path.endswith(".py")}
 
 
 @pytest.mark.parametrize(
@@ -92,7 +45,7 @@ def test_upstream_tests_fail_only_where_stock_does(sdist, tmp_path, suites, leas
     # Away from the source, which would otherwise be imported in place of the wheel.
     shutil.copytree(sdist(SERIES.release()) / "tests", tmp_path / "tests")
     append(tmp_path / "tests/conftest.py", NO_CLEAN_UP)
-    files = [f"tests/{suite}" for suite in sorted(suites)]
+    files = sorted(suites)
     present = [file for file in files if (tmp_path / file).exists()]
     assert present == files or SERIES.release() != SERIES.base_version()
 

@@ -3,11 +3,16 @@
 
 from pathlib import Path
 
-from vllm_overlay.carry.repository.checkout import Directory, Step, merged_changes, open_checkout
 from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit, load_releases
 from vllm_overlay.carry.patch_set.matching import release_of
-from vllm_overlay.carry.reverse import plan_reversal
+from vllm_overlay.carry.repository.checkout import (
+    Directory,
+    Step,
+    merged_changes,
+    open_checkout,
+)
 from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.carry.reverse import plan_reversal
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series, in_words
 
@@ -84,15 +89,19 @@ def _plan(
 ) -> dict[str, Step]:
     paths = {path for entry in entries.values() for path in entry.paths}
     commits, steps = source.applied(), {}
-    with ScratchRepository.holding({path: source.read(path) for path in paths}) as bench:
+    with ScratchRepository.holding(
+        {path: source.read(path) for path in paths}
+    ) as scratch:
         # Last one first, since a later patch may have changed an earlier one's lines.
-        present = [name for name in reversed(entries) if entries[name].take_out(bench)]
-        bench.reset()
+        present = [
+            name for name in reversed(entries) if entries[name].take_out(scratch)
+        ]
+        scratch.reset()
         for entry in (entries[name] for name in names if name not in present):
             try:
-                if entry.edits_are_in(bench):
+                if entry.edits_are_in(scratch):
                     raise Misfit("its edits are there, but its files differ")
-                entry.apply(bench)
+                entry.apply(scratch)
             except Misfit as error:
                 commit = commits.get(entry.name)
                 if commit and entry.made(source.git, commit):
@@ -108,6 +117,6 @@ def _plan(
                     f"patch {entry.name} does not apply to {source.root}: {error}. "
                     f"Nothing changed. {advice}"
                 ) from None
-            bench.commit(entry.header)
-            steps[entry.name] = Step(entry.commit_header, bench.last_changes())
+            scratch.commit(entry.header)
+            steps[entry.name] = Step(entry.commit_header, scratch.last_changes())
     return steps

@@ -6,11 +6,17 @@ from pathlib import Path
 
 from vllm_overlay.carry.patch_set import mailbox as mail
 from vllm_overlay.carry.patch_set import writing
-from vllm_overlay.carry.repository.checkout import Repository, open_checkout
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, load_patches, load_releases, reuse
-from vllm_overlay.carry.repository.git import Git
+from vllm_overlay.carry.patch_set.full_patch import (
+    FullPatch,
+    Releases,
+    load_patches,
+    load_releases,
+    reuse,
+)
 from vllm_overlay.carry.patch_set.history import patch_commits
 from vllm_overlay.carry.patch_set.matching import release_under
+from vllm_overlay.carry.repository.checkout import Repository, open_checkout
+from vllm_overlay.carry.repository.git import Git
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series
 
@@ -110,7 +116,9 @@ def _repository(checkout: Path) -> Repository:
     return source
 
 
-def _with_absent(new: dict[str, FullPatch], old: dict[str, FullPatch]) -> dict[str, FullPatch]:
+def _with_absent(
+    new: dict[str, FullPatch], old: dict[str, FullPatch]
+) -> dict[str, FullPatch]:
     """Keep each patch that the checkout lacks, after the one that it followed."""
     for name in (name for name in old if name not in new):
         print(f"Kept {name}, which the checkout lacks. --prune would remove it.")

@@ -14,11 +14,11 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from vllm_overlay.carry.rebasing import sources
 from vllm_overlay.carry.patch_set import writing
-from vllm_overlay.carry.repository.git import Git, Header
 from vllm_overlay.carry.rebase import rebase_series
+from vllm_overlay.carry.rebasing import sources
 from vllm_overlay.carry.rebasing.state import RebaseState
+from vllm_overlay.carry.repository.git import Git, Header
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series
 

@@ -5,16 +5,20 @@ import hashlib
 import json
 from pathlib import Path
 
-from vllm_overlay.carry.rebasing import sources
-from vllm_overlay.carry.patch_set import writing
-from vllm_overlay.carry.patch_set import versions
 from vllm_overlay.carry import UPSTREAM
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, load_releases, reuse
+from vllm_overlay.carry.patch_set import versions, writing
+from vllm_overlay.carry.patch_set.full_patch import (
+    FullPatch,
+    Releases,
+    load_releases,
+    reuse,
+)
 from vllm_overlay.carry.patch_set.history import patch_commits
+from vllm_overlay.carry.rebasing import sources
 from vllm_overlay.carry.rebasing.report import TOOLS, Report
+from vllm_overlay.carry.rebasing.state import Progress, RebaseState
 from vllm_overlay.carry.rebasing.trial import try_patches
 from vllm_overlay.carry.repository.transaction import write_files
-from vllm_overlay.carry.rebasing.state import Progress, RebaseState
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, write_atomically
 from vllm_overlay.core.series import Series, in_words, version_order
@@ -32,9 +36,9 @@ def rebase(
 ) -> int:
     series = Series.default()
     if abort:
-        workspace = RebaseState(series)
-        with workspace.locked():
-            workspace.remove()
+        state = RebaseState(series)
+        with state.locked():
+            state.remove()
         print("No rebase is in progress now.")
         return 0
     if resume == (target is not None):
@@ -61,12 +65,12 @@ def rebase_series(
         writing.require_writable(series)
     if version is not None and sources.parse_version(version) is None:
         raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
-    releases, workspace = load_releases(series), RebaseState(series)
-    with workspace.locked():
+    releases, state = load_releases(series), RebaseState(series)
+    with state.locked():
         if target is None:
-            progress = _resume(workspace, series, releases)
+            progress = _resume(state, series, releases)
         else:
-            _require_no_edits(workspace)
+            _require_no_edits(state)
             source = sources.find_source(target, upstream)
             old = sources.find_source(base, upstream) if base else None
             near = (old and old.version) or version or source.version or ""
@@ -84,17 +88,17 @@ def rebase_series(
             )
         if target is not None:
             old = old or sources.find_base(series.release(), source)
-            workspace.start(old, source, entries)
-        outcomes = try_patches(workspace.bench, entries, progress, series.overlay)
-        workspace.save(progress)
+            state.start(old, source, entries)
+        outcomes = try_patches(state.scratch, entries, progress, series.overlay)
+        state.save(progress)
         report = Report(series.release(), progress.target, progress.version, outcomes)
         print(report, end="\n\n")
-        _conclude(workspace, progress, series, releases, report, write)
+        _conclude(state, progress, series, releases, report, write)
     return report
 
 
 def _conclude(
-    workspace: RebaseState,
+    state: RebaseState,
     progress: Progress,
     series: Series,
     releases: Releases,
@@ -107,13 +111,13 @@ def _conclude(
             if progress.stopped_at
             else "Correct the API problems"
         )
-        print(f"Nothing was written. {task} in\n  {workspace.root}")
+        print(f"Nothing was written. {task} in\n  {state.root}")
         if any(each.in_tools for row in report.patches for each in row.problems):
             print(f"Files under {TOOLS}/ are in this project. Correct those here.")
         print("Then run scripts/rebase.sh --continue.")
     elif write:
-        _write(workspace, series, releases, report)
-        workspace.remove()
+        _write(state, series, releases, report)
+        state.remove()
         supported = series.releases()
         print(f"The patches are now for vLLM {in_words(supported)}. Test each with")
         for release in supported:
@@ -121,24 +125,24 @@ def _conclude(
     elif progress.edited:
         print("All is resolved. Save it with scripts/rebase.sh --continue --write.")
     else:
-        workspace.remove()
+        state.remove()
         print("No patch needs work. --write would save the result.")
 
 
 def _write(
-    workspace: RebaseState, series: Series, releases: Releases, report: Report
+    state: RebaseState, series: Series, releases: Releases, report: Report
 ) -> None:
-    old, bench, version = releases[report.base], workspace.bench, str(report.version)
+    old, scratch, version = releases[report.base], state.scratch, str(report.version)
     taken = [patch.name for patch in report.patches if patch.state == "upstream"]
-    commits = patch_commits(bench, old) if len(taken) < len(old) else {}
+    commits = patch_commits(scratch, old) if len(taken) < len(old) else {}
     if lost := set(old) - set(commits) - set(taken):
         raise OverlayError(
-            f"the commit of {', '.join(sorted(lost))} is gone from {workspace.root}. "
+            f"the commit of {', '.join(sorted(lost))} is gone from {state.root}. "
             "Restore it, or start again after --abort."
         )
     known = [old, *releases.values()]
     new = {
-        name: reuse(bench, commit, name, (e[name] for e in known if name in e))
+        name: reuse(scratch, commit, name, (e[name] for e in known if name in e))
         for name, commit in commits.items()
     }
     # Modules are shared, so the other releases get the edited and the added ones.
@@ -159,25 +163,25 @@ def _write(
     write_files(series.overlay.parent, changes)
 
 
-def _resume(workspace: RebaseState, series: Series, releases: Releases) -> Progress:
-    progress = workspace.load()
+def _resume(state: RebaseState, series: Series, releases: Releases) -> Progress:
+    progress = state.load()
     if progress is None:
         raise OverlayError("no rebase is in progress. Start one with a TARGET.")
     entries = releases[release := series.for_version(progress.base).release()]
     if progress.series != _hash(release, entries):
         raise OverlayError(
             "the patch set has changed since this rebase began. Undo that change, or "
-            f"save what you need from {workspace.root}, --abort, and start again."
+            f"save what you need from {state.root}, --abort, and start again."
         )
-    workspace.take_edits(progress, entries)
+    state.take_edits(progress, entries)
     return progress
 
 
-def _require_no_edits(workspace: RebaseState) -> None:
-    progress = workspace.load()
+def _require_no_edits(state: RebaseState) -> None:
+    progress = state.load()
     if progress and progress.edited:
         raise OverlayError(
-            f"the rebase onto {progress.target} in {workspace.root} has your edits. "
+            f"the rebase onto {progress.target} in {state.root} has your edits. "
             "Go on with --continue, or discard them with --abort."
         )
 

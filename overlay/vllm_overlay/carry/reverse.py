@@ -1,9 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """`apply --reverse`: work out how to take patches back out of a source tree."""
 
-from vllm_overlay.carry.patch_set import messages
-from vllm_overlay.carry.repository.checkout import Directory, Step
 from vllm_overlay.carry.patch_set.full_patch import FullPatch
+from vllm_overlay.carry.repository import messages
+from vllm_overlay.carry.repository.checkout import Directory, Step
 from vllm_overlay.carry.repository.git import Commit, Git, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
@@ -23,16 +23,18 @@ def plan_reversal(
     order = [name for name in dict.fromkeys([*commits, *unrecorded]) if name in names]
 
     steps = {}
-    with ScratchRepository.holding({path: source.read(path) for path in paths}) as bench:
+    with ScratchRepository.holding(
+        {path: source.read(path) for path in paths}
+    ) as scratch:
         for name in order:
             entry, made_by = entries.get(name), commits.get(name)
             if made_by and _is_only(made_by, name):
-                _revert(bench, source.git, made_by, name)
-            elif entry and not entry.take_out(bench):
-                _require_absent(entry, bench, source)
+                _revert(scratch, source.git, made_by, name)
+            elif entry and not entry.take_out(scratch):
+                _require_absent(entry, scratch, source)
             header = Header(f"Revert the vllm-overlay patch {name}")
-            bench.commit(header)
-            if changes := bench.last_changes():
+            scratch.commit(header)
+            if changes := scratch.last_changes():
                 marked = messages.with_trailers(header, messages.REVERTED, name)
                 steps[name] = Step(marked, changes)
     return steps, _rewind_point(source, entries, commits, list(steps))
@@ -44,16 +46,16 @@ def _is_only(commit: Commit, name: str) -> bool:
     return len(commit.parents) == 1 and named == (name,)
 
 
-def _revert(bench: ScratchRepository, git: Git, commit: Commit, name: str) -> None:
+def _revert(scratch: ScratchRepository, git: Git, commit: Commit, name: str) -> None:
     """Revert the commit itself, which may be of an older release of the patch."""
-    current = bench.text("rev-parse", "HEAD")
+    current = scratch.text("rev-parse", "HEAD")
     paths = git.changed(commit.parents[0], commit.id)
     for revision in (commit.parents[0], commit.id):
-        bench.write({path: git.blob(revision, path) for path in paths})
-        copy = bench.commit(commit.header)
-    bench.reset(current)
-    if not bench.succeeds("revert", "--no-commit", copy):
-        files = bench.unmerged()
+        scratch.write({path: git.blob(revision, path) for path in paths})
+        copy = scratch.commit(commit.header)
+    scratch.reset(current)
+    if not scratch.succeeds("revert", "--no-commit", copy):
+        files = scratch.unmerged()
         raise OverlayError(
             f"cannot reverse {name}: later commits changed its lines in "
             f"{', '.join(files)}. Nothing changed. Run `git revert {commit.id[:10]}` "
@@ -61,9 +63,11 @@ def _revert(bench: ScratchRepository, git: Git, commit: Commit, name: str) -> No
         )
 
 
-def _require_absent(entry: FullPatch, bench: ScratchRepository, source: Directory) -> None:
-    traces = [path for path in entry.ships if bench.read(path) is not None]
-    if entry.edits_are_in(bench):
+def _require_absent(
+    entry: FullPatch, scratch: ScratchRepository, source: Directory
+) -> None:
+    traces = [path for path in entry.ships if scratch.read(path) is not None]
+    if entry.edits_are_in(scratch):
         traces += entry.edits
     if traces:
         raise OverlayError(

@@ -6,12 +6,12 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
+from vllm_overlay import __version__
 from vllm_overlay.commands import cli
 from vllm_overlay.core import launch
-from vllm_overlay import __version__
-from vllm_overlay.harness.gpu import gpu_name
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.settings import Settings
+from vllm_overlay.harness.gpu import gpu_name
 
 MODEL_NAME = "random-moe"
 _SMALL = (

@@ -78,7 +78,7 @@ class Install:
 
 
 def is_shim(init: Path) -> bool:
-    return b"vllm_overlay.core.shim" in init.read_bytes()
+    return bool(re.search(rb"vllm_overlay\.(core\.)?shim", init.read_bytes()))
 
 
 def _candidates() -> Iterator[Path]:

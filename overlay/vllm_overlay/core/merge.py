@@ -2,7 +2,7 @@
 """Decide each patch's state and apply the series, all in memory."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from vllm_overlay.core.applier import apply_to_bytes
@@ -19,6 +19,7 @@ State = Literal["applied", "disabled", "upstream", "not-applicable"]
 # New contents by `vllm/...` path. None deletes the file.
 Changes = dict[str, bytes | None]
 
+_DECLARATIONS = "vllm/overlay/paths/"
 _ASKED = "disabled by VLLM_OVERLAY_DISABLE"
 
 
@@ -104,11 +105,22 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
             hasher.update(encode(f"\0{name}\0{patches[name].text}"))
         if status.state in ("applied", "upstream"):
             _ship(status, payloads[name], series, install, changes)
+        elif name in payloads and f"{_DECLARATIONS}__init__.py" in changes:
+            _ship(status, _declarations(payloads[name]), series, install, changes)
 
     for changed, data in sorted(changes.items()):
         hasher.update(encode(f"\0{changed}\0") + hashlib.sha256(data or b"").digest())
     digest = hasher.hexdigest()[:16] if changes else None
     return Merge(install, version, tuple(statuses.values()), changes, digest)
+
+
+def _declarations(payload: Payload) -> Payload:
+    """A patch that is left out still declares its variables, so vLLM accepts them."""
+    files = payload.files.items()
+    declared = {
+        path: source for path, source in files if path.startswith(_DECLARATIONS)
+    }
+    return replace(payload, files=declared)
 
 
 def _check_version(version: str, releases: list[str], settings: Settings) -> None:

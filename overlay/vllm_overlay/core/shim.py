@@ -10,8 +10,7 @@ from importlib.util import cache_from_source
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.core import cache
-from vllm_overlay.core import children
+from vllm_overlay.core import cache, children
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.merge import Merge, merge

@@ -24,3 +24,10 @@ def save_plot(figure: Any, path: Path) -> None:
     image = io.BytesIO()
     figure.savefig(image, format=path.suffix[1:].lower())
     write_atomically(path, image.getvalue())
+
+
+def png(figure: Any) -> bytes:
+    """The same bytes for the same figure, whichever matplotlib version names itself."""
+    image = io.BytesIO()
+    figure.savefig(image, format="png", metadata={"Software": None})
+    return image.getvalue()

@@ -20,6 +20,12 @@ from vllm_overlay.core.errors import OverlayError
 _TIMEOUT_SECONDS = 3600
 _NO_PROXY = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
+# The two sides of a comparison, and the variables that each is started with.
+ARMS: dict[str, dict[str, str]] = {
+    "stock": {"VLLM_OVERLAY_DISABLE": "all"},
+    "overlay": {},
+}
+
 
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -129,7 +129,7 @@ def test_it_says_what_it_is_doing(drift):
 
 
 def test_a_name_that_only_a_check_uses_is_verified_too(drift):
-    check = "overlay/vllm_overlay/third_check.py"
+    check = "overlay/vllm_overlay/suites/third/check.py"
     code = (
         '"""For `third`."""\nfrom vllm.utils import math_utils\n\nmath_utils.round_up\n'
     )

@@ -4,26 +4,30 @@ import pytest
 from tests.sandbox import ROOT
 from vllm_overlay.commands import report
 from vllm_overlay.harness import results
+from vllm_overlay.suites.dsv4_indexer.figures import draw_tiled
+from vllm_overlay.suites.moe_dispatch.figures import draw
 
 
 @pytest.mark.parametrize("page", report.PAGES)
 def test_the_docs_show_the_recorded_figures(page):
     text = (ROOT / page).read_text()
     assert "<!-- table: " in text
-    assert report.render(page, ROOT) == text, "run python -m vllm_overlay.commands.report"
+    assert report.render(page, ROOT) == text, (
+        "run python -m vllm_overlay.commands.report"
+    )
 
 
 def test_the_plot_follows_the_rows():
     rows = report.recorded(ROOT)
-    assert report.draw(rows).startswith(b"\x89PNG")
-    assert report.draw(rows) != report.draw([r for r in rows if r.case.get("m") != 16])
+    assert draw(rows).startswith(b"\x89PNG")
+    assert draw(rows) != draw([r for r in rows if r.case.get("m") != 16])
 
 
 def test_the_tiled_plot_shows_that_route_alone():
     rows = report.recorded(ROOT)
     tiled = [row for row in rows if row.details.get("route") == "tiled"]
-    assert report.draw_tiled(rows) == report.draw_tiled(tiled)
-    assert report.draw_tiled(rows) != report.draw_tiled(tiled[1:])
+    assert draw_tiled(rows) == draw_tiled(tiled)
+    assert draw_tiled(rows) != draw_tiled(tiled[1:])
 
 
 def test_rows_survive_saving(tmp_path):

@@ -5,8 +5,8 @@ import time
 import pytest
 import torch
 
-from vllm_overlay.harness.busy import covered, time_busy
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.harness.busy import covered, time_busy
 
 
 def test_each_moment_counts_once():

@@ -5,13 +5,19 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from vllm_overlay.core.applier import apply_to_bytes
-from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.core.diff import FILE_HEADER
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.patch import SIGNATURE, Patch, check_path, load_patch, parse_patch
+from vllm_overlay.core.patch import (
+    SIGNATURE,
+    Patch,
+    check_path,
+    load_patch,
+    parse_patch,
+)
 from vllm_overlay.core.series import Series
 from vllm_overlay.core.text import MAX_BYTES, decode, encode
 
@@ -35,6 +41,8 @@ class Misfit(OverlayError):
 
 @dataclass(frozen=True)
 class FullPatch:
+    """A patch file, its parsed commit message, and the contents of its new files."""
+
     patch: Patch
     header: Header
     ships: dict[str, bytes]
@@ -59,39 +67,39 @@ class FullPatch:
         """The same edits to upstream files, with another message and other modules."""
         if (header, set(ships)) == (self.header, set(self.ships)):
             return replace(self, ships=ships)
-        with ScratchRepository.holding({}) as bench:
-            bench.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
-            heading = decode(bench.run(*FORMAT_PATCH, "--no-signature"))
+        with ScratchRepository.holding({}) as scratch:
+            scratch.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
+            heading = decode(scratch.run(*FORMAT_PATCH, "--no-signature"))
         old = self.patch.unsigned
         changes = re.search(rf"^(---$|{FILE_HEADER}).*", old, re.MULTILINE | re.DOTALL)
         text = f"{heading}{changes[0] if changes else ''}-- \n{SIGNATURE}\n\n"
         return FullPatch(parse_patch(self.name, text), header, ships)
 
-    def fits(self, bench: ScratchRepository, *options: str) -> bool:
+    def fits(self, scratch: ScratchRepository, *options: str) -> bool:
         """Whether the edits to upstream files would apply exactly."""
         diff = encode(self.patch.text)
-        return not self.edits or bench.succeeds(
+        return not self.edits or scratch.succeeds(
             "apply", "--check", *options, stdin=diff
         )
 
-    def edits_are_in(self, bench: ScratchRepository) -> bool:
-        return self.fits(bench, "--reverse") and not self.fits(bench)
+    def edits_are_in(self, scratch: ScratchRepository) -> bool:
+        return self.fits(scratch, "--reverse") and not self.fits(scratch)
 
-    def apply(self, bench: ScratchRepository) -> None:
-        """Change the workbench's files, or raise Misfit and change none."""
+    def apply(self, scratch: ScratchRepository) -> None:
+        """Change the scratch repository's files, or raise Misfit and change none."""
         for path, data in self.ships.items():
-            if bench.read(path) not in (None, data):
+            if scratch.read(path) not in (None, data):
                 raise Misfit(f"{path} already exists, with other contents")
-        self._git_apply(bench)
-        bench.write(self.ships)
+        self._git_apply(scratch)
+        scratch.write(self.ships)
 
-    def take_out(self, bench: ScratchRepository) -> bool:
+    def take_out(self, scratch: ScratchRepository) -> bool:
         """Undo `apply`, if this very version of the patch is there."""
-        same = all(bench.read(path) == data for path, data in self.ships.items())
-        if not (same and self.fits(bench, "--reverse")):
+        same = all(scratch.read(path) == data for path, data in self.ships.items())
+        if not (same and self.fits(scratch, "--reverse")):
             return False
-        self._git_apply(bench, "--reverse")
-        bench.write(dict.fromkeys(self.ships))
+        self._git_apply(scratch, "--reverse")
+        scratch.write(dict.fromkeys(self.ships))
         return True
 
     def made(self, git: Git, commit: Commit) -> bool:
@@ -109,10 +117,10 @@ class FullPatch:
             git.blob(commit.id, path) == data for path, data in expected.items()
         )
 
-    def _git_apply(self, bench: ScratchRepository, *options: str) -> None:
+    def _git_apply(self, scratch: ScratchRepository, *options: str) -> None:
         try:
             if self.edits:
-                bench.run("apply", *options, stdin=encode(self.patch.text))
+                scratch.run("apply", *options, stdin=encode(self.patch.text))
         except GitError as error:
             places = re.findall(r"patch failed: (.*):(\d+)", str(error))
             hunks = (f"the hunk at line {line} of {path}" for path, line in places)
@@ -130,14 +138,14 @@ def load_patches(series: Series) -> dict[str, FullPatch]:
     """The patches of one release, less those that require a patch which it lacks."""
     entries: dict[str, FullPatch] = {}
     lacking = set(series.patches()) - set(series.patch_files())
-    with ScratchRepository.holding({}) as bench:
+    with ScratchRepository.holding({}) as scratch:
         for name, file in series.patch_files().items():
             patch = load_patch(file)
             if lacking & set(patch.requires):
                 lacking.add(name)
                 continue
             ships = {path: series.shipped(name, path) for path in patch.ships}
-            entries[name] = FullPatch(patch, messages.header_of(patch, bench), ships)
+            entries[name] = FullPatch(patch, messages.header_of(patch, scratch), ships)
     check_order(entries, series)
     return entries
 
@@ -204,14 +212,14 @@ def _from_commit(git: Git, commit: Commit, name: str) -> FullPatch:
     header = messages.without_listings(
         messages.without(commit.header, messages.APPLIED)
     )
-    with ScratchRepository.holding(before) as bench:
-        bench.write(after)
-        bench.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
-        text = bench.run(*FORMAT_PATCH)
+    with ScratchRepository.holding(before) as scratch:
+        scratch.write(after)
+        scratch.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
+        text = scratch.run(*FORMAT_PATCH)
         if len(text) > MAX_BYTES:
             raise OverlayError(f"its diff is over {MAX_BYTES >> 20} MiB")
         patch = parse_patch(name, decode(text))
-        stored = messages.header_of(patch, bench)
+        stored = messages.header_of(patch, scratch)
     if stored.message.split() != header.message.split():
         raise OverlayError("a line of its message reads as the start of a diff ('---')")
     if set(patch.ships) != set(ships):

@@ -3,8 +3,8 @@
 
 import re
 
-from vllm_overlay.carry.patch_set import messages
 from vllm_overlay.carry.patch_set.full_patch import FullPatch
+from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.patch import trailers

@@ -3,10 +3,10 @@
 
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set import messages
 from vllm_overlay.carry.patch_set.full_patch import FORMAT_PATCH, FullPatch
-from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.carry.repository.transaction import write_files
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import Changes
 from vllm_overlay.core.patch import SIGNATURE
@@ -29,12 +29,12 @@ def write_mailbox(directory: Path, entries: list[FullPatch]) -> list[Path]:
 
 
 def _mail(entry: FullPatch) -> bytes:
-    with ScratchRepository.holding({}) as bench:
-        bench.commit(messages.without(entry.header, "Requires"))
-        heading = bench.run(*FORMAT_PATCH, "--no-signature").rstrip(b"\n")
-        bench.write(entry.ships)
-        bench.commit(entry.header)
-        new_files = bench.run("diff", "--binary", "--full-index", "HEAD^", "HEAD")
+    with ScratchRepository.holding({}) as scratch:
+        scratch.commit(messages.without(entry.header, "Requires"))
+        heading = scratch.run(*FORMAT_PATCH, "--no-signature").rstrip(b"\n")
+        scratch.write(entry.ships)
+        scratch.commit(entry.header)
+        new_files = scratch.run("diff", "--binary", "--full-index", "HEAD^", "HEAD")
         diff = encode(entry.patch.diff_text) + new_files
-        summary = bench.run("apply", "--stat", "--summary", stdin=diff)
+        summary = scratch.run("apply", "--stat", "--summary", stdin=diff)
     return b"%s\n\n---\n%s\n%s-- \n%s\n\n" % (heading, summary, diff, encode(SIGNATURE))

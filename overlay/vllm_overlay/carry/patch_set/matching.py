@@ -9,10 +9,10 @@ import functools
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 
-from vllm_overlay.core.applier import apply_to_bytes
-from vllm_overlay.carry.repository.checkout import Directory, Repository
 from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases
+from vllm_overlay.carry.repository.checkout import Directory, Repository
 from vllm_overlay.carry.repository.git import Commit, GitError
+from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install

@@ -6,7 +6,12 @@ from collections.abc import Iterable, Iterator
 from itertools import groupby
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases, check_order, load_releases
+from vllm_overlay.carry.patch_set.full_patch import (
+    FullPatch,
+    Releases,
+    check_order,
+    load_releases,
+)
 from vllm_overlay.carry.repository.git import Git
 from vllm_overlay.carry.repository.transaction import write_files
 from vllm_overlay.core.diff import FILE_HEADER
@@ -62,7 +67,9 @@ def changes_for(
     return changes_between(series, before, after | {release: new})
 
 
-def save(series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]) -> list[str]:
+def save(
+    series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]
+) -> list[str]:
     check_order(new, series)
     return write_files(series.overlay.parent, changes_for(series, old, new))
 

@@ -1,10 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """Merge one patch onto the target, and say how that went."""
 
-from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing.report import Conflict, Outcome
 from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 
@@ -17,45 +17,47 @@ def original(name: str) -> str:
     return f"refs/overlay/patch/{name}"
 
 
-def pick(bench: ScratchRepository, entry: FullPatch, failed: list[FullPatch]) -> Outcome:
+def pick(
+    scratch: ScratchRepository, entry: FullPatch, failed: list[FullPatch]
+) -> Outcome:
     """Commit the patch on HEAD if it merges, and otherwise leave HEAD as it is."""
     if waits := [each.name for each in failed if _builds_on(entry, each)]:
         return Outcome(entry.name, "blocked", blocked_by=waits)
-    exact = entry.fits(bench)
-    has_files = all(bench.read(path) is not None for path in entry.ships)
+    exact = entry.fits(scratch)
+    has_files = all(scratch.read(path) is not None for path in entry.ships)
     # Upstream may well have edited our modules when it took them.
-    if has_files and (not entry.edits or entry.edits_are_in(bench)):
+    if has_files and (not entry.edits or entry.edits_are_in(scratch)):
         return Outcome(entry.name, "upstream")
 
-    if not start_pick(bench, entry):
-        conflicts = [_conflict(bench, entry, path) for path in bench.unmerged()]
-        bench.reset()
+    if not start_pick(scratch, entry):
+        conflicts = [_conflict(scratch, entry, path) for path in scratch.unmerged()]
+        scratch.reset()
         files = {conflict.file for conflict in conflicts}
         waits = [each.name for each in failed if files & set(each.edits)]
-        if waits and not _fits_bare_base(bench, entry, files):
+        if waits and not _fits_bare_base(scratch, entry, files):
             return Outcome(entry.name, "blocked", blocked_by=waits)
         return Outcome(entry.name, "conflicting", conflicts)
-    if not finish_pick(bench, entry):
+    if not finish_pick(scratch, entry):
         return Outcome(entry.name, "upstream")
     return Outcome(entry.name, "clean" if exact else "merged")
 
 
-def start_pick(bench: ScratchRepository, entry: FullPatch) -> bool:
+def start_pick(scratch: ScratchRepository, entry: FullPatch) -> bool:
     """Merge into the index and the files. Conflicts are left there."""
     try:
-        bench.run("cherry-pick", "--no-commit", original(entry.name))
+        scratch.run("cherry-pick", "--no-commit", original(entry.name))
     except OverlayError:
-        if not bench.unmerged():
+        if not scratch.unmerged():
             raise
         return False
     return True
 
 
-def finish_pick(bench: ScratchRepository, entry: FullPatch) -> bool:
+def finish_pick(scratch: ScratchRepository, entry: FullPatch) -> bool:
     """Commit the merge, unless it leaves nothing to commit."""
-    if not bench.text("status", "--porcelain"):
+    if not scratch.text("status", "--porcelain"):
         return False
-    bench.commit(entry.commit_header)
+    scratch.commit(entry.commit_header)
     return True
 
 
@@ -63,24 +65,26 @@ def _builds_on(entry: FullPatch, other: FullPatch) -> bool:
     return other.name in entry.patch.requires or bool({*entry.edits} & {*other.ships})
 
 
-def _fits_bare_base(bench: ScratchRepository, entry: FullPatch, files: set[str]) -> bool:
+def _fits_bare_base(
+    scratch: ScratchRepository, entry: FullPatch, files: set[str]
+) -> bool:
     """Whether the patch can do without the earlier patches' lines in these files."""
     try:
         for diff in (diff for diff in entry.patch.diffs if diff.path in files):
-            apply_to_bytes(diff, bench.blob(BASE, diff.path) or b"")
+            apply_to_bytes(diff, scratch.blob(BASE, diff.path) or b"")
     except OverlayError:
         return False
     return True
 
 
-def _conflict(bench: ScratchRepository, entry: FullPatch, path: str) -> Conflict:
-    base, target = (bench.blob(f":{stage}", path) for stage in (1, 2))
+def _conflict(scratch: ScratchRepository, entry: FullPatch, path: str) -> Conflict:
+    base, target = (scratch.blob(f":{stage}", path) for stage in (1, 2))
     if base is None:
         return Conflict(path, [], "upstream has added a file of this name")
     # By contents, because upstream may have renamed the file.
     parent = f"{original(entry.name)}^"
     diffs = [
-        diff for diff in entry.patch.diffs if bench.blob(parent, diff.path) == base
+        diff for diff in entry.patch.diffs if scratch.blob(parent, diff.path) == base
     ]
     hunks = list(enumerate(diffs[0].hunks, 1)) if diffs else []
     if target is None:
@@ -88,13 +92,15 @@ def _conflict(bench: ScratchRepository, entry: FullPatch, path: str) -> Conflict
     clashing = [
         number
         for number, hunk in hunks
-        if not _merges(bench, FileDiff(path, (hunk,)), base, target)
+        if not _merges(scratch, FileDiff(path, (hunk,)), base, target)
     ]
     return Conflict(path, clashing, "upstream has changed the same lines")
 
 
-def _merges(bench: ScratchRepository, diff: FileDiff, base: bytes, target: bytes) -> bool:
+def _merges(
+    scratch: ScratchRepository, diff: FileDiff, base: bytes, target: bytes
+) -> bool:
     ours = apply_to_bytes(diff, base) or b""
     sides = {".git/target": target, ".git/base": base, ".git/ours": ours}
-    bench.write(sides)
-    return bench.succeeds("merge-file", "--stdout", *sides)
+    scratch.write(sides)
+    return scratch.succeeds("merge-file", "--stdout", *sides)

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Turn a tag, a checkout or a released version into a commit of the workbench."""
+"""Turn a tag, a checkout or a released version into a commit to rebase with."""
 
 import re
 import sys
@@ -8,9 +8,9 @@ from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
+from vllm_overlay.carry.rebasing.downloads import unpacked_release
 from vllm_overlay.carry.repository.checkout import Repository, open_checkout
 from vllm_overlay.carry.repository.git import Git, GitError, Header
-from vllm_overlay.carry.rebasing.downloads import unpacked_release
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
@@ -72,26 +72,28 @@ def find_base(version: str, target: Source) -> Source:
     return _release(version)
 
 
-def import_source(bench: ScratchRepository, source: Source) -> str:
+def import_source(scratch: ScratchRepository, source: Source) -> str:
     """Return a parentless commit that holds the source's `vllm` and `cmake`."""
     if source.revision:
         # With the user's configuration, for its proxies and credentials.
         fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--")
-        Git(bench.root).run(*fetch, source.location, source.revision)
-        if bench.resolve("FETCH_HEAD:vllm") is None:
+        Git(scratch.root).run(*fetch, source.location, source.revision)
+        if scratch.resolve("FETCH_HEAD:vllm") is None:
             raise OverlayError(f"{source.label} has no vllm package. Check --upstream.")
-        tree = bench.text("mktree", stdin=bench.run("ls-tree", "FETCH_HEAD", *_PATCHED))
+        tree = scratch.text(
+            "mktree", stdin=scratch.run("ls-tree", "FETCH_HEAD", *_PATCHED)
+        )
     else:
-        index = str(bench.root / ".git/import-index")
+        index = str(scratch.root / ".git/import-index")
         directory = ScratchRepository(Path(source.location))
-        where = (f"--git-dir={bench.root / '.git'}", "--work-tree=.")
-        bench.run("read-tree", "--empty", GIT_INDEX_FILE=index)
+        where = (f"--git-dir={scratch.root / '.git'}", "--work-tree=.")
+        scratch.run("read-tree", "--empty", GIT_INDEX_FILE=index)
         tops = (top for top in _PATCHED if (directory.root / top).is_dir())
         directory.run(
             *where, "add", "--force", "--", *tops, *_BUILT, GIT_INDEX_FILE=index
         )
-        tree = bench.text("write-tree", GIT_INDEX_FILE=index)
-    return bench.commit_tree(tree, None, Header(f"vLLM {source.label}"))
+        tree = scratch.text("write-tree", GIT_INDEX_FILE=index)
+    return scratch.commit_tree(tree, None, Header(f"vLLM {source.label}"))
 
 
 def _release(version: str) -> Source:

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The checkout in which a rebase happens, and which keeps work done by hand."""
+"""A rebase in progress: its checkout, how far it has got, and edits made by hand."""
 
 import fcntl
 import hashlib
@@ -10,12 +10,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 
-from vllm_overlay.carry.patch_set import messages
-from vllm_overlay.carry.rebasing import cherry_pick
-from vllm_overlay.carry.rebasing import sources
 from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
-from vllm_overlay.carry.repository.git import GitError
+from vllm_overlay.carry.rebasing import cherry_pick, sources
 from vllm_overlay.carry.rebasing.report import State
+from vllm_overlay.carry.repository import messages
+from vllm_overlay.carry.repository.git import GitError
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import announce, write_atomically
@@ -49,7 +48,7 @@ class RebaseState:
     def __init__(self, series: Series) -> None:
         key = hashlib.sha256(encode(str(series.overlay))).hexdigest()[:12]
         self.root = Settings.from_environment().cache / "rebase" / key
-        self.bench = ScratchRepository(self.root)
+        self.scratch = ScratchRepository(self.root)
         self._file = self.root / ".git/overlay-rebase.json"
 
     @contextmanager
@@ -74,42 +73,45 @@ class RebaseState:
         shutil.rmtree(self.root, ignore_errors=True)
 
     def start(
-        self, base: sources.Source, target: sources.Source, entries: dict[str, FullPatch]
+        self,
+        base: sources.Source,
+        target: sources.Source,
+        entries: dict[str, FullPatch],
     ) -> None:
         """Commit the patches on the base, then check the target out."""
         announce(f"Importing {base.label} and {target.label}")
         self.remove()
-        bench = ScratchRepository.create(self.root)
+        scratch = ScratchRepository.create(self.root)
         for ref, source in ((cherry_pick.BASE, base), (cherry_pick.TARGET, target)):
-            bench.run("update-ref", ref, sources.import_source(bench, source))
-        bench.reset(cherry_pick.BASE)
+            scratch.run("update-ref", ref, sources.import_source(scratch, source))
+        scratch.reset(cherry_pick.BASE)
         for name, entry in entries.items():
             try:
-                entry.apply(bench)
+                entry.apply(scratch)
             except Misfit as error:
                 raise OverlayError(
                     f"patch {name} does not apply to its own base, {base.label}: "
                     f"{error}. Correct patches/base-version, or give --base."
                 ) from None
-            commit = bench.commit(entry.commit_header)
-            bench.run("update-ref", cherry_pick.original(name), commit)
-        bench.reset(cherry_pick.TARGET)
+            commit = scratch.commit(entry.commit_header)
+            scratch.run("update-ref", cherry_pick.original(name), commit)
+        scratch.reset(cherry_pick.TARGET)
 
     def take_edits(self, progress: Progress, entries: dict[str, FullPatch]) -> None:
         """Turn what was done by hand into the patches' commits."""
-        bench = self.bench
-        if files := bench.unmerged():
+        scratch = self.scratch
+        if files := scratch.unmerged():
             raise OverlayError(
                 f"{', '.join(files)} in {self.root} is still unmerged. Resolve it, "
                 "then `git add` it."
             )
-        ours = bench.paths("diff", "--name-only", "--no-renames", cherry_pick.TARGET)
+        ours = scratch.paths("diff", "--name-only", "--no-renames", cherry_pick.TARGET)
         for path in ours:
-            if _MARKER.search(bench.read(path) or b""):
+            if _MARKER.search(scratch.read(path) or b""):
                 raise OverlayError(
                     f"{self.root / path} still has conflict markers. Resolve them."
                 )
-        if strays := bench.paths("ls-files", "--others"):
+        if strays := scratch.paths("ls-files", "--others"):
             raise OverlayError(
                 f"{', '.join(strays[:3])} in {self.root} is untracked. `git add` it, "
                 "or remove it."
@@ -120,13 +122,13 @@ class RebaseState:
         self.save(progress)
 
     def _finish_stopped(self, entry: FullPatch, progress: Progress) -> None:
-        bench = self.bench
+        scratch = self.scratch
         merging = (self.root / ".git/MERGE_MSG").exists()
         # Commits that were made meanwhile are the resolution, whatever they say.
-        if bench.succeeds("merge-base", "--is-ancestor", progress.stopped_on, "HEAD"):
-            bench.run("reset", "--quiet", "--soft", progress.stopped_on)
-        committed = entry.name in messages.applied_commits(bench)
-        if committed or cherry_pick.finish_pick(bench, entry):
+        if scratch.succeeds("merge-base", "--is-ancestor", progress.stopped_on, "HEAD"):
+            scratch.run("reset", "--quiet", "--soft", progress.stopped_on)
+        committed = entry.name in messages.applied_commits(scratch)
+        if committed or cherry_pick.finish_pick(scratch, entry):
             progress.settled[entry.name] = "merged"
         # Resolved to upstream's side throughout. After a mere reset, the conflict
         # is offered again instead.
@@ -136,20 +138,20 @@ class RebaseState:
 
     def _fix_up(self) -> None:
         """Fold each edited file into the last patch that changes it."""
-        bench, branch = self.bench, f"{cherry_pick.TARGET}..HEAD"
-        for path in bench.paths("diff", "--name-only", "--no-renames", "HEAD"):
-            owner = bench.text("rev-list", "-1", branch, "--", path)
+        scratch, branch = self.scratch, f"{cherry_pick.TARGET}..HEAD"
+        for path in scratch.paths("diff", "--name-only", "--no-renames", "HEAD"):
+            owner = scratch.text("rev-list", "-1", branch, "--", path)
             if not owner:
                 raise OverlayError(
                     f"no patch changes {path} yet. In {self.root}, give it to one with "
                     "`git commit --fixup COMMIT`."
                 )
-            bench.run("commit", "--quiet", f"--fixup={owner}", "--", path)
+            scratch.run("commit", "--quiet", f"--fixup={owner}", "--", path)
         try:
             squash = ("rebase", "--quiet", "-i", "--autosquash", cherry_pick.TARGET)
-            bench.run(*squash, GIT_SEQUENCE_EDITOR="true", GIT_EDITOR="true")
+            scratch.run(*squash, GIT_SEQUENCE_EDITOR="true", GIT_EDITOR="true")
         except GitError:
-            bench.succeeds("rebase", "--abort")
+            scratch.succeeds("rebase", "--abort")
             raise OverlayError(
                 f"a fixup commit conflicts. In {self.root}, run `git rebase -i "
                 f"--autosquash {cherry_pick.TARGET}`, then continue."
@@ -157,4 +159,4 @@ class RebaseState:
 
     def _fingerprint(self) -> str:
         views = (("rev-parse", "HEAD"), ("status", "--porcelain"), ("diff", "HEAD"))
-        return hashlib.sha256(b"".join(self.bench.run(*v) for v in views)).hexdigest()
+        return hashlib.sha256(b"".join(self.scratch.run(*v) for v in views)).hexdigest()

@@ -7,20 +7,20 @@ from pathlib import Path
 
 import jedi
 
-from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing import cherry_pick
 from vllm_overlay.carry.rebasing.api import Comparison
-from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing.report import Outcome
-from vllm_overlay.carry.rebasing.suite_files import tool_files
-from vllm_overlay.carry.rebasing.vendored import check_vendored
-from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.carry.rebasing.state import Progress
+from vllm_overlay.carry.rebasing.suite_files import suite_files
+from vllm_overlay.carry.rebasing.vendored import check_vendored
+from vllm_overlay.carry.repository import messages
+from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.output import announce
 
 
 def try_patches(
-    bench: ScratchRepository,
+    scratch: ScratchRepository,
     entries: dict[str, FullPatch],
     progress: Progress,
     overlay: Path | None = None,
@@ -32,33 +32,33 @@ def try_patches(
     outcomes: list[Outcome] = []
     failed: list[FullPatch] = []
     settled = dict(progress.settled)
-    start = resume = bench.text("rev-parse", "HEAD")
+    start = resume = scratch.text("rev-parse", "HEAD")
     try:
         for name, entry in entries.items():
             if name in settled:
                 outcomes.append(Outcome(name, settled[name]))
                 continue
             announce(f"Merging {name}")
-            outcomes.append(cherry_pick.pick(bench, entry, failed))
+            outcomes.append(cherry_pick.pick(scratch, entry, failed))
             if outcomes[-1].failed:
                 failed.append(entry)
             elif not failed:
                 settled[name] = outcomes[-1].state
-                resume = bench.text("rev-parse", "HEAD")
-        _check_api(bench, entries, outcomes, failed, progress.version, overlay)
+                resume = scratch.text("rev-parse", "HEAD")
+        _check_api(scratch, entries, outcomes, failed, progress.version, overlay)
     except BaseException:
-        bench.reset(start)
+        scratch.reset(start)
         raise
-    bench.reset(resume)
+    scratch.reset(resume)
     progress.settled = settled
     if failed:
-        cherry_pick.start_pick(bench, failed[0])
+        cherry_pick.start_pick(scratch, failed[0])
         progress.stopped_at, progress.stopped_on = failed[0].name, resume
     return outcomes
 
 
 def _check_api(
-    bench: ScratchRepository,
+    scratch: ScratchRepository,
     entries: dict[str, FullPatch],
     outcomes: list[Outcome],
     failed: list[FullPatch],
@@ -67,41 +67,45 @@ def _check_api(
 ) -> None:
     if not entries:
         return
-    commits = messages.applied_commits(bench)
+    commits = messages.applied_commits(scratch)
     # The modules of a patch that did not merge can be checked all the same.
     for entry in failed:
-        bench.write({p: data for p, data in entry.ships.items() if not bench.read(p)})
-    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
-        base = Path(scratch, "base")
-        index = f"{scratch}/index"
-        bench.run(
+        scratch.write(
+            {p: data for p, data in entry.ships.items() if not scratch.read(p)}
+        )
+    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as temporary:
+        base = Path(temporary, "base")
+        index = f"{temporary}/index"
+        scratch.run(
             "read-tree", cherry_pick.original(list(entries)[-1]), GIT_INDEX_FILE=index
         )
-        bench.run("checkout-index", "--all", f"--prefix={base}/", GIT_INDEX_FILE=index)
+        scratch.run(
+            "checkout-index", "--all", f"--prefix={base}/", GIT_INDEX_FILE=index
+        )
         # Names that a failed patch adds are missing for that reason, and no other.
         for path in (path for entry in failed for path in entry.edits):
-            if (data := bench.blob(cherry_pick.BASE, path)) is not None:
+            if (data := scratch.blob(cherry_pick.BASE, path)) is not None:
                 ScratchRepository(base).write({path: data})
-        jedi.settings.cache_directory = scratch
+        jedi.settings.cache_directory = temporary
         ours = {path for entry in entries.values() for path in entry.ships}
-        comparison, seen = Comparison(bench.root, base, ours), set[str]()
+        comparison, seen = Comparison(scratch.root, base, ours), set[str]()
         for number, outcome in enumerate(outcomes, 1):
             announce(f"Checking the API of {outcome.name} ({number}/{len(outcomes)})")
             commit = commits.get(outcome.name)
             if commit:
-                paths = bench.changed(commit.parents[0], commit.id)
+                paths = scratch.changed(commit.parents[0], commit.id)
             else:
                 paths = list(entries[outcome.name].ships) if outcome.failed else []
-            check_vendored(outcome, bench.root, paths, version)
+            check_vendored(outcome, scratch.root, paths, version)
             for path in paths:
-                if not path.endswith(".py") or bench.read(path) is None:
+                if not path.endswith(".py") or scratch.read(path) is None:
                     continue
                 lines = None
-                if commit and bench.resolve(f"{commit.id}^:{path}"):
-                    lines = _lines_from(bench, commit.id, path)
+                if commit and scratch.resolve(f"{commit.id}^:{path}"):
+                    lines = _lines_from(scratch, commit.id, path)
                 outcome.problems += comparison.of(path, lines)
             # A file that several patches use is reported with the first.
-            tools = set(tool_files(overlay, outcome.name) if overlay else ()) - seen
+            tools = set(suite_files(overlay, outcome.name) if overlay else ()) - seen
             seen |= tools
             for path in sorted(tools):
                 outcome.problems += (
@@ -110,6 +114,6 @@ def _check_api(
                 )
 
 
-def _lines_from(bench: ScratchRepository, commit: str, path: str) -> set[int]:
-    blame = bench.text("blame", "-l", "-s", "HEAD", "--", path).split("\n")
+def _lines_from(scratch: ScratchRepository, commit: str, path: str) -> set[int]:
+    blame = scratch.text("blame", "-l", "-s", "HEAD", "--", path).split("\n")
     return {number for number, line in enumerate(blame, 1) if line.startswith(commit)}

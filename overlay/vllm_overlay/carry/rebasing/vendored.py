@@ -4,9 +4,9 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from vllm_overlay.core.applier import apply_to_bytes
-from vllm_overlay.carry.rebasing.report import Outcome, Problem
 from vllm_overlay.carry.rebasing.downloads import wheel_files
+from vllm_overlay.carry.rebasing.report import Outcome, Problem
+from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.payload import is_vendored_patch, vendored_diffs

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set import messages
+from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.repository.transaction import all_or_nothing, write_files
 from vllm_overlay.core.errors import OverlayError

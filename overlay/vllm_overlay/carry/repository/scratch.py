@@ -44,21 +44,23 @@ class ScratchRepository(Git):
     @classmethod
     def create(cls, root: Path) -> "ScratchRepository":
         root.mkdir(parents=True, exist_ok=True)
-        bench = cls(root)
-        bench.run("init", "--quiet", "--template=", "--initial-branch=patches")
+        scratch = cls(root)
+        scratch.run("init", "--quiet", "--template=", "--initial-branch=patches")
         with (root / ".git/config").open("a") as config:
             config.write(_CONFIG)
-        return bench
+        return scratch
 
     @classmethod
     @contextmanager
-    def holding(cls, files: Mapping[str, bytes | None]) -> Iterator["ScratchRepository"]:
+    def holding(
+        cls, files: Mapping[str, bytes | None]
+    ) -> Iterator["ScratchRepository"]:
         """A temporary repository whose one commit holds these files."""
         with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as directory:
-            bench = cls.create(Path(directory))
-            bench.write(files)
-            bench.commit(Header("Start"))
-            yield bench
+            scratch = cls.create(Path(directory))
+            scratch.write(files)
+            scratch.commit(Header("Start"))
+            yield scratch
 
     def read(self, path: str) -> bytes | None:
         return read_if_file(self.root / path)

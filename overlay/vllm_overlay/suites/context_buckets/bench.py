@@ -4,12 +4,12 @@
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
-from vllm_overlay.suites.deepseek_v4.engine_pair import engine_pair, time_decode
-from vllm_overlay.suites.serving.arms import ARMS
-from vllm_overlay.suites.deepseek_v4.engine import Engine
-from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.harness.server import ARMS
+from vllm_overlay.suites.deepseek_v4.engine import Engine
+from vllm_overlay.suites.deepseek_v4.engine_pair import engine_pair, time_decode
 
 # Tokens of context, and requests.
 CASES = (

@@ -5,8 +5,12 @@ import os
 from collections.abc import Iterator
 from unittest import mock
 
-from vllm_overlay.commands.check import Finding
-from vllm_overlay.suites.context_buckets.graphs import engine_config, graph_manager, replayed
+from vllm_overlay.harness.finding import Finding
+from vllm_overlay.suites.context_buckets.graphs import (
+    engine_config,
+    graph_manager,
+    replayed,
+)
 
 _LONGEST = 140000
 

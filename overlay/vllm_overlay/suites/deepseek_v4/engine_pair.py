@@ -8,10 +8,10 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.suites.deepseek_v4 import model
-from vllm_overlay.suites.deepseek_v4.engine import Engine
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.gpu import free_memory
+from vllm_overlay.suites.deepseek_v4 import model
+from vllm_overlay.suites.deepseek_v4.engine import Engine
 
 _STEPS, _ROUNDS = 20, 3
 _NEEDED_GIB = 70

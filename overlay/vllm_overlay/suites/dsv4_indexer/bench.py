@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.plots import check_plot, save_plot
 
 # Requests, and the rows of each.
@@ -103,8 +103,18 @@ def _keys(requests: Any, tokens: Any, **_: Any) -> int:
 
 def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
     from vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks import calls
-    from vllm_overlay.harness.timing import bytes_per_microsecond, fp8_operations_per_microsecond, time_captured
-    from vllm_overlay.suites.dsv4_indexer.step import HEAD_DIM, HEADS, ROUNDING, Step, causal
+    from vllm_overlay.harness.timing import (
+        bytes_per_microsecond,
+        fp8_operations_per_microsecond,
+        time_captured,
+    )
+    from vllm_overlay.suites.dsv4_indexer.step import (
+        HEAD_DIM,
+        HEADS,
+        ROUNDING,
+        Step,
+        causal,
+    )
 
     keys = _keys(requests, tokens)
     layers = min(_CALLS, 1 + _COLD_BYTES // (keys * _KEY_BYTES))

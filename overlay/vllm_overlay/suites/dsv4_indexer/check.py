@@ -4,7 +4,7 @@
 from collections.abc import Iterator
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks import calls
-from vllm_overlay.commands.check import Finding
+from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 

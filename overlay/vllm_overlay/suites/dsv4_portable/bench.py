@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_overlay.core import launch
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
-from vllm_overlay.suites.deepseek_v4.engine_pair import engine_pair, time_decode
-from vllm_overlay.suites.serving.arms import ARMS
+from vllm_overlay.harness.gpu import architecture, require_gpu
+from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.deepseek_v4.engine import Engine
-from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import architecture, require_gpu
-from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.suites.deepseek_v4.engine_pair import engine_pair, time_decode
 from vllm_overlay.suites.dsv4_portable import pretend
 
 DECODE = (1024, 32668, 65536, 131072, 178479, 287077)

@@ -5,10 +5,9 @@ import subprocess
 import sys
 from collections.abc import Iterator
 
-from vllm_overlay.commands.check import Finding
 from vllm_overlay.harness.cpu import real_environment
-from vllm_overlay.suites.dsv4_portable import kernels
-from vllm_overlay.suites.dsv4_portable import verdict
+from vllm_overlay.harness.finding import Finding
+from vllm_overlay.suites.dsv4_portable import kernels, verdict
 
 _NO_STOCK = "needs sm_90"
 

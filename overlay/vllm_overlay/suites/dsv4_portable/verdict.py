@@ -12,9 +12,10 @@ from typing import Any
 
 import torch
 
+from vllm_overlay.core.errors import report_errors
+from vllm_overlay.harness.gpu import gpu_name
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.deepseek_v4.engine import Engine
-from vllm_overlay.harness.gpu import gpu_name
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
 
 # The indexer picks 512 of 750 keys, and the prompt takes three chunks.
@@ -73,6 +74,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    from vllm_overlay.commands.cli import report_errors
-
     sys.exit(report_errors(main))

@@ -5,10 +5,10 @@ import statistics
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import require_gpu
 
 SIZES = (1, 2, 4, 8, 16)
 EAGER_SIZES = (1, 16, 128, 1024, 4096, 8192)
@@ -27,7 +27,11 @@ def bench(
     check_writable(output)
     launch.enable("moe-dispatch")
     gpu = require_gpu()
-    from vllm_overlay.harness.timing import bytes_per_microsecond, sample_eager, time_captured
+    from vllm_overlay.harness.timing import (
+        bytes_per_microsecond,
+        sample_eager,
+        time_captured,
+    )
     from vllm_overlay.suites.moe_dispatch.baseline import baseline
     from vllm_overlay.suites.moe_dispatch.inputs import named_shapes
     from vllm_overlay.suites.moe_dispatch.retune import with_best_tiles

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING
 
 from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import require_gpu
-from vllm_overlay.suites.moe_dispatch import crossover
-from vllm_overlay.suites.moe_dispatch import plot
-from vllm_overlay.suites.moe_dispatch.model_config import model_shape
 from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.suites.moe_dispatch import crossover, plot
+from vllm_overlay.suites.moe_dispatch.model_config import model_shape
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window
@@ -42,7 +41,7 @@ def calibrate(
 
     from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window
-    from vllm.overlay_envs import moe_table_directories
+    from vllm.overlay.paths.moe_dispatch import moe_table_directories
     from vllm_overlay.suites.moe_dispatch import table_file
     from vllm_overlay.suites.moe_dispatch.baseline import baseline
 
@@ -110,8 +109,8 @@ def _workload(dimensions: Dimensions, backend: str, **options: type) -> "Workloa
 def _describe(
     points: list[crossover.Point], speedups: dict[int, float], window: "Window"
 ) -> str:
-    def cell(speedup: float, path: str, earned: bool) -> str:
-        return f"{speedup:.2f}x {path if earned else 'stock'}"
+    def cell(speedup: float, path: str, wins: bool) -> str:
+        return f"{speedup:.2f}x {path if wins else 'stock'}"
 
     gemv = (
         (

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm_overlay.commands.check import Finding
+from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.moe_dispatch.inputs import make_batch, make_weights
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
 from vllm_overlay.suites.moe_dispatch.oracle import accurate, reference, relative_error

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from vllm_overlay.suites.moe_dispatch.sizes import PREFILL_SIZES
+
 if TYPE_CHECKING:
     from vllm_overlay.suites.moe_dispatch.workload import Workload
 
 MIN_SPEEDUP = 1.03
-# Up to vLLM's largest default batch, with the sizes that stock has tiles for.
-PREFILL_SIZES = (256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384)
 _ROUNDS = 9
 _CALLS = 16
 

@@ -4,8 +4,8 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm_overlay.suites.moe_dispatch.crossover import MIN_SPEEDUP, Point
 from vllm_overlay.harness.plots import check_plot, save_plot
+from vllm_overlay.suites.moe_dispatch.crossover import MIN_SPEEDUP, Point
 
 __all__ = ["check_plot", "draw"]
 

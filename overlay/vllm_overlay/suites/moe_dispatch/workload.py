@@ -14,12 +14,17 @@ from vllm.model_executor.layers.fused_moe.dispatch.eligibility import why_not_la
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
-from vllm_overlay.harness.timing import capture
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.suites.moe_dispatch.crossover import PREFILL_SIZES
+from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.moe_dispatch.inputs import Batch, make_batch, make_weights
 from vllm_overlay.suites.moe_dispatch.layer import Layer, make_layer
-from vllm_overlay.suites.moe_dispatch.oracle import accurate, as_accurate, reference, relative_error
+from vllm_overlay.suites.moe_dispatch.oracle import (
+    accurate,
+    as_accurate,
+    reference,
+    relative_error,
+)
+from vllm_overlay.suites.moe_dispatch.sizes import PREFILL_SIZES
 
 # A call finds its weights cold, as in a deep model: calls take turns over the
 # layers, each with routes of its own.

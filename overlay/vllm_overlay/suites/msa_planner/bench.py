@@ -5,13 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import architecture, require_gpu
 from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.suites.msa_planner import inputs
-from vllm_overlay.suites.msa_planner import library
-from vllm_overlay.suites.msa_planner import parity
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import architecture, require_gpu
+from vllm_overlay.suites.msa_planner import inputs, library, parity
 from vllm_overlay.suites.msa_planner.case import Case
 
 _WARM_LAUNCHES = 8

@@ -3,10 +3,8 @@
 
 from collections.abc import Iterator
 
-from vllm_overlay.commands.check import Finding
-from vllm_overlay.suites.msa_planner import inputs
-from vllm_overlay.suites.msa_planner import library
-from vllm_overlay.suites.msa_planner import parity
+from vllm_overlay.harness.finding import Finding
+from vllm_overlay.suites.msa_planner import inputs, library, parity
 
 _CASES = 100
 

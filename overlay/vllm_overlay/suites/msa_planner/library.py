@@ -17,8 +17,8 @@ import numpy as np
 from vllm_overlay.core import cache
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
-from vllm_overlay.suites.msa_planner.case import OUTPUTS, Case
 from vllm_overlay.core.settings import Settings
+from vllm_overlay.suites.msa_planner.case import OUTPUTS, Case
 
 MSA = "third_party/fmha_sm100"
 # For each copy, the directory of its plan.cuh, and then others that it includes from.

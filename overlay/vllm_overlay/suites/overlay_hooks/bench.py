@@ -9,10 +9,10 @@ import tempfile
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
 
 BUDGET_MS = {"warm": 50, "cold": 3000}
 _ROUNDS = 9

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import require_gpu
 
 ROWS = (1, 4, 8, 16)
 CONTEXT = 32768
@@ -19,7 +19,10 @@ def bench(output: Path | None) -> None:
     check_writable(output)
     launch.enable("rocm-dense-decode")
     gpu = require_gpu()
-    from vllm_overlay.suites.rocm_dense_decode.emulation import architectures, as_architecture
+    from vllm_overlay.suites.rocm_dense_decode.emulation import (
+        architectures,
+        as_architecture,
+    )
 
     rows = []
     # On any other AMD GPU, asking for gfx950 gives the error.

@@ -6,9 +6,13 @@ from itertools import product
 
 import torch
 
-from vllm_overlay.commands.check import Finding
+from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step, launches
-from vllm_overlay.suites.rocm_dense_decode.emulation import HEADS, architectures, as_architecture
+from vllm_overlay.suites.rocm_dense_decode.emulation import (
+    HEADS,
+    architectures,
+    as_architecture,
+)
 
 
 def findings() -> Iterator[Finding]:

@@ -18,8 +18,14 @@ from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.triton_utils import triton
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.kv_cache_interface import MLAAttentionSpec
+from vllm_overlay.suites.deepseek_v4.inputs import (
+    HEAD_DIM,
+    NOPE_DIM,
+    ROPE_DIM,
+    random_cache,
+    topk_row,
+)
 from vllm_overlay.suites.rocm_dense_decode.emulation import rocm_attention
-from vllm_overlay.suites.deepseek_v4.inputs import HEAD_DIM, NOPE_DIM, ROPE_DIM, random_cache, topk_row
 
 rocm = rocm_attention()
 BLOCK_SIZE, WINDOW = 256, 128

@@ -6,11 +6,10 @@ from pathlib import Path
 
 from vllm_overlay.core import launch
 from vllm_overlay.harness import models
-from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
 from vllm_overlay.harness.profiling import profiler_option
-from vllm_overlay.harness.server import Server
+from vllm_overlay.harness.server import ARMS, Server
+from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
 
-ARMS = {"stock": {"VLLM_OVERLAY_DISABLE": "all"}, "overlay": {}}
 _MIB = 1 << 20
 # In MiB: the weights with 3 GiB for activations and graphs, and one request's cache.
 _MEMORY = {

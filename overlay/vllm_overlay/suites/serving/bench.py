@@ -14,14 +14,20 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.core import launch
-from vllm_overlay.suites.serving import evidence
-from vllm_overlay.suites.serving.arms import ARMS, Setup
-from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS, Texts, complete, make_prompts
-from vllm_overlay.suites.serving.record import Record
-from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness.server import Server
+from vllm_overlay.harness.gpu import free_memory, require_gpu
+from vllm_overlay.harness.server import ARMS, Server
+from vllm_overlay.suites.serving import evidence
+from vllm_overlay.suites.serving.arms import Setup
+from vllm_overlay.suites.serving.client import (
+    OUTPUT_TOKENS,
+    PROMPT_TOKENS,
+    Texts,
+    complete,
+    make_prompts,
+)
+from vllm_overlay.suites.serving.record import Record
 
 BATCHES = (1, 4, 16, 64)
 _REPEATS = 3

@@ -9,11 +9,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.suites.serving.client import Texts, complete
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.gpu import busy_percent
 from vllm_overlay.harness.profiling import kernel_launches
 from vllm_overlay.harness.server import Server
+from vllm_overlay.suites.serving.client import Texts, complete
 
 PROFILED_STEPS = 8
 # A kernel of each path, and how many times one MoE call launches it.

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving.arms import ARMS
+from vllm_overlay.harness.server import ARMS
 
 
 class Record:

@@ -5,10 +5,10 @@ from functools import partial
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import results
+from vllm_overlay.harness.gpu import require_gpu
 
 ROWS = (1, 16, 256)
 _CALLS = 64

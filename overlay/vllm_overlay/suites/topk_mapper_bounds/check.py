@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import torch
 
-from vllm_overlay.commands.check import Finding
-from vllm_overlay.suites.deepseek_v4.inputs import topk_row
+from vllm_overlay.harness.finding import Finding
 from vllm_overlay.harness.stock import stock_module
+from vllm_overlay.suites.deepseek_v4.inputs import topk_row
 
 _MODULES = {
     "deepseek_v4": "vllm.models.deepseek_v4.common.ops.cache_utils",

@@ -2,8 +2,8 @@
 import pytest
 
 from vllm_overlay.commands import cli
-from vllm_overlay.suites.dsv4_indexer import bench as indexer
 from vllm_overlay.harness.results import Row
+from vllm_overlay.suites.dsv4_indexer import bench as indexer
 
 
 def test_the_plot_shows_the_time_per_key():

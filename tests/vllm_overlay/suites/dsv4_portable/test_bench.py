@@ -5,9 +5,9 @@ from contextlib import nullcontext
 
 import pytest
 
-from vllm_overlay.suites.dsv4_portable import bench as portable
-from vllm_overlay.harness import results
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.harness import results
+from vllm_overlay.suites.dsv4_portable import bench as portable
 
 
 class Engine:

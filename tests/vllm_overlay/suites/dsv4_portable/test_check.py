@@ -6,8 +6,7 @@ from unittest import mock
 
 import pytest
 
-from vllm_overlay.suites.dsv4_portable import check
-from vllm_overlay.suites.dsv4_portable import verdict
+from vllm_overlay.suites.dsv4_portable import check, verdict
 
 
 @pytest.mark.parametrize(

@@ -10,12 +10,8 @@ import torch
 from vllm.model_executor.layers.fused_moe.dispatch import plan, table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.commands import cli
-from vllm_overlay.harness import models
-from vllm_overlay.harness import timing
-from vllm_overlay.suites.moe_dispatch import calibrate
-from vllm_overlay.suites.moe_dispatch import crossover
-from vllm_overlay.suites.moe_dispatch import table_file
-from vllm_overlay.suites.moe_dispatch import workload
+from vllm_overlay.harness import models, timing
+from vllm_overlay.suites.moe_dispatch import calibrate, crossover, table_file, workload
 from vllm_overlay.suites.moe_dispatch.crossover import Point
 from vllm_overlay.suites.moe_dispatch.inputs import make_weights
 from vllm_overlay.suites.moe_dispatch.layer import make_layer

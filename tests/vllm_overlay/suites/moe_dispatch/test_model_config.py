@@ -3,8 +3,8 @@ import json
 
 import pytest
 
-from vllm_overlay.harness import models
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.harness import models
 from vllm_overlay.suites.moe_dispatch.model_config import model_shape
 
 FP8 = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}

@@ -6,11 +6,11 @@ import random
 
 import pytest
 
+from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
 from vllm_overlay.suites.serving.record import Record
-from vllm_overlay.core.errors import OverlayError
 
 BOTH = ["stock", "overlay"]
 ROW = {

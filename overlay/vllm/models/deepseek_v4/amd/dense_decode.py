@@ -25,19 +25,27 @@ SERVES_GFX942 = hasattr(ops, "_sparse_attn_decode_chunked_partial_kernel")
 _GFX942_HEADS = 32
 
 
-def why_not_dense(layer: "DeepseekV4ROCMAiterMLAAttention") -> str | None:
-    """The reason why this attention layer needs ragged input, or None."""
+def why_not_model(heads: int, aiter: bool) -> str | None:
+    """Check what the card, a rank's number of heads and the chosen backend decide."""
     if not (ops._ON_GFX950 or ops._ON_GFX942):
         return "the GPU is not a gfx950 or a gfx942"
+    if aiter:
+        return "AITER runs the attention"
+    if ops._ON_GFX950:
+        return None
+    if not SERVES_GFX942:
+        return "dense rows on gfx942 need vLLM 0.36.0 or later"
+    if heads % _GFX942_HEADS:
+        return f"a gfx942 rank's heads are not a multiple of {_GFX942_HEADS}"
+    return None
+
+
+def why_not_dense(layer: "DeepseekV4ROCMAiterMLAAttention") -> str | None:
+    """The reason why this attention layer needs ragged input, or None."""
     if not hasattr(layer, "_use_aiter_sparse_mla_decode"):
         return "the attention layer is of an unknown kind"
-    if layer._use_aiter_sparse_mla_decode:
-        return "AITER runs the attention"
-    if not ops._ON_GFX950:
-        if not SERVES_GFX942:
-            return "dense rows on gfx942 need vLLM 0.36.0 or later"
-        if layer.padded_heads % _GFX942_HEADS:
-            return f"a gfx942 rank's heads are not a multiple of {_GFX942_HEADS}"
+    if reason := why_not_model(layer.padded_heads, layer._use_aiter_sparse_mla_decode):
+        return reason
     if layer.compress_ratio == 4:
         indices = layer.topk_indices_buffer
         if indices is None or indices.ndim != 2 or indices.shape[1] not in _WIDTHS:
@@ -74,7 +82,7 @@ def slot_indices(slots: torch.Tensor, capacity: int) -> torch.Tensor:
 
 
 def slot_rows(lengths: torch.Tensor, capacity: int) -> Any:
-    """What stands for the `indptr` of a C128 layer."""
+    """What replaces the `indptr` of a C128 layer."""
     return SlotRows(lengths, tl.constexpr(capacity))
 
 
@@ -84,7 +92,7 @@ def topk_rows(
     attn_metadata: "DeepseekV4FlashMLAMetadata",
     block_size: int,
 ) -> tuple[torch.Tensor, Any]:
-    """What stands for the ragged indices and the `indptr` of a C4 layer."""
+    """What replaces the ragged indices and the `indptr` of a C4 layer."""
     table = attn_metadata.block_table
     sizes = (buffer.stride(0), buffer.shape[1], table.stride(0), block_size)
     return buffer[: swa_metadata.num_decode_tokens], TopkRows(

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Capture FULL decode graphs per context bound, and replay the smallest that fits.
 
-A graph with a bound is a twin of one of vLLM's own: it has the same batch shape and
-reads the same buffers. vLLM's graph is the last bucket, at `max_model_len`.
+A context bound is the longest sequence that a graph may be replayed on. A twin is a
+second capture of one of vLLM's graphs, with the same batch shape and buffers, under a
+lower bound. vLLM's own graph serves every length up to `max_model_len`.
 """
 
 from __future__ import annotations
@@ -13,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import vllm.envs as envs
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.logger import init_logger
+from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.paths.context_buckets import PATH
 from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
     )
     from vllm.v1.worker.gpu.input_batch import InputBatch
 
-logger = init_logger(__name__)
 
 _MULTIPLES = (1, 2, 8, 32, 64)
 # Larger batches get no twin just to skip the indexer. On an H100 it saves 2.3% of a
@@ -30,24 +31,29 @@ _MULTIPLES = (1, 2, 8, 32, 64)
 MAX_SHORT_REQUESTS = 32
 
 
-def why_not_buckets(vllm_config: VllmConfig) -> str | None:
-    """For a DeepSeek-V4 model."""
+@predicate
+def why_not_buckets(vllm_config: VllmConfig) -> Checks:
+    """Check a DeepSeek-V4 model's configuration and the card. No call adds a reason."""
     parallel = vllm_config.parallel_config
-    if envs.VLLM_OVERLAY_CONTEXT_BUCKETS == "off":
-        return "VLLM_OVERLAY_CONTEXT_BUCKETS is off"
-    if not current_platform.is_cuda():
-        return "the GPU is not NVIDIA's"
-    if (
-        parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        > 1
-    ):
-        return "context parallelism splits the lengths"
+    yield (
+        envs.VLLM_OVERLAY_CONTEXT_BUCKETS == "off",
+        "VLLM_OVERLAY_CONTEXT_BUCKETS is off",
+    )
+    yield not current_platform.is_cuda(), "the GPU is not NVIDIA's"
+    yield (
+        parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "context parallelism splits the lengths",
+    )
     # Each rank would pick a graph from its own batch, and graphs hold collectives.
-    if parallel.data_parallel_size > 1:
-        return "data-parallel ranks must replay the same graph"
-    if not vllm_config.compilation_config.cudagraph_mode.separate_routine():
-        return "decode batches have no graphs of their own"
-    return None
+    yield (
+        parallel.data_parallel_size > 1,
+        "data-parallel ranks must replay the same graph",
+    )
+    yield (
+        not vllm_config.compilation_config.cudagraph_mode.separate_routine(),
+        "decode batches have no graphs of their own",
+    )
 
 
 def short_bound(config: Any) -> int:
@@ -78,7 +84,7 @@ class ContextBuckets:
         if not full or "DeepseekV4ForCausalLM" not in model.architectures:
             return
         if reason := why_not_buckets(vllm_config):
-            logger.info_once("No context buckets, because %s.", reason)
+            PATH.log("No context buckets", reason)
             return
 
         self._short = short_bound(model.hf_text_config)
@@ -94,17 +100,20 @@ class ContextBuckets:
         twins = [twin for each in self._twins.values() for twin in each]
         # Last, since memory profiling samples the first, which must be the largest.
         full += twins
-        logger.info_once(
-            "Context buckets: %d more CUDA graphs, for contexts of up to %s tokens.",
-            len(twins),
-            ", ".join(map(str, sorted({*map(_bound_of, twins), model.max_model_len}))),
+        captured = sorted({*map(_bound_of, twins), model.max_model_len})
+        PATH.report(
+            f"{len(twins)} more CUDA graphs, for contexts of up to "
+            f"{', '.join(map(str, captured))} tokens"
         )
 
     def select(self, descriptor: Descriptor, batch: InputBatch) -> Descriptor:
         """The graph to replay. The CPU's lengths count every draft as accepted."""
         if twins := self._twins.get(descriptor):
             longest = int(batch.seq_lens_cpu_upper_bound.max())
-            return next((t for t in twins if t.context_bound >= longest), descriptor)
+            for twin in twins:
+                if twin.context_bound >= longest:
+                    PATH.calls["bounded"] += 1
+                    return twin
         return descriptor
 
     def _twins_of(

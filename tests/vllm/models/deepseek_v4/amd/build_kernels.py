@@ -10,9 +10,12 @@ import triton
 
 from tests.targets import compile_for
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
-from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step
-from vllm_overlay.suites.rocm_dense_decode.emulation import as_architecture, partial_kernel
 from vllm_overlay.harness.stock import stock_module
+from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step
+from vllm_overlay.suites.rocm_dense_decode.emulation import (
+    as_architecture,
+    partial_kernel,
+)
 
 KERNEL = partial_kernel.fn.__name__
 (ARCHITECTURE,) = sys.argv[1:]

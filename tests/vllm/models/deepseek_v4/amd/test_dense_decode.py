@@ -16,7 +16,13 @@ from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step, launches
-from vllm_overlay.suites.rocm_dense_decode.emulation import HEADS, architectures, as_architecture, as_gfx950, partial_kernel
+from vllm_overlay.suites.rocm_dense_decode.emulation import (
+    HEADS,
+    architectures,
+    as_architecture,
+    as_gfx950,
+    partial_kernel,
+)
 
 ATTENTION = [partial_kernel.fn.__name__, "_sparse_attn_decode_reduce_kernel"]
 both_ratios = pytest.mark.parametrize("ratio", [4, 128])

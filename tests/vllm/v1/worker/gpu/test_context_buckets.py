@@ -20,7 +20,11 @@ from vllm.models.deepseek_v4 import attention
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker.gpu import context_buckets, cudagraph_utils
 from vllm_overlay.harness import models
-from vllm_overlay.suites.context_buckets.graphs import engine_config, graph_manager, replayed
+from vllm_overlay.suites.context_buckets.graphs import (
+    engine_config,
+    graph_manager,
+    replayed,
+)
 
 BUCKETS = "VLLM_OVERLAY_CONTEXT_BUCKETS"
 FULL, PIECEWISE = CUDAGraphMode.FULL, CUDAGraphMode.PIECEWISE
@@ -201,11 +205,7 @@ def test_under_capture_the_indexer_skips_only_in_the_short_bucket(
     ],
 )
 def test_a_bad_setting_is_refused_at_import(name, text, fix):
-    from vllm import overlay_envs
-
     env = os.environ | {name: text}
-    error = run(
-        sys.executable, "-P", overlay_envs.__file__, env=env, check=False
-    ).stderr
+    error = run(sys.executable, "-Pc", "import vllm.envs", env=env, check=False).stderr
     assert f"{name} is {text!r}" in error
     assert fix in error

@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether a fast path computes what stock would. Checks return why not, or None."""
+"""Whether our kernels compute what stock would. A predicate says why not, or None.
 
-from collections.abc import Iterator
+`why_not_model` needs only the layer's configuration and the card. The others look at
+loaded weights, or at the tensors of one call.
+"""
+
 from typing import TypeAlias
 
 import torch
@@ -11,6 +14,7 @@ import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
+from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES
 from vllm.model_executor.layers.fused_moe.dispatch.shape import (
     SCALE_BLOCK,
@@ -25,6 +29,7 @@ from vllm.model_executor.layers.fused_moe.fused_moe import _weights_host_residen
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
+from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import is_deep_gemm_supported
@@ -59,9 +64,6 @@ except ImportError:  # Their names in vLLM 0.35.0.
         FlashInferFp8DeepGEMMDynamicBlockScaledKernel,
     )
 
-# Pairs of (the obstacle is there, what it is), produced lazily so that a check may
-# rely on the ones before it.
-_Obstacles = Iterator[tuple[bool, str]]
 # The backends that leave block-FP8 experts in the checkpoint's layout.
 Experts: TypeAlias = TritonExperts | TritonOrDeepGemmExperts
 # `SharedGemv` computes their forward. By name, since the models import this package.
@@ -71,138 +73,13 @@ _SHARED_EXPERTS = (
 )
 
 
-def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> str | None:
-    """Check what is fixed once the layer is built."""
-    return _first(_layer_obstacles(kernel, shape))
-
-
-def why_not_backend(experts: type[mk.FusedMoEExperts]) -> str | None:
-    """Check the experts' class, which vLLM chooses from the card and the options."""
-    # Other backends repack the weights, and subclasses change the arithmetic.
-    # DeepGEMM repacks the scales on every GPU but Hopper.
-    if experts is TritonExperts or (
-        experts is TritonOrDeepGemmExperts and _on_hopper()
-    ):
-        return None
-    return f"vLLM chose {experts.__name__}"
-
-
-def why_not_deep_gemm(experts: Experts) -> str | None:
-    """Check what DeepGEMM needs of a layer that has passed `why_not_layer`."""
-
-    def obstacles() -> _Obstacles:
-        yield (
-            not (envs.VLLM_USE_DEEP_GEMM and envs.VLLM_MOE_USE_DEEP_GEMM),
-            "VLLM_USE_DEEP_GEMM or VLLM_MOE_USE_DEEP_GEMM is 0",
-        )
-        yield type(experts) is not TritonExperts, "vLLM runs it already"
-        yield experts.moe_config.moe_backend != "auto", "--moe-backend names another"
-        yield experts.moe_config.in_dtype != torch.bfloat16, "it writes only BF16"
-        yield _clamps_differ(experts), "it would miss the SwiGLU clamp"
-        # Blackwell's wants E8M0 scales, which would mean requantising the weights.
-        yield not _on_hopper(), "it takes the checkpoint's scales only on Hopper"
-        yield not is_deep_gemm_supported(), "vLLM finds no DeepGEMM, or no nvcc for it"
-
-    return _first(obstacles())
-
-
-def why_not_call(
-    experts: Experts,
-    shape: MoEShape,
-    hidden_states: torch.Tensor,
-    w1: torch.Tensor,
-    w2: torch.Tensor,
-    topk_weights: torch.Tensor,
-    topk_ids: torch.Tensor,
-    activation: MoEActivation,
-    expert_map: torch.Tensor | None,
-    apply_router_weight_on_input: bool,
-) -> str | None:
-    """Check the arguments of one call, and what models set up after loading."""
-
-    def obstacles() -> _Obstacles:
-        config, num_tokens = experts.moe_config, hidden_states.shape[0]
-        yield expert_map is not None, "the layer has an expert map"
-        yield apply_router_weight_on_input, "router weights apply to the input"
-        yield activation != MoEActivation.SILU, "the activation is not SiLU"
-        yield getattr(experts, "_lora_context", None) is not None, "LoRA is enabled"
-        yield experts.post_gemm2_hook is not None, "the layer has a post_gemm2_hook"
-        yield (
-            config.should_defer_moe_finalize(num_tokens)
-            or getattr(experts, "defer_finalize", False),  # From vLLM 0.36.0.
-            "finalize is deferred",
-        )
-        yield _weights_host_resident(w1, w2), "weights are offloaded"
-        yield (
-            not _is_aligned(hidden_states, (num_tokens, shape.hidden), config.in_dtype),
-            "the input is not a dense [M, K] tensor of the layer's dtype",
-        )
-        yield (
-            not _is_aligned(w1, shape.w1, torch.float8_e4m3fn)
-            or not _is_aligned(w2, shape.w2, torch.float8_e4m3fn),
-            "the weights are not E4M3 in the checkpoint's layout",
-        )
-        routes = (num_tokens, shape.top_k)
-        yield (
-            not _is_dense(topk_weights, routes, torch.float32)
-            or not _is_dense(topk_ids, routes, *ID_DTYPES),
-            "the routing is not dense [M, top-k] FP32 weights and integer ids",
-        )
-
-    return _first(obstacles())
-
-
-def why_not_shared(mlp: torch.nn.Module) -> str | None:
-    """Check the shared expert of a layer that has passed `why_not_layer`."""
-
-    def obstacles() -> _Obstacles:
-        yield (
-            envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM
-            or envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD < 1,
-            "its stream is turned off",
-        )
-        kind = type(mlp)
-        yield (
-            f"{kind.__module__}.{kind.__name__}" not in _SHARED_EXPERTS,
-            f"it is a {kind.__name__}",
-        )
-        yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
-        yield mlp.down_proj.reduce_results, "it reduces its own output"
-        for linear in (mlp.gate_up_proj, mlp.down_proj):
-            kernel = getattr(linear.quant_method, "fp8_linear", linear.quant_method)
-            yield (
-                type(kernel) not in LINEAR_KERNELS,
-                f"vLLM chose {type(kernel).__name__}",
-            )
-            yield linear.bias is not None, "it has biases"
-            rows, columns = shape = linear.weight.shape
-            scale = getattr(linear, "weight_scale_inv", None)
-            yield (
-                bool(rows % SCALE_BLOCK or columns % SCALE_BLOCK)
-                or not _is_aligned(linear.weight, shape, torch.float8_e4m3fn)
-                or scale is None
-                or not _is_aligned(
-                    scale, (rows // SCALE_BLOCK, columns // SCALE_BLOCK), torch.float32
-                ),
-                "its weights are not E4M3 with FP32 scales, in whole blocks of 128",
-            )
-
-    return _first(obstacles())
-
-
-def is_one_token(tensor: torch.Tensor, shape: MoEShape, dtype: torch.dtype) -> bool:
-    return _is_aligned(tensor, (1, shape.hidden), dtype)
-
-
-def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
-    experts, config = kernel.fused_experts, kernel.moe_config
-    backend = why_not_backend(type(experts))
-    yield backend is not None, str(backend)
+@predicate
+def why_not_model(
+    config: FusedMoEConfig, experts: type[mk.FusedMoEExperts], shape: MoEShape
+) -> Checks:
+    """Check what the layer's configuration and the card decide."""
+    yield unless(why_not_backend(experts))
     yield not _has_e4m3_triton(), "it needs an NVIDIA GPU of capability 8.9 or above"
-    yield (
-        type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular,
-        "tokens go through all-to-all",
-    )
     yield config.use_ep, "expert parallelism is enabled"
     yield config.is_lora_enabled, "LoRA is enabled"
     yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
@@ -211,9 +88,25 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
         config.in_dtype not in (torch.bfloat16, torch.float16),
         "the dtype is not 16-bit",
     )
+    yield config.activation != MoEActivation.SILU, "the activation is not SiLU"
+    yield config.has_bias, "the experts have biases"
+    yield (
+        shape.intermediate % SCALE_BLOCK or shape.hidden % SCALE_BLOCK,
+        f"N or K is not a multiple of {SCALE_BLOCK}",
+    )
+
+
+@predicate
+def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> Checks:
+    """Check that, and what is fixed once the layer's weights are loaded."""
+    experts = kernel.fused_experts
+    yield unless(why_not_model(kernel.moe_config, type(experts), shape))
+    yield (
+        type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular,
+        "tokens go through all-to-all",
+    )
 
     swiglu = experts.activation_config
-    yield config.activation != MoEActivation.SILU, "the activation is not SiLU"
     yield (swiglu.alpha, swiglu.beta) != (1.0, 0.0), "SwiGLU has an alpha or a beta"
     yield (
         swiglu.clamp_limit is not None and not swiglu.clamp_limit > 0,
@@ -236,12 +129,8 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
         "activation scales are static",
     )
     yield (
-        config.has_bias or quant.w1_bias is not None or quant.w2_bias is not None,
+        quant.w1_bias is not None or quant.w2_bias is not None,
         "the experts have biases",
-    )
-    yield (
-        bool(shape.intermediate % SCALE_BLOCK or shape.hidden % SCALE_BLOCK),
-        f"N or K is not a multiple of {SCALE_BLOCK}",
     )
     yield (
         not _is_aligned(quant.w1_scale, scale_shape(shape.w1), torch.float32)
@@ -250,8 +139,113 @@ def _layer_obstacles(kernel: mk.FusedMoEKernel, shape: MoEShape) -> _Obstacles:
     )
 
 
-def _first(obstacles: _Obstacles) -> str | None:
-    return next((reason for present, reason in obstacles if present), None)
+def why_not_backend(experts: type[mk.FusedMoEExperts]) -> str | None:
+    """Check the experts' class, which vLLM chooses from the card and the options."""
+    # Other backends repack the weights, and subclasses change the arithmetic.
+    # DeepGEMM repacks the scales on every GPU but Hopper.
+    if experts is TritonExperts or (
+        experts is TritonOrDeepGemmExperts and _on_hopper()
+    ):
+        return None
+    return f"vLLM chose {experts.__name__}"
+
+
+@predicate
+def why_not_deep_gemm(experts: Experts) -> Checks:
+    """Check what DeepGEMM needs of a layer that has passed `why_not_layer`."""
+    yield (
+        not (envs.VLLM_USE_DEEP_GEMM and envs.VLLM_MOE_USE_DEEP_GEMM),
+        "VLLM_USE_DEEP_GEMM or VLLM_MOE_USE_DEEP_GEMM is 0",
+    )
+    yield type(experts) is not TritonExperts, "vLLM runs it already"
+    yield experts.moe_config.moe_backend != "auto", "--moe-backend names another"
+    yield experts.moe_config.in_dtype != torch.bfloat16, "it writes only BF16"
+    yield _clamps_differ(experts), "it would miss the SwiGLU clamp"
+    # Blackwell's wants E8M0 scales, which would mean requantising the weights.
+    yield not _on_hopper(), "it takes the checkpoint's scales only on Hopper"
+    yield not is_deep_gemm_supported(), "vLLM finds no DeepGEMM, or no nvcc for it"
+
+
+@predicate
+def why_not_call(
+    experts: Experts,
+    shape: MoEShape,
+    hidden_states: torch.Tensor,
+    w1: torch.Tensor,
+    w2: torch.Tensor,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    activation: MoEActivation,
+    expert_map: torch.Tensor | None,
+    apply_router_weight_on_input: bool,
+) -> Checks:
+    """Check the arguments of one call, and what models set up after loading."""
+    config, num_tokens = experts.moe_config, hidden_states.shape[0]
+    yield expert_map is not None, "the layer has an expert map"
+    yield apply_router_weight_on_input, "router weights apply to the input"
+    yield activation != MoEActivation.SILU, "the activation is not SiLU"
+    yield getattr(experts, "_lora_context", None) is not None, "LoRA is enabled"
+    yield experts.post_gemm2_hook is not None, "the layer has a post_gemm2_hook"
+    yield (
+        config.should_defer_moe_finalize(num_tokens)
+        or getattr(experts, "defer_finalize", False),  # From vLLM 0.36.0.
+        "finalize is deferred",
+    )
+    yield _weights_host_resident(w1, w2), "weights are offloaded"
+    yield (
+        not _is_aligned(hidden_states, (num_tokens, shape.hidden), config.in_dtype),
+        "the input is not a dense [M, K] tensor of the layer's dtype",
+    )
+    yield (
+        not _is_aligned(w1, shape.w1, torch.float8_e4m3fn)
+        or not _is_aligned(w2, shape.w2, torch.float8_e4m3fn),
+        "the weights are not E4M3 in the checkpoint's layout",
+    )
+    routes = (num_tokens, shape.top_k)
+    yield (
+        not _is_dense(topk_weights, routes, torch.float32)
+        or not _is_dense(topk_ids, routes, *ID_DTYPES),
+        "the routing is not dense [M, top-k] FP32 weights and integer ids",
+    )
+
+
+@predicate
+def why_not_shared(mlp: torch.nn.Module) -> Checks:
+    """Check the shared expert of a layer that has passed `why_not_layer`."""
+    yield (
+        envs.VLLM_DISABLE_SHARED_EXPERTS_STREAM
+        or envs.VLLM_SHARED_EXPERTS_STREAM_TOKEN_THRESHOLD < 1,
+        "its stream is turned off",
+    )
+    kind = type(mlp)
+    yield (
+        f"{kind.__module__}.{kind.__name__}" not in _SHARED_EXPERTS,
+        f"it is a {kind.__name__}",
+    )
+    yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
+    yield mlp.down_proj.reduce_results, "it reduces its own output"
+    for linear in (mlp.gate_up_proj, mlp.down_proj):
+        kernel = getattr(linear.quant_method, "fp8_linear", linear.quant_method)
+        yield (
+            type(kernel) not in LINEAR_KERNELS,
+            f"vLLM chose {type(kernel).__name__}",
+        )
+        yield linear.bias is not None, "it has biases"
+        rows, columns = shape = linear.weight.shape
+        scale = getattr(linear, "weight_scale_inv", None)
+        yield (
+            bool(rows % SCALE_BLOCK or columns % SCALE_BLOCK)
+            or not _is_aligned(linear.weight, shape, torch.float8_e4m3fn)
+            or scale is None
+            or not _is_aligned(
+                scale, (rows // SCALE_BLOCK, columns // SCALE_BLOCK), torch.float32
+            ),
+            "its weights are not E4M3 with FP32 scales, in whole blocks of 128",
+        )
+
+
+def is_one_token(tensor: torch.Tensor, shape: MoEShape, dtype: torch.dtype) -> bool:
+    return _is_aligned(tensor, (1, shape.hidden), dtype)
 
 
 def _clamps_differ(experts: Experts) -> bool:

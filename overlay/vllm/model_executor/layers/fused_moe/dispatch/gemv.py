@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.gemv_tiles import (
     gate_up_tile,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm.model_executor.warmup.jit_warmup import VllmJitKernel
+from vllm.overlay.warmup import Build, WarmUp
 from vllm.platforms import current_platform
 
 # The GEMV reads an expert once for each token that chose it, so it has lost to a
@@ -68,15 +68,8 @@ def launches(shape: MoEShape, num_tokens: int, use_pdl: bool) -> tuple[Launch, L
     )
 
 
-class MoEGemv(VllmJitKernel["MoEGemv.CompileKey"]):
+class MoEGemv(WarmUp):
     """A whole MoE layer in two launches. Inputs must have passed `eligibility`."""
-
-    @dataclass(frozen=True)
-    class CompileKey:
-        shape: MoEShape
-        num_tokens: int
-        dtype: torch.dtype
-        id_dtype: torch.dtype
 
     def __call__(
         self,
@@ -109,26 +102,24 @@ class MoEGemv(VllmJitKernel["MoEGemv.CompileKey"]):
         )
         return output
 
-    def get_warmup_keys(
-        self, shape: MoEShape, max_tokens: int, dtype: torch.dtype
-    ) -> list[CompileKey]:
-        return [
-            self.CompileKey(shape, num_tokens, dtype, id_dtype)
-            for num_tokens in _one_size_per_tiling(shape, max_tokens)
-            for id_dtype in ID_DTYPES
-        ]
+    def builds(self, *arguments: Any) -> Iterator[Build]:
+        shape, max_tokens, dtype = arguments
+        for num_tokens in _one_size_per_tiling(shape, max_tokens):
+            for id_dtype in ID_DTYPES:
+                yield Build(compile_gemv, (shape, num_tokens, dtype, id_dtype))
 
-    def compile(self, key: CompileKey) -> None:
-        gate_up, down = launches(
-            key.shape, key.num_tokens, current_platform.is_arch_support_pdl()
-        )
-        # Triton takes a dtype in place of an aligned tensor.
-        shared = (torch.float8_e4m3fn, torch.float32, key.id_dtype)
-        for launch, arguments in (
-            (gate_up, (key.dtype, *shared, _INTERMEDIATE, math.inf)),
-            (down, (_INTERMEDIATE, *shared, torch.float32, key.dtype)),
-        ):
-            launch.kernel.warmup(*arguments, grid=launch.grid, **launch.options)
+
+def compile_gemv(
+    shape: MoEShape, num_tokens: int, dtype: torch.dtype, id_dtype: torch.dtype
+) -> None:
+    gate_up, down = launches(shape, num_tokens, current_platform.is_arch_support_pdl())
+    # Triton takes a dtype in place of an aligned tensor.
+    shared = (torch.float8_e4m3fn, torch.float32, id_dtype)
+    for launch, arguments in (
+        (gate_up, (dtype, *shared, _INTERMEDIATE, math.inf)),
+        (down, (_INTERMEDIATE, *shared, torch.float32, dtype)),
+    ):
+        launch.kernel.warmup(*arguments, grid=launch.grid, **launch.options)
 
 
 def _one_size_per_tiling(shape: MoEShape, max_tokens: int) -> Iterator[int]:

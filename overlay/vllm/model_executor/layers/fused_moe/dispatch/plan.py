@@ -8,7 +8,6 @@ import torch
 
 import vllm.envs as envs
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.deep_gemm import MoEDeepGemm
@@ -22,15 +21,14 @@ from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_g
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.dispatch.shared import shared_gemv
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
+from vllm.overlay.paths.moe_dispatch import PATH
 from vllm.platforms import current_platform
-
-logger = init_logger(__name__)
 
 _EVERY_SIZE = range(1, sys.maxsize)
 
 
 class MoEDispatchPlan:
-    """Runs the calls of one eligible layer that fall inside its window."""
+    """Runs those calls of one layer whose token count is in a calibrated range."""
 
     def __init__(
         self,
@@ -43,7 +41,7 @@ class MoEDispatchPlan:
         self.shape = shape
         self.window = window
         self.deep_gemm = deep_gemm
-        # Host-side calls, so a captured call counts once however often it replays.
+        # This layer's share of `PATH.calls`.
         self.gemv_calls = 0
         self.deep_gemm_calls = 0
         self._shared_is_pending = window.eager > 0
@@ -94,15 +92,17 @@ class MoEDispatchPlan:
             expert_map,
             apply_router_weight_on_input,
         ):
-            _log_stock(self.shape, reason)
+            PATH.report("stock", reason, of=self.shape)
             return None
         if deep_gemm is not None:
             deep_gemm.prepare(hidden_states, w1, w2, topk_weights, topk_ids)
             if num_tokens not in deep_gemm.sizes:
                 return None
             self.deep_gemm_calls += 1
+            PATH.calls["deepgemm"] += 1
             return deep_gemm(hidden_states, w1, w2, topk_weights, topk_ids)
         self.gemv_calls += 1
+        PATH.calls["gemv"] += 1
         return moe_gemv(
             self.shape,
             hidden_states,
@@ -129,24 +129,19 @@ def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
     )
     window = _choose_window(kernel, shape)
     if isinstance(window, str):
-        _log_stock(shape, window)
+        PATH.report("stock", window, of=shape)
         return kernel
     experts, deep_gemm = kernel.fused_experts, None
     if window.captured:
-        logger.info_once(
-            "MoE dispatch for %s: GEMV up to M=%d in CUDA graphs and M=%d in eager "
-            "calls.",
-            shape,
-            window.captured,
-            window.eager,
+        PATH.report(
+            f"GEMV up to M={window.captured} in CUDA graphs and M={window.eager} in "
+            "eager calls",
+            of=shape,
         )
         moe_gemv.register_warmup(shape, window.captured, config.in_dtype)
     if sizes := window.deepgemm:
-        logger.info_once(
-            "MoE dispatch for %s: DeepGEMM in eager calls%s.",
-            shape,
-            "" if sizes == _EVERY_SIZE else f" from M={sizes[0]} to M={sizes[-1]}",
-        )
+        limits = "" if sizes == _EVERY_SIZE else f" from M={sizes[0]} to M={sizes[-1]}"
+        PATH.report(f"DeepGEMM in eager calls{limits}", of=shape)
         deep_gemm = MoEDeepGemm(kernel, shape, sizes)
     kernel.dispatch_plan = MoEDispatchPlan(experts, shape, window, deep_gemm)
     return kernel
@@ -160,7 +155,7 @@ def device_name() -> str:
 
 
 def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window | str:
-    """Return the layer's window, or the reason why it has none."""
+    """Return the token counts that each kernel takes, or why stock takes all."""
     backend = envs.VLLM_OVERLAY_MOE_BACKEND
     if backend == "upstream":
         return "VLLM_OVERLAY_MOE_BACKEND is upstream"
@@ -181,7 +176,7 @@ def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window |
     if window.deepgemm and (reason := why_not_deep_gemm(kernel.fused_experts)):
         if not window.captured:
             return f"DeepGEMM cannot run: {reason}"
-        logger.info_once("MoE dispatch for %s: no DeepGEMM, because %s.", shape, reason)
+        PATH.report("no DeepGEMM", reason, of=shape)
         return replace(window, deepgemm=range(0))
     if not (window.captured or window.deepgemm):
         return f"no table shows a gain on {device}"
@@ -190,7 +185,3 @@ def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window |
 
 def _is_capturing(tensor: torch.Tensor) -> bool:
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
-def _log_stock(shape: MoEShape, reason: str) -> None:
-    logger.info_once("MoE dispatch for %s: stock, because %s.", shape, reason)

@@ -1,23 +1,21 @@
 # SPDX-License-Identifier: Apache-2.0
 """Run a layer's shared expert on the GEMV, for calls of one token.
 
-vLLM runs it on a second stream, in five launches or more. Once the routed experts
-take two, that stream is the longer one.
+vLLM runs the shared expert on a second stream, in five launches or more. The routed
+experts take two launches on the GEMV, so the layer would wait for that stream.
 """
 
 import functools
 
 import torch
 
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
     is_one_token,
     why_not_shared,
 )
-from vllm.model_executor.layers.fused_moe.dispatch.gemv import moe_gemv
+from vllm.model_executor.layers.fused_moe.dispatch.gemv import compile_gemv, moe_gemv
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-
-logger = init_logger(__name__)
+from vllm.overlay.paths.moe_dispatch import PATH
 
 
 @functools.cache
@@ -31,7 +29,11 @@ def _only_route(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 class SharedGemv:
-    """Stands for `mlp`, as a MoE layer whose only expert has a weight of 1."""
+    """Computes `mlp.forward` with the MoE GEMV.
+
+    The kernels see the MLP as a MoE layer that has one expert, to which the token is
+    routed with a weight of 1.
+    """
 
     def __init__(self, mlp: torch.nn.Module, dtype: torch.dtype) -> None:
         self.mlp, self.dtype = mlp, dtype
@@ -44,6 +46,7 @@ class SharedGemv:
         if not is_one_token(hidden_states, self.shape, self.dtype):
             return self.mlp(hidden_states)
         self.calls += 1
+        PATH.calls["shared"] += 1
         gate_up, down = self.mlp.gate_up_proj, self.mlp.down_proj
         output = moe_gemv(
             self.shape,
@@ -64,10 +67,10 @@ class SharedGemv:
 def shared_gemv(mlp: torch.nn.Module, dtype: torch.dtype) -> SharedGemv | None:
     """Call this once the weights are loaded, and before any request: it compiles."""
     if reason := why_not_shared(mlp):
-        logger.info_once("MoE dispatch: stock shared expert, because %s.", reason)
+        PATH.report("stock shared expert", reason)
         return None
     gemv = SharedGemv(mlp, dtype)
     if mlp.down_proj.weight.is_cuda:
-        moe_gemv.compile(moe_gemv.CompileKey(gemv.shape, 1, dtype, torch.int32))
-    logger.info_once("MoE dispatch: GEMV for the shared expert at M=1.")
+        compile_gemv(gemv.shape, 1, dtype, torch.int32)
+    PATH.report("GEMV for the shared expert at M=1")
     return gemv

@@ -10,7 +10,7 @@ from typing import Any
 
 from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm.overlay_envs import moe_table_directories
+from vllm.overlay.paths.moe_dispatch import moe_table_directories
 
 logger = init_logger(__name__)
 
@@ -21,13 +21,13 @@ UNUSABLE = (OSError, ValueError, KeyError, TypeError)
 
 @dataclass(frozen=True)
 class Window:
-    """The GEMV runs for 1 <= M <= the bound of the mode that the call is in.
+    """The token counts M at which each kernel replaces stock, for one shape.
 
-    A window has no holes, and `eager` never exceeds `captured`. vLLM's profile run,
-    which is its largest call, therefore reaches stock's kernels whenever a later call
-    can, and reserves their workspace in time.
+    The GEMV takes 1 <= M <= `captured` during CUDA graph capture, and 1 <= M <= `eager`
+    otherwise. DeepGEMM takes the eager calls whose M is in `deepgemm`, above those.
 
-    DeepGEMM runs the eager calls whose M is in `deepgemm`, which lies above that.
+    `eager` never exceeds `captured`. So vLLM's profile run, which is its largest call,
+    reaches stock's kernels whenever a later call can, and reserves their workspace.
     """
 
     eager: int

@@ -42,6 +42,7 @@ from vllm.models.deepseek_v41.nvidia.specialized_decode.ampere.sparse_mla import
     V4_RECORD,
     sparse_mla,
 )
+from vllm.overlay.paths.dsv4_portable import PATH
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.sparse_swa import DeepseekSparseSWAMetadata
 
@@ -105,6 +106,7 @@ class PortableAttention(DeepseekV4Attention):
         output[total:].zero_()
         if not total:
             return
+        PATH.calls["attention"] += 1
         keys = self._compressed_keys(own, window, total)
         cos_sin = self.rotary_emb.cos_sin_cache
 

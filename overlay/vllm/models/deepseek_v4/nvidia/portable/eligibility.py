@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """When a model takes the portable path, and what that path cannot serve."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ import torch
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.config.kernel import MEGA_MOE_BACKENDS
-from vllm.logger import init_logger
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     HEAD_DIM,
     HEADS,
@@ -18,10 +16,10 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
     MAX_KEYS,
     TOP_KS,
 )
+from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.paths.dsv4_portable import PATH
 from vllm.platforms import current_platform
 from vllm.utils.import_utils import has_cutedsl
-
-logger = init_logger(__name__)
 
 _CAPABILITIES = (80, 86, 89, 90)
 # The attention kernel has a row of its launch grid for each token.
@@ -32,12 +30,12 @@ def portable_attention(vllm_config: VllmConfig) -> Any:
     """The attention layer's class, or None to leave the model to stock."""
     if not (reason := _why_portable()):
         return None
-    if obstacle := why_not_portable(vllm_config):
+    if refusal := why_not_portable(vllm_config):
         raise ValueError(
             f"DeepSeek-V4 takes the portable path here, because {reason}. That path "
-            f"{obstacle}."
+            f"{refusal}."
         )
-    logger.warning_once("DeepSeek-V4: experimental portable path, because %s.", reason)
+    PATH.log(f"{PATH.title}: experimental portable path", reason, warn=True)
     from vllm.models.deepseek_v4.nvidia.portable.attention import PortableAttention
 
     return PortableAttention
@@ -52,71 +50,69 @@ def _why_portable() -> str | None:
     return "VLLM_OVERLAY_DSV4_PORTABLE is 1" if setting == "1" else None
 
 
-def why_not_portable(vllm_config: VllmConfig) -> str | None:
-    """The first obstacle, and how to remove it."""
+@predicate
+def why_not_portable(vllm_config: VllmConfig) -> Checks:
+    """Check the configuration and the card. Each reason also gives the fix."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     config, drafts = model.hf_config, vllm_config.speculative_config
 
-    def obstacles() -> Iterator[tuple[bool, str]]:
-        yield (
-            not any(map(current_platform.is_device_capability, _CAPABILITIES)),
-            (
-                "needs compute capability 8.0, 8.6, 8.9 or 9.0. Use such a GPU, or on "
-                "a newer one unset VLLM_OVERLAY_DSV4_PORTABLE"
-            ),
-        )
-        yield not has_cutedsl(), "needs CuTe DSL. Install nvidia-cutlass-dsl"
-        yield model.dtype != torch.bfloat16, "runs in BF16. Pass --dtype bfloat16"
-        yield (
-            model.quantization not in (None, "deepseek_v4_fp8"),
-            f"cannot read {model.quantization} weights. Use DeepSeek's own checkpoint",
-        )
-        yield (
-            (config.head_dim, config.qk_rope_head_dim) != (512, 64)
-            or (config.index_n_heads, config.index_head_dim) != (HEADS, HEAD_DIM)
-            or config.index_topk not in TOP_KS
-            or getattr(config, "vision_n_layers", 0) > 0,
-            (
-                "serves only the attention of V4-Flash and V4-Pro, without vision. Use "
-                "one of those models, and remove any --hf-overrides of it"
-            ),
-        )
-        yield (
-            model.max_model_len > 4 * MAX_KEYS,
-            f"serves up to {4 * MAX_KEYS} tokens. Lower --max-model-len",
-        )
-        yield (
-            vllm_config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS,
-            f"takes up to {_MAX_TOKENS} tokens a step. Lower --max-num-batched-tokens",
-        )
-        yield (
-            parallel.decode_context_parallel_size > 1
-            or parallel.prefill_context_parallel_size > 1,
-            "has no context parallelism. Use tensor or pipeline parallelism",
-        )
-        yield (
-            vllm_config.lora_config is not None,
-            "has no LoRA. Leave out --enable-lora",
-        )
-        yield (
-            drafts is not None and drafts.method != "mtp",
-            'drafts only with MTP. Set "method": "mtp" in --speculative-config',
-        )
-        yield (
-            vllm_config.attention_config.backend is not None,
-            "has its own attention. Leave out --attention-backend",
-        )
-        yield (
-            vllm_config.kernel_config.moe_backend in MEGA_MOE_BACKENDS,
-            "has no MegaMoE. Leave out --moe-backend",
-        )
-        yield (
-            envs.VLLM_BATCH_INVARIANT,
-            "is not batch-invariant. Unset VLLM_BATCH_INVARIANT",
-        )
-        yield (
-            envs.VLLM_OVERLAY_INDEXER_BACKEND == "upstream",
-            "cannot run stock's indexer. Unset VLLM_OVERLAY_INDEXER_BACKEND",
-        )
-
-    return next((reason for found, reason in obstacles() if found), None)
+    yield (
+        not any(map(current_platform.is_device_capability, _CAPABILITIES)),
+        (
+            "needs compute capability 8.0, 8.6, 8.9 or 9.0. Use such a GPU, or on "
+            "a newer one unset VLLM_OVERLAY_DSV4_PORTABLE"
+        ),
+    )
+    yield not has_cutedsl(), "needs CuTe DSL. Install nvidia-cutlass-dsl"
+    yield model.dtype != torch.bfloat16, "runs in BF16. Pass --dtype bfloat16"
+    yield (
+        model.quantization not in (None, "deepseek_v4_fp8"),
+        f"cannot read {model.quantization} weights. Use DeepSeek's own checkpoint",
+    )
+    yield (
+        (config.head_dim, config.qk_rope_head_dim) != (512, 64)
+        or (config.index_n_heads, config.index_head_dim) != (HEADS, HEAD_DIM)
+        or config.index_topk not in TOP_KS
+        or getattr(config, "vision_n_layers", 0) > 0,
+        (
+            "serves only the attention of V4-Flash and V4-Pro, without vision. Use "
+            "one of those models, and remove any --hf-overrides of it"
+        ),
+    )
+    yield (
+        model.max_model_len > 4 * MAX_KEYS,
+        f"serves up to {4 * MAX_KEYS} tokens. Lower --max-model-len",
+    )
+    yield (
+        vllm_config.scheduler_config.max_num_batched_tokens > _MAX_TOKENS,
+        f"takes up to {_MAX_TOKENS} tokens a step. Lower --max-num-batched-tokens",
+    )
+    yield (
+        parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "has no context parallelism. Use tensor or pipeline parallelism",
+    )
+    yield (
+        vllm_config.lora_config is not None,
+        "has no LoRA. Leave out --enable-lora",
+    )
+    yield (
+        drafts is not None and drafts.method != "mtp",
+        'drafts only with MTP. Set "method": "mtp" in --speculative-config',
+    )
+    yield (
+        vllm_config.attention_config.backend is not None,
+        "has its own attention. Leave out --attention-backend",
+    )
+    yield (
+        vllm_config.kernel_config.moe_backend in MEGA_MOE_BACKENDS,
+        "has no MegaMoE. Leave out --moe-backend",
+    )
+    yield (
+        envs.VLLM_BATCH_INVARIANT,
+        "is not batch-invariant. Unset VLLM_BATCH_INVARIANT",
+    )
+    yield (
+        envs.VLLM_OVERLAY_INDEXER_BACKEND == "upstream",
+        "cannot run stock's indexer. Unset VLLM_OVERLAY_INDEXER_BACKEND",
+    )

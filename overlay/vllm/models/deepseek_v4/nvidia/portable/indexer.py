@@ -32,7 +32,7 @@ class IndexerCache(DeepseekV4IndexerCache):
 
 
 class Selector(torch.nn.Module):
-    """Stands where `SparseAttnIndexer` does, and takes its arguments."""
+    """Replaces `SparseAttnIndexer`, and takes the same arguments."""
 
     use_fp4_cache = False
 

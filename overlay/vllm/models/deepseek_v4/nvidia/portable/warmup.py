@@ -1,31 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tell vLLM's JIT warm-up what the portable layers launch, and what they do not."""
 
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass
-
-from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry, VllmJitKernel
+from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
+from vllm.overlay.warmup import WarmUp
 
 # The modules of stock's kernels that this path replaces. They do not build for sm_80.
 _REPLACED = ("_cutedsl", "fused_compress_quant_cache", "fused_inv_rope_fp8_quant")
 
 
-class PortableKernels(VllmJitKernel["PortableKernels.CompileKey"]):
-    @dataclass(frozen=True)
-    class CompileKey:
-        build: Callable[..., None]
-        arguments: tuple[Hashable, ...]
-
-    def get_warmup_keys(
-        self, build: Callable[..., None], *arguments: Hashable
-    ) -> list[CompileKey]:
-        return [self.CompileKey(build, arguments)]
-
-    def compile(self, key: CompileKey) -> None:
-        key.build(*key.arguments)
-
-
-warm_up = PortableKernels()
+warm_up = WarmUp()
 
 
 def register_portable(collected: JitWarmupRegistry) -> None:

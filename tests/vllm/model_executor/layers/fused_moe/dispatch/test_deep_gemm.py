@@ -21,9 +21,18 @@ from vllm.platforms import current_platform
 from vllm.utils.deep_gemm import is_deep_gemm_e8m0_used, is_deep_gemm_supported
 from vllm.v1.worker import workspace
 from vllm_overlay.harness.timing import capture
-from vllm_overlay.suites.moe_dispatch.inputs import ROUTES, SHAPES, make_batch, make_weights
+from vllm_overlay.suites.moe_dispatch.inputs import (
+    ROUTES,
+    SHAPES,
+    make_batch,
+    make_weights,
+)
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
-from vllm_overlay.suites.moe_dispatch.oracle import as_accurate, reference, relative_error
+from vllm_overlay.suites.moe_dispatch.oracle import (
+    as_accurate,
+    reference,
+    relative_error,
+)
 
 HOPPER = current_platform.is_cuda() and current_platform.is_device_capability(90)
 

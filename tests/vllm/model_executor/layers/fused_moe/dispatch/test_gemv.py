@@ -9,9 +9,20 @@ import torch
 from tests.marks import full
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.harness.timing import capture
-from vllm_overlay.suites.moe_dispatch.inputs import MORE_SHAPES, ROUTES, SHAPES, make_batch, make_weights
+from vllm_overlay.suites.moe_dispatch.inputs import (
+    MORE_SHAPES,
+    ROUTES,
+    SHAPES,
+    make_batch,
+    make_weights,
+)
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
-from vllm_overlay.suites.moe_dispatch.oracle import MAX_ERROR, accurate, reference, relative_error
+from vllm_overlay.suites.moe_dispatch.oracle import (
+    MAX_ERROR,
+    accurate,
+    reference,
+    relative_error,
+)
 
 DTYPES = [torch.bfloat16, torch.float16]
 

@@ -18,7 +18,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExpert
 from vllm.model_executor.layers.fused_moe.prepare_finalize.naive_dp_ep import (
     MoEPrepareAndFinalizeNaiveDPEPModular,
 )
-from vllm.overlay_envs import moe_table_directories
+from vllm.overlay.paths.moe_dispatch import moe_table_directories
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.moe_dispatch import table_file
 from vllm_overlay.suites.moe_dispatch.inputs import MORE_SHAPES, SHAPES, make_batch

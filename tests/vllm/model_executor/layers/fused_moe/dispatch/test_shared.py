@@ -21,8 +21,8 @@ from vllm.model_executor.models.qwen3_moe import Qwen3MoeMLP
 from vllm.platforms import PlatformEnum
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm_overlay.harness import models
-from vllm_overlay.harness.timing import capture
 from vllm_overlay.harness.fp8 import dequantize, random_weight
+from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.moe_dispatch.inputs import make_batch
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
 from vllm_overlay.suites.moe_dispatch.oracle import MAX_ERROR, relative_error

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Whether a call's tensors are laid out as our routes read them."""
+"""Whether a call's tensors are laid out as our routes read them.
 
-from collections.abc import Iterator
+What the model's dimensions and the card decide is in `route`.
+"""
 
 import torch
 
@@ -11,9 +12,11 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     KEY_BYTES,
     PAGE_KEYS,
 )
+from vllm.overlay.fast_path import Checks, predicate
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
 
+@predicate
 def why_not_tensors(
     metadata: DeepseekV32IndexerMetadata,
     cache: torch.Tensor,
@@ -21,43 +24,39 @@ def why_not_tensors(
     weights: torch.Tensor,
     indices: torch.Tensor,
     top_k: int,
-) -> str | None:
+) -> Checks:
     decode, rows = metadata.decode, metadata.num_decode_tokens
 
-    def obstacles() -> Iterator[tuple[bool, str]]:
-        yield (
-            queries.dtype != torch.float8_e4m3fn
-            or queries.shape[1:] != (HEADS, HEAD_DIM),
-            f"the queries are not {HEADS} heads of {HEAD_DIM} E4M3 values",
-        )
-        yield (
-            weights.dtype != torch.float32 or weights.shape[1:] != (HEADS,),
-            "the heads' weights are not FP32",
-        )
-        yield (
-            cache.dtype != torch.uint8
-            or cache.shape[1:] != (PAGE_KEYS, KEY_BYTES)
-            or cache.stride()[1:] != (KEY_BYTES, 1)
-            or (cache.stride(0) | cache.data_ptr()) % 16 != 0,
-            f"the cache is not aligned pages of {PAGE_KEYS} FP8 keys",
-        )
-        yield (
-            decode.requires_padding
-            or decode.seq_lens.numel() != rows
-            or len(decode.block_table) != len(decode.seq_lens),
-            "the requests are padded to equal numbers of rows",
-        )
-        yield (
-            indices.shape[1:] != (top_k,)
-            or {indices.dtype, decode.seq_lens.dtype, decode.block_table.dtype}
-            != {torch.int32},
-            "the indices are not int32 rows as wide as the top-k",
-        )
-        dense = (queries, weights, indices, decode.seq_lens)
-        yield (
-            decode.block_table.stride(1) != 1
-            or not all(tensor.is_contiguous() for tensor in dense),
-            "an input is not contiguous",
-        )
-
-    return next((reason for found, reason in obstacles() if found), None)
+    yield (
+        queries.dtype != torch.float8_e4m3fn or queries.shape[1:] != (HEADS, HEAD_DIM),
+        f"the queries are not {HEADS} heads of {HEAD_DIM} E4M3 values",
+    )
+    yield (
+        weights.dtype != torch.float32 or weights.shape[1:] != (HEADS,),
+        "the heads' weights are not FP32",
+    )
+    yield (
+        cache.dtype != torch.uint8
+        or cache.shape[1:] != (PAGE_KEYS, KEY_BYTES)
+        or cache.stride()[1:] != (KEY_BYTES, 1)
+        or (cache.stride(0) | cache.data_ptr()) % 16 != 0,
+        f"the cache is not aligned pages of {PAGE_KEYS} FP8 keys",
+    )
+    yield (
+        decode.requires_padding
+        or decode.seq_lens.numel() != rows
+        or len(decode.block_table) != len(decode.seq_lens),
+        "the requests are padded to equal numbers of rows",
+    )
+    yield (
+        indices.shape[1:] != (top_k,)
+        or {indices.dtype, decode.seq_lens.dtype, decode.block_table.dtype}
+        != {torch.int32},
+        "the indices are not int32 rows as wide as the top-k",
+    )
+    dense = (queries, weights, indices, decode.seq_lens)
+    yield (
+        decode.block_table.stride(1) != 1
+        or not all(tensor.is_contiguous() for tensor in dense),
+        "an input is not contiguous",
+    )

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `sparse_attn_indexer` calls: once as a layer is built, and then in each step."""
 
-from collections import Counter
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -10,7 +9,6 @@ import torch
 
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
-from vllm.logger import init_logger
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     PAGE_KEYS,
     Batch,
@@ -28,15 +26,15 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import select
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import score_tiled
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
+from vllm.overlay.paths.dsv4_indexer import PATH
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
-logger = init_logger(__name__)
 
 # How many calls, eager or captured, each route has taken in this process.
-calls: Counter[str] = Counter()
+calls = PATH.calls
 
 
 @dataclass(frozen=True)
@@ -90,14 +88,14 @@ def index_decode_rows(
     if metadata.decode is None or not (count := metadata.num_decode_tokens):
         return 0
     if not plain:
-        obstacle: str | None = (
+        reason: str | None = (
             "the layer has context parallelism, candidate blocks, BF16 scores or a "
             "chosen top-k backend"
         )
     else:
-        obstacle = why_not_tensors(metadata, cache, queries, weights, indices, top_k)
-    if obstacle:
-        _note(Route("upstream", obstacle))
+        reason = why_not_tensors(metadata, cache, queries, weights, indices, top_k)
+    if reason:
+        _note(Route("upstream", reason))
         return 0
 
     layer = context.no_compile_layers.get(name)
@@ -148,4 +146,4 @@ def _context_bound(metadata: DeepseekV32IndexerMetadata, captured: bool) -> int 
 
 def _note(route: Route) -> None:
     calls[route.name] += 1
-    logger.info_once("Decode indexer: %s, because %s.", route.name, route.reason)
+    PATH.report(route.name, route.reason)

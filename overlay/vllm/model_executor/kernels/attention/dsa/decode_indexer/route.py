@@ -13,6 +13,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import (
     Tiling,
     plan_tiles,
 )
+from vllm.overlay.fast_path import Checks, predicate
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
@@ -32,8 +33,8 @@ def choose_route(size: Size, deep_gemm: bool = True) -> Route:
     `deep_gemm` says whether its layer could run stock's kernels, on a GPU that can.
     """
     name, reason = _preferred(size, deep_gemm)
-    if name != "upstream" and (obstacle := _why_not(size)):
-        return Route("upstream", obstacle)
+    if name != "upstream" and (refusal := why_not_model(size)):
+        return Route("upstream", refusal)
     if name != "tiled":
         return Route(name, reason)
     tiling = plan_tiles(size, envs.VLLM_OVERLAY_INDEXER_WORKSPACE_MB << 20)
@@ -65,15 +66,15 @@ def _preferred(size: Size, deep_gemm: bool) -> tuple[str, str]:
     return "fused", "it is the fastest on Hopper"
 
 
-def _why_not(size: Size) -> str | None:
+@predicate
+def why_not_model(size: Size) -> Checks:
+    """Check what the indexer's dimensions and the card decide."""
     interpreted = HAS_TRITON and triton.knobs.runtime.interpret
     ampere = current_platform.is_cuda() and current_platform.has_device_capability(80)
-    if not (interpreted or (HAS_TRITON and ampere)):
-        return "there is no Triton, or no NVIDIA GPU of capability 8.0 or later"
-    if mqa_logits_use_mx_scales():
-        return "the keys have MX scales"
-    if size.top_k not in TOP_KS:
-        return f"the top-k is not one of {TOP_KS}"
-    if size.keys > MAX_KEYS:
-        return f"a row may have more than {MAX_KEYS} keys"
-    return None
+    yield (
+        not (interpreted or (HAS_TRITON and ampere)),
+        "there is no Triton, or no NVIDIA GPU of capability 8.0 or later",
+    )
+    yield mqa_logits_use_mx_scales(), "the keys have MX scales"
+    yield size.top_k not in TOP_KS, f"the top-k is not one of {TOP_KS}"
+    yield size.keys > MAX_KEYS, f"a row may have more than {MAX_KEYS} keys"

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Compile at start what a layer's routes may launch, through vLLM's JIT warm-up."""
 
-from dataclasses import dataclass
+from collections.abc import Iterator
+from typing import Any
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import (
@@ -15,37 +16,23 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import (
     compile_tiled,
 )
-from vllm.model_executor.warmup.jit_warmup import VllmJitKernel
+from vllm.overlay.warmup import Build, WarmUp
 
 
-class DecodeIndexer(VllmJitKernel["DecodeIndexer.CompileKey"]):
-    @dataclass(frozen=True)
-    class CompileKey:
-        tiled: bool
-        top_k: int
-        rows: int
-
-    def get_warmup_keys(
-        self, top_k: int, most_rows: int, most_keys: int, deep_gemm: bool = True
-    ) -> list[CompileKey]:
-        # Between the shortest and the longest context no other route turns up.
-        routes = {
-            (rows, choose_route(Size(1, rows, keys, top_k), deep_gemm).name)
-            for rows in range(1, most_rows + 1)
-            for keys in (1, min(most_keys, MAX_KEYS))
-        }
-        return [
-            self.CompileKey(route == "tiled", top_k, rows)
-            for rows, route in sorted(routes)
-            if route != "upstream"
-        ]
-
-    def compile(self, key: CompileKey) -> None:
-        if key.tiled:
-            compile_tiled()
-        else:
-            compile_paged(key.top_k, key.rows)
-        compile_select(key.top_k)
+class DecodeIndexer(WarmUp):
+    def builds(self, *arguments: Any) -> Iterator[Build]:
+        top_k, most_rows, most_keys, deep_gemm = arguments
+        for rows in range(1, most_rows + 1):
+            # Between the shortest and the longest context no other route turns up.
+            for keys in (1, min(most_keys, MAX_KEYS)):
+                route = choose_route(Size(1, rows, keys, top_k), deep_gemm)
+                if route.name == "upstream":
+                    continue
+                yield Build(compile_select, (top_k,))
+                if route.tiling:
+                    yield Build(compile_tiled)
+                else:
+                    yield Build(compile_paged, (top_k, rows))
 
 
 warm_up = DecodeIndexer()

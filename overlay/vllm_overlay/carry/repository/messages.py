@@ -18,11 +18,11 @@ APPLIED = "Overlay-Patch"
 REVERTED = "Overlay-Revert"
 
 
-def header_of(patch: Patch, bench: ScratchRepository) -> Header:
+def header_of(patch: Patch, scratch: ScratchRepository) -> Header:
     """Read the patch's mail header and message, as `git am` would."""
-    body, diff = bench.root / ".git/message", bench.root / ".git/diff"
+    body, diff = scratch.root / ".git/message", scratch.root / ".git/diff"
     mail = encode(patch.unsigned.lstrip())
-    found = bench.text("mailinfo", "-b", body, diff, stdin=mail)
+    found = scratch.text("mailinfo", "-b", body, diff, stdin=mail)
     fields = dict(re.findall(r"^(\w+): (.*)$", found, re.MULTILINE))
     try:
         moment = parsedate_to_datetime(fields.get("Date", ""))

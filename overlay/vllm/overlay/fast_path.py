@@ -1,0 +1,60 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Declare a fast path, and write the predicates that say why it does not apply."""
+
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import ParamSpec
+
+from vllm.overlay.variables import Variable
+
+# Pairs of a condition that rules a fast path out, and that condition in words.
+Checks = Iterator[tuple[object, str]]
+_Arguments = ParamSpec("_Arguments")
+
+
+@dataclass(frozen=True)
+class FastPath:
+    # The name of its patch.
+    name: str
+    # What its log lines start with.
+    title: str
+    variables: tuple[Variable, ...] = ()
+    # How often this process has taken each of its routes. Python counts, so a call
+    # that a CUDA graph has captured counts once however often the graph replays.
+    calls: Counter[str] = field(default_factory=Counter)
+
+    def report(
+        self, choice: str, because: str | None = None, of: object = None
+    ) -> None:
+        """Log "TITLE for OF: CHOICE, because REASON.", once for each distinct line."""
+        subject = self.title if of is None else f"{self.title} for {of}"
+        self.log(f"{subject}: {choice}", because)
+
+    def log(self, text: str, because: str | None = None, warn: bool = False) -> None:
+        from vllm.logger import init_logger
+
+        logger = init_logger(__name__)
+        line = f"{text}, because {because}." if because else f"{text}."
+        (logger.warning_once if warn else logger.info_once)("%s", line)
+
+
+def predicate(checks: Callable[_Arguments, Checks]) -> Callable[_Arguments, str | None]:
+    """Turn a generator of checks into a function that gives the first reason, or None.
+
+    It stops at the first condition that holds, so a check may rely on those before it.
+    """
+
+    @functools.wraps(checks)
+    def why_not(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> str | None:
+        return next(
+            (reason for holds, reason in checks(*args, **kwargs) if holds), None
+        )
+
+    return why_not
+
+
+def unless(reason: str | None) -> tuple[object, str]:
+    """Another predicate's result, as one check."""
+    return reason is not None, reason or ""

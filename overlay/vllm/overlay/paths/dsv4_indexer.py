@@ -1,0 +1,28 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Scoring and top-k for the sparse attention indexer's decode rows."""
+
+from vllm.overlay.fast_path import FastPath
+from vllm.overlay.variables import choice, parsed, whole_number
+
+INDEXER_BACKENDS = ("auto", "fused", "tiled", "upstream")
+
+PATH = FastPath(
+    "dsv4-indexer",
+    "Decode indexer",
+    (
+        choice(
+            "VLLM_OVERLAY_INDEXER_BACKEND",
+            INDEXER_BACKENDS,
+            affects_compile_cache=True,
+            ranks_must_agree=True,
+        ),
+        parsed(
+            "VLLM_OVERLAY_INDEXER_WORKSPACE_MB",
+            "192",
+            whole_number,
+            "Give a whole number of MiB, such as 192",
+            affects_compile_cache=True,
+            ranks_must_agree=True,
+        ),
+    ),
+)

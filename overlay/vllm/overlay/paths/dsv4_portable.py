@@ -1,0 +1,19 @@
+# SPDX-License-Identifier: Apache-2.0
+"""DeepSeek-V4 without DeepGEMM and FlashMLA."""
+
+from vllm.overlay.fast_path import FastPath
+from vllm.overlay.variables import choice
+
+PATH = FastPath(
+    "dsv4-portable",
+    "DeepSeek-V4",
+    (
+        # "auto" takes the path on GPUs before Hopper.
+        choice(
+            "VLLM_OVERLAY_DSV4_PORTABLE",
+            ("auto", "1", "0"),
+            affects_compile_cache=True,
+            ranks_must_agree=True,
+        ),
+    ),
+)

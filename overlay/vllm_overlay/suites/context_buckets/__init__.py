@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`context-buckets`: which decode graphs are captured, and what they save."""

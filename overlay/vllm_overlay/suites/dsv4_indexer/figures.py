@@ -1,0 +1,45 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the docs show of this suite's saved rows."""
+
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.plots import png
+from vllm_overlay.harness.results import Row, mean_speedup, pair, select
+from vllm_overlay.harness.tables import (
+    Headline,
+    card,
+    for_each_run,
+    newest_run,
+)
+from vllm_overlay.suites.dsv4_indexer import bench
+
+
+def _indexer(rows: list[Row]) -> str:
+    lengths = sorted({row.case["tokens"] for row in rows})
+    lines = (
+        (
+            name,
+            *(pair(row.stock_us, row.overlay_us) for row in cells),
+            f"{mean_speedup(cells):.2f}x",
+        )
+        for name, cells in bench.by_batch(rows).items()
+    )
+    return format_table(("batch", *(f"{n:,}" for n in lengths), "speed-up"), lines)
+
+
+def headline(rows: list[Row]) -> Headline:
+    six = newest_run(
+        bench.on_route(select(rows, "indexer", rows_per_request=6), "fused")
+    )
+    long = [row for row in six if int(row.case["tokens"]) >= 131072]
+    gain = f"{mean_speedup(long):.2f}x the indexer from 128k tokens ({card(long)})"
+    return Headline("DeepSeek-V4", "Hopper", gain)
+
+
+def draw_tiled(rows: list[Row]) -> bytes:
+    """The tiled indexer's time per key at each context length, as a PNG."""
+    return png(bench.time_per_key(bench.on_route(rows, "tiled")))
+
+
+_fused = for_each_run(_indexer, "indexer")
+TABLES = {"indexer": lambda rows: _fused(bench.on_route(rows, "fused"))}
+PLOTS = {"docs/tiled.png": draw_tiled}

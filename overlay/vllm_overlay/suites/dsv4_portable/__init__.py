@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`dsv4-portable`: its kernels, and a small model against Transformers."""

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`moe-dispatch`: inputs, an FP32 reference, benchmarks and calibration."""

@@ -1,0 +1,88 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the docs show of this suite's saved rows."""
+
+import json
+from functools import partial
+
+from vllm_overlay.core.output import format_table
+from vllm_overlay.core.series import Series
+from vllm_overlay.harness.plots import png
+from vllm_overlay.harness.results import Row, mean_speedup, pair, select
+from vllm_overlay.harness.tables import (
+    Headline,
+    by_run,
+    card,
+    for_each_run,
+    newest_run,
+)
+
+
+def _moe(area: str, rows: list[Row]) -> str:
+    sizes = list(dict.fromkeys(row.case["m"] for row in rows))
+    lines = [
+        (
+            shape,
+            *(pair(r.stock_us, r.overlay_us) for r in select(rows, area, shape=shape)),
+        )
+        for shape in dict.fromkeys(row.case["shape"] for row in rows)
+    ]
+    means = (f"{mean_speedup(select(rows, area, m=m)):.2f}x" for m in sizes)
+    header = ("shape", *(f"M={m}" for m in sizes))
+    return format_table(header, [*lines, ("speed-up", *means)])
+
+
+def _shipped(_: list[Row]) -> str:
+    """The GEMV's largest M, and DeepGEMM's smallest, in the shipped tables."""
+    configs = Series.default().overlay / "vllm/model_executor/layers/fused_moe/configs"
+    tables = [
+        json.loads(path.read_bytes()) for path in sorted(configs.glob("dispatch-*"))
+    ]
+    cells: dict[str, dict[str, str]] = {}
+    for table in tables:
+        for entry in table["entries"]:
+            shape, large = (
+                ", ".join(map(str, entry["shape"].values())),
+                entry["deepgemm_m"],
+            )
+            cell = f"M ≤ {entry['gemv_max_m']['captured']}"
+            cell += f"; DeepGEMM from {large['min']:,}" if large else ""
+            cells.setdefault(shape, {})[table["device"]] = cell
+    devices = [table["device"] for table in tables]
+    lines = (
+        (shape, *(own.get(d, "") for d in devices)) for shape, own in cells.items()
+    )
+    return format_table(("experts, N, K, top-k", *devices), lines)
+
+
+def headline(rows: list[Row]) -> Headline:
+    rows = newest_run(select(rows, "moe", m=1))
+    gain = f"{mean_speedup(rows):.2f}x a one-token MoE call ({card(rows)})"
+    return Headline("Block-FP8 MoE", "H100, H200", gain)
+
+
+def draw(rows: list[Row]) -> bytes:
+    """The MoE call's speed-up at each M, as a PNG."""
+    from matplotlib.figure import Figure
+
+    rows = select(rows, "moe")
+    sizes = sorted({row.case["m"] for row in rows})
+    figure = Figure(figsize=(6, 2.8), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for title, own in by_run(rows).items():
+        speedups = [mean_speedup(select(own, "moe", m=m)) for m in sizes]
+        axes.plot(list(map(str, sizes)), speedups, "o-", label=title)
+    axes.axhline(1, color="grey", linestyle="--", label="stock")
+    axes.set(xlabel="tokens in a call", ylabel="speed-up, geometric mean")
+    axes.set_title("One block-FP8 MoE call, over five shapes")
+    axes.legend()
+    return png(figure)
+
+
+TABLES = {
+    "moe-shapes": _shipped,
+    **{
+        area: for_each_run(partial(_moe, area), area)
+        for area in ("moe", "moe-eager", "moe-retuned")
+    },
+}
+PLOTS = {"docs/moe.png": draw}

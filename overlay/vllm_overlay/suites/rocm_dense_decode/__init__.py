@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`rocm-dense-decode`: DeepSeek-V4's decode attention on ROCm's kernels."""

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the docs show of this suite's saved rows."""
+
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.results import Row, pair, select
+from vllm_overlay.harness.tables import (
+    card,
+    for_each_run,
+    newest_run,
+)
+
+
+def _serve(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[object, ...]:
+        stock, overlay = row.details["stock"], row.details["overlay"]
+        gain = overlay["tokens_per_second"] / stock["tokens_per_second"] - 1
+        return (
+            *row.case.values(),
+            pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
+            f"{gain:+.1%}",
+            pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
+            pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
+            pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
+            f"{overlay['experts_touched']:.0f}",
+            overlay["moe_calls"].get("gemv", 0),
+        )
+
+    header = (
+        *("model", "batch", "tokens a second", "gain", "ms a token"),
+        *("first token, ms", "GPU busy, %", "experts a step", "GEMV calls"),
+    )
+    return format_table(header, map(line, rows))
+
+
+def _summary(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[object, ...]:
+        rates = [row.details[arm]["tokens_per_second"] for arm in ("stock", "overlay")]
+        gain = f"{rates[1] / rates[0] - 1:+.1%}"
+        return row.case["model"], pair(rates[0], rates[1], 0), gain, card([row])
+
+    rows = newest_run(select(rows, "serve", batch=1))
+    return format_table(
+        ("Model", "Tokens a second, batch 1", "Gain", "GPU"), map(line, rows)
+    )
+
+
+TABLES = {"serve": for_each_run(_serve, "serve"), "served": _summary}

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`topk-mapper-bounds`: DeepSeek-V4's top-k mappers, stock and patched."""
