@@ -28,7 +28,7 @@ class Series:
     @classmethod
     def default(cls) -> "Series":
         """The patch set that this package came with."""
-        package = Path(__file__).resolve().parent
+        package = Path(__file__).resolve().parents[1]
         bundled = package / _BUNDLE / "overlay"
         return cls(bundled if bundled.is_dir() else package.parent)
 
