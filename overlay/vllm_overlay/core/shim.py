@@ -2,6 +2,7 @@
 """What `import vllm` runs when the overlay is on PYTHONPATH."""
 
 import functools
+import importlib
 import os
 import sys
 from contextlib import suppress
@@ -16,6 +17,8 @@ from vllm_overlay.core.install import Install
 from vllm_overlay.core.merge import Merge, merge
 from vllm_overlay.core.series import Series
 from vllm_overlay.core.settings import Settings, hide_from_stock_vllm
+
+_VARIABLES = "overlay_envs.py"
 
 
 def activate(namespace: dict[str, Any]) -> None:
@@ -40,6 +43,9 @@ def activate(namespace: dict[str, Any]) -> None:
         __path__=spec.submodule_search_locations,
     )
     loader.exec_module(sys.modules["vllm"])
+    # vLLM may read its variables much later. A typo in ours should stop it now.
+    if (package / _VARIABLES).exists():
+        importlib.import_module("vllm.overlay_envs")
 
 
 @functools.cache
@@ -51,7 +57,7 @@ def _prepare(overlay: Path) -> Path:
     package = merged.install.package
     if merged.digest is not None:
         package = cache.acquire(merged, settings.cache) / "vllm"
-    if not (package / "overlay_envs.py").exists():
+    if not (package / _VARIABLES).exists():
         hide_from_stock_vllm()
 
     if os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("DEBUG", "INFO"):

@@ -58,6 +58,28 @@ def interpret_triton() -> None:
     builder = interpreter.InterpreterBuilder
     builder.create_dot = _widening(builder.create_dot)
     torch.library.impl("aten::bmm.dtype_out", "CPU", _bmm_widened)
+    _patch_language_once(interpreter)
+
+
+def _patch_language_once(interpreter: Any) -> None:
+    """Swap in the interpreter's versions of `tl.*` once a launch.
+
+    It would do that again for each helper that a kernel calls, in a third of its time.
+    """
+    patch, launch = interpreter._patch_lang, interpreter.GridExecutor.__call__
+    scopes: dict[int, Any] = {}
+
+    def patch_once(function: Any) -> Any:
+        if (module := id(function.__globals__)) not in scopes:
+            scopes[module] = patch(function)
+        return scopes[module]
+
+    def launch_afresh(*arguments: Any, **options: Any) -> Any:
+        scopes.clear()
+        return launch(*arguments, **options)
+
+    interpreter._patch_lang = patch_once
+    interpreter.GridExecutor.__call__ = launch_afresh
 
 
 def _convert_float(data: Any, source: Any, target: Any, _rounding: Any) -> Any:

@@ -55,6 +55,8 @@ def assert_as_ragged(step, adaptive=False):
 @pytest.mark.parametrize("size", range(3))
 def test_padded_rows_and_holes(device, architecture, ratio, size):
     heads = {"gfx950": (8, 16, 32), "gfx942": (32, 64, 128)}[architecture][size]
+    if heads > 64 and device == "cpu":
+        pytest.skip("too slow in the interpreter")
     step = make_step(ratio, 4, device, heads, topk=512 if device == "cuda" else 128)
     step.fill([256] * 4)
     step.fill([200, None, 70, 0], holes=True)
@@ -180,7 +182,7 @@ class Operators(TorchDispatchMode):
         return operator(*args, **kwargs or {})
 
 
-def test_a_c4_layer_launches_nothing_for_its_metadata(device):
+def test_a_c4_layer_launches_nothing_for_its_metadata(device, architecture):
     step = make_step(4, 2, device)
     step.fill([9, 9])
     work = []
@@ -197,7 +199,8 @@ def test_a_c4_layer_launches_nothing_for_its_metadata(device):
             layer.decode(metadata)
         work.append([*operators.names, *names])
     assert len(work[0]) >= 6
-    assert work[1] == ATTENTION
+    # On gfx942, stock also copies the kernel's output into place.
+    assert work[1] == ["aten.copy_.default"] * (architecture == "gfx942") + ATTENTION
 
 
 def test_the_c128_builder_has_no_ragged_buffers(device):
