@@ -38,7 +38,7 @@ def main(model, result):
         kv_cache_memory_bytes=64 << 20,
         gpu_memory_utilization=0.05,
         enable_prefix_caching=False,
-        kernel_config={"enable_jit_warmup": False},
+        kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
         worker_extension_cls="engine.Probe",
     )
     rows = []

@@ -13,7 +13,9 @@ from vllm_overlay.harness import models
 from vllm_overlay.suites.serving import bench as serve
 from vllm_overlay.suites.serving.arms import Setup
 
-NO_WARM_UP = '--kernel-config={"enable_jit_warmup":false}'
+NO_WARM_UP = (
+    '--kernel-config={"enable_jit_warmup":false,"enable_flashinfer_autotune":false}'
+)
 OTHER_ROW = {
     "area": "moe",
     "case": {"m": 1},

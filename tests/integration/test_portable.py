@@ -34,7 +34,7 @@ OPTIONS = (
     *("--max-num-batched-tokens=8192", "--max-logprobs=-1", "--kv-cache-dtype=fp8"),
     *("--kv-cache-memory-bytes=1G", "--gpu-memory-utilization=0.02"),
     '--speculative-config={"method": "mtp", "num_speculative_tokens": 2}',
-    '--kernel-config={"enable_jit_warmup": false}',
+    '--kernel-config={"enable_jit_warmup": false, "enable_flashinfer_autotune": false}',
 )
 KERNELS = (
     *("portable_compress", "portable_prenorm_gemm", "portable_quantize_queries"),

@@ -34,7 +34,10 @@ class Probe:
             max_logprobs=-1,
             # With a fixed cache size, this only has to be free at the start.
             gpu_memory_utilization=0.02,
-            kernel_config={"enable_jit_warmup": False},
+            kernel_config={
+                "enable_jit_warmup": False,
+                "enable_flashinfer_autotune": False,
+            },
             **defaults | options,
         )
         (self._runner,) = self._llm.collective_rpc(lambda worker: worker.model_runner)
