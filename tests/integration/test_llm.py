@@ -75,7 +75,7 @@ def in_fp32(model):
         weight = name.removesuffix("_scale_inv")
         tensors[weight] = dequantize(tensors[weight], tensors.pop(name))
     network = Qwen3MoeForCausalLM.from_pretrained(
-        None, config=config, state_dict=tensors, dtype=torch.float32
+        None, config=config, state_dict=tensors, dtype=torch.float32, use_kernels=False
     )
     logits = network(torch.tensor(TEXTS)).logits.flatten(0, 1)
     return {"logprobs": logits.log_softmax(1).tolist()}

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.sandbox import RELEASE
 from vllm_overlay.core import launch
 from vllm_overlay.harness.profiling import kernel_launches, profiler_option
 from vllm_overlay.harness.server import Server
@@ -106,7 +107,8 @@ def test_a_wrong_model_fails_the_comparison(runs, arm, tokens):
 
 @pytest.mark.parametrize("arm", ["sm_80", "sm_89"])
 def test_the_portable_path_ran_in_full_graphs(runs, arm):
-    for line in ("portable path", "MarlinFP8", "MarlinExperts", "CUDA graphs (FULL)"):
+    linear = "MarlinFP8" if RELEASE == "0.35.0" else "MarlinFp8LinearKernel"
+    for line in ("portable path", linear, "MarlinExperts", "CUDA graphs (FULL)"):
         assert line in runs(arm, "log")
 
 

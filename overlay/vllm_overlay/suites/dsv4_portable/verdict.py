@@ -58,7 +58,7 @@ def reference(checkpoint: Path, prompt: list[int], steps: int) -> Any:
     from transformers import AutoModelForCausalLM
 
     network, report = AutoModelForCausalLM.from_pretrained(
-        checkpoint, dtype=torch.float32, output_loading_info=True
+        checkpoint, dtype=torch.float32, output_loading_info=True, use_kernels=False
     )
     assert not report["missing_keys"], report
     tokens = torch.tensor([prompt + [model.FORCED_TOKEN] * (steps - 1)])
