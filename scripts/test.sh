@@ -16,6 +16,8 @@ cd "$root"
 export PATH=$venv/bin:$PATH
 # Tests start Python many times, and would compile torch and vLLM anew each time.
 unset PYTHONDONTWRITEBYTECODE
+# Each of pytest's two workers keeps to one core.
+export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # The hooks use .venv, and their result does not depend on vLLM's version.
 [[ $venv != "$root/.venv" ]] || pre-commit run --all-files --show-diff-on-failure
 exec pytest --numprocesses 2 --dist loadfile "${options[@]}"

@@ -51,6 +51,8 @@ ensure_venv() {
         "$venv/bin/python" -m pip install --quiet --disable-pip-version-check uv
     fi
     (cd "$root" && "$venv/bin/uv" pip install --quiet --python "$venv/bin/python" "${packages[@]}")
+    # Every merged tree starts with the install's bytecode.
+    [[ ${1:-} == rebase ]] || "$venv/bin/python" -m compileall -qq -j0 "$venv"/lib/*/site-packages/vllm || true
     echo "$wanted" >"$stamp"
 }
 

@@ -72,11 +72,11 @@ def test_the_wheel_has_every_file_of_the_tools_and_of_each_release(wheel, source
     assert {name for name in names if ".dist-info/" not in name} == expected
 
 
-@pytest.mark.parametrize("how", [full("directory"), "wheel", full("git")])
-def test_install_run_and_uninstall(source, wheel, tmp_path, how):
-    # An environment of its own, which sees this one's vLLM.
+@pytest.fixture
+def call(tmp_path):
+    """Run a command, given `tmp_path/env`: a new environment that sees our vLLM."""
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "env")
-    python, command = (tmp_path / "env/bin" / n for n in ("python", "vllm-overlay"))
+    python = tmp_path / "env/bin/python"
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     (site / "shared.pth").write_text(sysconfig.get_path("purelib"))
     launcher = "from vllm.entrypoints.cli.main import main; main()"
@@ -87,6 +87,13 @@ def test_install_run_and_uninstall(source, wheel, tmp_path, how):
     def call(*words, check=True):
         return run(*words, env=env, cwd=tmp_path, check=check)
 
+    return call
+
+
+@pytest.mark.parametrize("how", [full("directory"), "wheel", full("git")])
+def test_install_run_and_uninstall(source, wheel, tmp_path, call, how):
+    python, command = (tmp_path / "env/bin" / n for n in ("python", "vllm-overlay"))
+    (site,) = tmp_path.glob("env/lib/*/site-packages")
     stock, before = call(python, "-c", WHERE).stdout, set(site.rglob("*"))
     what = {"directory": source, "wheel": wheel, "git": f"git+{source.as_uri()}"}[how]
     call(python, "-m", "pip", "install", "--quiet", "--ignore-installed", what)
@@ -100,12 +107,18 @@ def test_install_run_and_uninstall(source, wheel, tmp_path, how):
         served = call(command, "run", "--", "vllm", "serve", "--help")
         assert f"digest {digest}; applied: overlay-hooks" in served.stderr
         assert "vllm serve" in served.stdout
-        rows = [
-            row for row in call(command, "check").stdout.splitlines() if "| ok" in row
-        ]
-        assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
         assert "from a clone" in error_of(call(command, "export", ".", check=False))
 
     call(python, "-m", "pip", "uninstall", "--yes", "vllm-overlay")
     assert set(site.rglob("*")) == before
     assert call(python, "-c", WHERE).stdout == stock
+
+
+@pytest.mark.full
+def test_the_installed_wheel_checks_every_patch(wheel, tmp_path, call):
+    """`.ci/run` runs this on every release."""
+    scripts = tmp_path / "env/bin"
+    call(scripts / "python", "-m", "pip", "install", "-q", "--ignore-installed", wheel)
+    rows = call(scripts / "vllm-overlay", "check").stdout.splitlines()
+    passed = {row.split()[1] for row in rows if "| ok" in row}
+    assert passed == {patch.name for patch in PATCHES}

@@ -20,9 +20,12 @@ TOY = Path(__file__).with_name("toy")
 OTHERS = ",".join(patch.name for patch in PATCHES[1:])
 USE = """
 from vllm import envs, overlay_ranks
+from vllm.config import LoggingConfig
+from vllm.logger import configure_logging
 from vllm.overlay.paths.toy_halves import PATH
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import cdiv
+configure_logging(LoggingConfig())  # As an engine does.
 current_platform.validate_environ(hard_fail=True)
 name = "VLLM_OVERLAY_TOY_HALVES"
 key, shared = envs.compile_factors()[name], overlay_ranks.settings()[name]

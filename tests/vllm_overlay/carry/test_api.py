@@ -10,7 +10,7 @@ from tests.sandbox import SERIES, replace
 from vllm_overlay.carry.rebasing.api import find_problems
 
 MOE = "vllm/model_executor/layers/fused_moe"
-ELIGIBILITY, GEMV = f"{MOE}/dispatch/eligibility.py", f"{MOE}/dispatch/gemv.py"
+ELIGIBILITY = f"{MOE}/dispatch/eligibility.py"
 RESIDENT = "def _weights_host_resident(*weights: torch.Tensor"
 CDIV = "def cdiv(a: int, b: int"
 WARMUP = "    def compile_many("
@@ -78,11 +78,11 @@ def problems(trees):
             "cdiv has moved its parameter a",
         ),
         (
-            GEMV,
+            "vllm/overlay/warmup.py",
             "vllm/model_executor/warmup/jit_warmup.py",
             WARMUP,
             f"    @abstractmethod\n{WARMUP}",
-            "MoEGemv lacks the new abstract method compile_many",
+            "WarmUp lacks the new abstract method compile_many",
         ),
     ],
 )
