@@ -24,6 +24,7 @@ LINES = [line for file in LISTS for line in read_entries(file)]
 QUICK = {line for line in LINES if line.endswith(".py")}
 SLOW = {line.split()[0] for line in LINES if line.endswith(" slow")}
 ROCM_SUITE = "tests/kernels/attention/test_rocm_triton_attn_dsv4.py"
+GRAPH_REPLAY = "test_sparse_attn_decode_gfx950_graph_replay"
 # vLLM collects garbage for about a second after each test, to free GPU memory.
 NO_CLEAN_UP = """
 @pytest.fixture()
@@ -68,9 +69,9 @@ def test_upstream_tests_fail_only_where_stock_does(sdist, tmp_path, suites, leas
         assert failed - failures("all", "--last-failed")[1] == set()
 
 
-@pytest.mark.gpu
-def test_upstream_rocm_tests_fare_as_on_stock(sdist, tmp_path):
-    """Some need AITER or an AMD GPU's instructions, and fail in both arms."""
+@pytest.fixture
+def rocm_suite(sdist, tmp_path):
+    """Return pytest's output for vLLM's ROCm tests, with some patches disabled."""
     shutil.copytree(sdist(SERIES.release()) / "tests", tmp_path / "tests")
     shutil.copy(Path(__file__).with_name("gfx950_plugin.py"), tmp_path)
     # Two of them take a configuration from this model, which a directory stands for.
@@ -78,16 +79,33 @@ def test_upstream_rocm_tests_fare_as_on_stock(sdist, tmp_path):
     (tmp_path / "facebook/opt-125m").mkdir(parents=True)
     (tmp_path / "facebook/opt-125m/config.json").write_text(json.dumps(opt))
 
-    def passing(disabled):
+    def output(disabled, *options):
         env = launch.environment(VLLM_OVERLAY_DISABLE=disabled)
         env["PYTHONPATH"] += os.pathsep + str(tmp_path)
-        options = ("-pgfx950_plugin", "--noconftest", "-n3", "-v", "--tb=line")
-        command = (sys.executable, "-m", "pytest", *options, ROCM_SUITE)
-        output = run(*command, env=env, cwd=tmp_path, check=False).stdout
-        print(output)
+        command = (sys.executable, "-m", "pytest", "-pgfx950_plugin", "--noconftest")
+        done = run(*command, *options, ROCM_SUITE, env=env, cwd=tmp_path, check=False)
+        print(done.stdout)
+        assert done.returncode in (0, 1), done.stderr
+        return done.stdout
+
+    return output
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("disabled", ["all", ""])
+def test_upstream_rocm_tests_load_with_and_without_the_patches(rocm_suite, disabled):
+    assert GRAPH_REPLAY in rocm_suite(disabled, "--collect-only")
+
+
+@pytest.mark.gpu
+def test_upstream_rocm_tests_fare_as_on_stock(rocm_suite):
+    """Some need AITER or an AMD GPU's instructions, and fail in both arms."""
+
+    def passing(disabled):
+        output = rocm_suite(disabled, "-n3", "-v", "--tb=line")
         return set(re.findall(r"PASSED \S+::(.*\S)", output))
 
     with ThreadPoolExecutor() as pool:
         stock, patched = pool.map(passing, ["all", ""])
     assert patched == stock
-    assert "test_sparse_attn_decode_gfx950_graph_replay" in patched
+    assert GRAPH_REPLAY in patched

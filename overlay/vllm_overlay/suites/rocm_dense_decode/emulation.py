@@ -11,7 +11,6 @@ from unittest import mock
 import torch
 
 import vllm.v1.attention.ops.rocm_aiter_mla_sparse as ops
-from vllm.models.deepseek_v4.amd import dense_decode
 from vllm.platforms import current_platform
 from vllm_overlay.core.errors import OverlayError
 
@@ -44,6 +43,9 @@ def rocm_attention() -> ModuleType:
 
 def architectures() -> list[str]:
     """Those that take dense rows on this vLLM. An AMD GPU can run only its own."""
+    # Only here, because the rest of this module also drives stock vLLM.
+    from vllm.models.deepseek_v4.amd import dense_decode
+
     present = {"gfx950": ops._ON_GFX950, "gfx942": ops._ON_GFX942}
     known = ["gfx950", *["gfx942"] * dense_decode.SERVES_GFX942]
     return [each for each in known if present[each] or not current_platform.is_rocm()]

@@ -3,11 +3,7 @@
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.results import Row, pair, select
-from vllm_overlay.harness.tables import (
-    card,
-    for_each_run,
-    newest_run,
-)
+from vllm_overlay.harness.tables import card, for_each_run
 
 
 def _serve(rows: list[Row]) -> str:
@@ -34,14 +30,21 @@ def _serve(rows: list[Row]) -> str:
 
 def _summary(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
-        rates = [row.details[arm]["tokens_per_second"] for arm in ("stock", "overlay")]
-        gain = f"{rates[1] / rates[0] - 1:+.1%}"
-        return row.case["model"], pair(rates[0], rates[1], 0), gain, card([row])
+        arms = [row.details[arm] for arm in ("stock", "overlay")]
+        rates = [arm["tokens_per_second"] for arm in arms]
+        return (
+            *(row.case["model"], card([row]), row.details["vllm"]),
+            pair(rates[0], rates[1], 0),
+            f"{rates[1] / rates[0] - 1:+.1%}",
+            f"{arms[1]['gpu_busy_percent']:.0f}%",
+        )
 
-    rows = newest_run(select(rows, "serve", batch=1))
-    return format_table(
-        ("Model", "Tokens a second, batch 1", "Gain", "GPU"), map(line, rows)
-    )
+    # Each model's newest run on each card.
+    newest: dict[tuple[object, ...], Row] = {}
+    for row in select(rows, "serve", batch=1):
+        newest.setdefault((row.case["model"], row.gpu), row)
+    header = ("Model", "GPU", "vLLM", "Tokens a second", "Gain", "GPU busy")
+    return format_table(header, (line(newest[key]) for key in sorted(newest)))
 
 
 TABLES = {"serve": for_each_run(_serve, "serve"), "served": _summary}
