@@ -20,4 +20,5 @@ unset PYTHONDONTWRITEBYTECODE
 export OMP_NUM_THREADS=${OMP_NUM_THREADS:-1}
 # The hooks use .venv, and their result does not depend on vLLM's version.
 [[ $venv != "$root/.venv" ]] || pre-commit run --all-files --show-diff-on-failure
-exec pytest --numprocesses 2 --dist loadfile "${options[@]}"
+# In the order of collection, the slow integration tests come first.
+exec pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder "${options[@]}"

@@ -7,6 +7,7 @@ this module is used when serving.
 """
 
 import functools
+import gc
 import os
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +35,8 @@ _FLOATS = {
 def emulate_gpu() -> None:
     """Call this before Triton or vLLM is imported."""
     os.environ.update(ENVIRONMENT)
+    # By default the collector takes a seventh of the time of vLLM's imports.
+    gc.set_threshold(100_000)
     interpret_triton()
     for name, operator in (
         ("_C::silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant),

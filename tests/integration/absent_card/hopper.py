@@ -26,6 +26,7 @@ pointed_at = []
 
 
 def install(capability):
+    gc.set_threshold(100_000)  # For speed, as in `emulate_gpu`.
     torch._dynamo.config.disable = True
     card.install(capability, "NVIDIA H200" if capability == 90 else None)
     compilers.skip_all(capability, note)
