@@ -93,8 +93,12 @@ def _plan(
         {path: source.read(path) for path in paths}
     ) as scratch:
         # Last one first, since a later patch may have changed an earlier one's lines.
+        # One that fits both ways is there only if its commit or its files say so.
         present = [
-            name for name in reversed(entries) if entries[name].take_out(scratch)
+            name
+            for name, entry in reversed(entries.items())
+            if (name in commits or entry.ships or not entry.fits(scratch))
+            and entry.take_out(scratch)
         ]
         scratch.reset()
         for entry in (entries[name] for name in names if name not in present):

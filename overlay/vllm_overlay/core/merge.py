@@ -2,6 +2,7 @@
 """Decide each patch's state and apply the series, all in memory."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -157,17 +158,32 @@ def _already_in(install: Install, payloads: dict[str, Payload]) -> set[str]:
     names = set()
     peeled: Changes = {}
     for name, payload in reversed(payloads.items()):
-        if not payload.diffs and None in map(install.read, payload.files):
+        has_files = None not in map(install.read, payload.files)
+        if not payload.diffs and not has_files:
             continue
-        attempt = dict(peeled)
-        try:
-            for diff in reversed(payload.diffs):
-                _edit(diff.reverse(), install, attempt)
-        except OverlayError:
+        undo = [diff.reverse() for diff in reversed(payload.diffs)]
+        if (without := _try_edits(undo, install, peeled)) is None:
             continue
-        peeled = attempt
+        # In a file with similar blocks, a patch can fit both ways. Then only its
+        # files show that it is there.
+        unproven = payload.diffs and not (payload.files and has_files)
+        if unproven and _try_edits(payload.diffs, install, peeled) is not None:
+            continue
+        peeled = without
         names.add(name)
     return names
+
+
+def _try_edits(
+    diffs: Iterable[FileDiff], install: Install, earlier: Changes
+) -> Changes | None:
+    changes = dict(earlier)
+    try:
+        for diff in diffs:
+            _edit(diff, install, changes)
+    except OverlayError:
+        return None
+    return changes
 
 
 def _edit(diff: FileDiff, install: Install, changes: Changes) -> None:

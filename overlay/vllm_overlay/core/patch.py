@@ -13,6 +13,7 @@ SHIM = "vllm/__init__.py"
 SIGNATURE = "vllm-overlay"
 SINCE = re.compile(r"^[ \t]*Since:[ \t]*v?(\d[\w.]*)[ \t\r]*\n", re.MULTILINE)
 _ENDING = re.compile(rf"^-- ?\n{SIGNATURE}\s*\Z", re.MULTILINE)
+_PLAIN_DIFF = re.compile(r"^--- .*\n\+\+\+ (\S+).*\n@@ -\d", re.MULTILINE)
 _DIFFSTAT = re.compile(
     r"^ \d+ files? changed(?:, (\d+) insertions?\(\+\))?(?:, (\d+) deletions?\(-\))?",
     re.MULTILINE,
@@ -82,6 +83,7 @@ def parse_patch(name: str, text: str) -> Patch:
     ships = trailers(message, "Ships")
     # A patch may only ship files. Its signature then shows that it is whole.
     signed = _ENDING.search(text) and "\n---\n" not in text
+    signed = signed and not _PLAIN_DIFF.search(text)
     diffs = [] if message == text and ships and signed else _whole_diffs(text, message)
     for path in ships:
         check_path(path)
@@ -100,6 +102,11 @@ def parse_diffs(text: str) -> list[FileDiff]:
 
 def _whole_diffs(text: str, message: str) -> list[FileDiff]:
     diffs = parse_diff(text[len(message) :])
+    if plain := _PLAIN_DIFF.search(message):
+        raise OverlayError(
+            f"its changes to {plain[1]} have no '{FILE_HEADER.strip()}' line, as "
+            "`git diff` would write, and would be taken for its message"
+        )
     if not diffs:
         raise OverlayError("it holds no diff, so it is truncated or not a git patch")
     # A patch that was cut between two hunks is still a well-formed diff.

@@ -16,6 +16,8 @@ from vllm_overlay.core.text import read_entries, read_text
 # Where a wheel keeps `overlay/` and `patches/`: inside this package, off sys.path.
 _BUNDLE = "_bundled"
 _VERSION = re.compile(r"(\d+(?:\.\d+)*)([a-z0-9.]*)")
+# Every process reads each shipped file into memory.
+MAX_SHIPPED_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,12 @@ class Series:
             raise OverlayError(
                 f"patch {patch} ships {source}, which is missing. Restore the file, or "
                 "remove its Ships: line from the patch."
+            )
+        if source.stat().st_size > MAX_SHIPPED_BYTES:
+            raise OverlayError(
+                f"patch {patch} ships {source}, which is over the limit of "
+                f"{MAX_SHIPPED_BYTES >> 30} GiB. Keep it outside the overlay, and have "
+                "the patch read it from there."
             )
         return source.read_bytes()
 

@@ -274,3 +274,31 @@ def test_a_directory_that_is_not_vllm_is_refused(project, tmp_path):
     for path in (tmp_path / "missing", project.root / "overlay"):
         done = project.script("apply", path, check=False)
         assert "is not a vLLM source tree" in error_of(done)
+
+
+def test_a_patch_that_fits_both_ways_is_applied_once(project, repo):
+    old, new = (f"a\nb\nc\n{line}\nd\ne\nf\n" for line in ("old", "new"))
+    append(repo / MATH, old + new + old)
+    commit(repo)
+    replace(repo / MATH, old, new)
+    append(project.root / "patches/0099-twin.patch", f"{git(repo, 'diff')}\n")
+    append(project.root / "patches/series", "0099-twin.patch\n")
+    git(repo, "checkout", ".")
+    for outcome in ("applied", "already applied"):
+        done = project.script("apply", "--only", "twin", repo)
+        assert done.stdout == f"twin: {outcome}\n"
+        assert (repo / MATH).read_text().endswith(new + new + old)
+
+
+def test_commits_are_signed_if_git_is_set_to(project, repo, tmp_path):
+    git(repo, "config", "commit.gpgSign", "yes")
+    git(repo, "config", "gpg.program", "false")
+    assert "sign" in refusal(project, repo, "--only", "overlay-hooks")
+
+    if not shutil.which("ssh-keygen"):
+        pytest.skip("needs ssh-keygen")
+    run("ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", tmp_path / "key")
+    git(repo, "config", "gpg.format", "ssh")
+    git(repo, "config", "user.signingKey", tmp_path / "key")
+    project.script("apply", "--only", "overlay-hooks", repo)
+    assert "BEGIN SSH SIGNATURE" in git(repo, "cat-file", "commit", "HEAD")
