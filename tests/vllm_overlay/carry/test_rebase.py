@@ -306,3 +306,15 @@ def test_real_drift_to_0_33_as_a_checkout(project, sdist, whole_repo, tmp_path):
     project.script("rebase", *options, "--continue")
     project.script("apply", repo)
     assert hook in (repo / FP8).read_text()
+
+
+@pytest.mark.parametrize("with_git", [True, False])
+def test_a_target_that_has_the_patches_applied_is_refused(project, tree, with_git):
+    """They would all look like upstream's, and --write would drop them."""
+    if with_git:
+        make_repo(tree)
+    project.script("apply", "--only", "overlay-hooks", tree)
+    before = project.files()
+    done = project.script("rebase", "--write", "--version=9.0.0", tree, check=False)
+    assert "has the overlay's patches applied" in error_of(done)
+    assert project.files() == before

@@ -16,6 +16,8 @@ from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 
 _PATCHED = ("vllm", "cmake")
+# A file that the first patch ships.
+_HOOKS = "vllm/overlay_envs.py"
 # What building vLLM leaves in its source tree.
 _BUILT = (":(exclude,glob)**/__pycache__/**", ":(exclude,glob)**/*.so")
 
@@ -103,6 +105,13 @@ def _release(version: str) -> Source:
 def _checkout(path: Path) -> Source:
     checkout = open_checkout(path)
     root = str(checkout.root)
+    # A rebase would take the patches for upstream's own, and drop them.
+    unrecorded = not isinstance(checkout, Repository) and checkout.read(_HOOKS)
+    if checkout.applied() or unrecorded:
+        raise OverlayError(
+            f"{root} has the overlay's patches applied. Give a checkout without them, "
+            "or take them out with scripts/apply.sh --reverse."
+        )
     generated = parse_version(Install(checkout.root / "vllm").version())
     if not isinstance(checkout, Repository):
         return Source(root, generated and generated.public, root)

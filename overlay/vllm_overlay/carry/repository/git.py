@@ -115,8 +115,11 @@ class Git:
             "-c", "user.useConfigOnly=1", "var", "GIT_COMMITTER_IDENT"
         )
         fallback = {"GIT_COMMITTER_NAME": NAME, "GIT_COMMITTER_EMAIL": EMAIL}
+        # Unlike `git commit`, `commit-tree` does not read this setting.
+        signs = self.text("config", "--type=bool", "--default=false", "commit.gpgSign")
         return self.text(
             "commit-tree",
+            *(("--gpg-sign",) if signs == "true" else ()),
             *(("-p", parent) if parent else ()),
             tree,
             stdin=encode(header.message + "\n"),
