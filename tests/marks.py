@@ -3,7 +3,18 @@
 
 import pytest
 
+from vllm_overlay.core.merge import current_merge
+
 
 def full(*values):
     """A slow case, which runs only with `--full`."""
     return pytest.param(*values, marks=pytest.mark.full)
+
+
+def is_offered(patch):
+    """Whether the installed release of vLLM gets the patch."""
+    return patch in current_merge().names("applied")
+
+
+def needs_patch(name):
+    return pytest.mark.skipif(not is_offered(name), reason=f"this vLLM has no {name}")

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.marks import full
+from tests.marks import full, is_offered
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness import models
@@ -24,6 +24,7 @@ ONE_LAYER = {
     "first_k_dense_replace": 0,
     "quantization_config": models.DIMENSIONS["qwen3-30b"]["quantization_config"],
 }
+STEP_GRAPHS = "Step graphs: inputs and sampling of up to 2 requests"
 CALIBRATE = """
 import os, sys
 from tests.integration.absent_card import hopper
@@ -60,6 +61,7 @@ def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared)
     assert result["captured"]["moe_gemv_down"] == 2 + shared
     assert "fused_moe_kernel" not in result["captured"]
     assert ("GEMV for the shared expert" in result["log"]) == shared
+    assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
 
 
 def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
@@ -67,6 +69,7 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     result = serve(tmp_path, max_model_len=4096)
     assert "Decode indexer: fused" in result["log"]
     assert result["bounds"] == [0, 2048]
+    assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
     for kernel in ("indexer_select", "fill_short_context_topk_indices"):
         assert result["captured"][kernel] == 2
 

@@ -67,10 +67,10 @@ def write_model(
     norm("model.norm", hidden)
     dense("lm_head", vocabulary, hidden)
     save_file(tensors, directory / "model.safetensors")
-    _write_tokenizer(directory, vocabulary)
+    write_tokenizer(directory, vocabulary)
 
 
-def _write_tokenizer(directory: Path, size: int) -> None:
+def write_tokenizer(directory: Path, size: int) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(BPE({byte: n for n, byte in enumerate(alphabet)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

@@ -132,10 +132,12 @@ def _replace_torch_cuda(capability, card):
         "memory_reserved": 0,
         "max_memory_allocated": 0,
         "graph_pool_handle": (0, 1),
+        "get_sync_debug_mode": 0,
     }
     actions = (
         *("set_device", "set_device_index", "set_stream", "synchronize"),
         *("empty_cache", "reset_peak_memory_stats", "manual_seed_all"),
+        "set_sync_debug_mode",
     )
     things = (
         *("Stream", "Event", "stream", "current_stream"),

@@ -1,0 +1,143 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Say why an engine gets no step graphs, or none for its sampler."""
+
+from vllm.config import VllmConfig
+from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
+from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.paths.step_graphs import MOST_REQUESTS
+from vllm.platforms import current_platform
+from vllm.utils.platform_utils import is_uva_available
+from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.step_graphs.stages import unknown_stage
+from vllm.v1.worker.utils import groups_with_metadata_builders
+
+# For a batch of decodes, what these launch depends on its shape alone, and reads the
+# lengths on the GPU. They are named, not imported, since most are another model's.
+_BUILDERS = (
+    "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
+    "vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder",
+    "vllm.models.deepseek_v4.compressor.CompressorMetadataBuilder",
+    "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
+    "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
+)
+_MODEL_STATES = (
+    "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
+)
+_MTP = "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator"
+_SAMPLER = "vllm.v1.worker.gpu.sample.sampler.Sampler"
+_PROCESSORS = [
+    "vllm.v1.worker.gpu.sample.logit_bias.LogitBiasState",
+    "vllm.v1.worker.gpu.sample.penalties.PenaltiesState",
+    "vllm.v1.worker.gpu.sample.bad_words.BadWordsState",
+]
+# Their embedding of a decode step looks up the tokens and does nothing else.
+_MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+
+
+@predicate
+def why_not_config(config: VllmConfig) -> Checks:
+    """What the configuration and the card decide."""
+    yield not MOST_REQUESTS.read(), "VLLM_OVERLAY_STEP_GRAPHS is off"
+    yield (
+        not current_platform.is_cuda() or not current_platform.is_device_capability(90),
+        "the GPU is not a Hopper",
+    )
+    model, parallel = config.model_config, config.parallel_config
+    cache, speculation = config.cache_config, config.speculative_config
+    features = {
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "microbatching": parallel.use_ubatching,
+        "expert load balancing": parallel.enable_eplb,
+        "LoRA": config.lora_config,
+        "a KV connector": config.kv_transfer_config,
+        "an encoder cache connector": config.ec_transfer_config,
+        "auxiliary output": config.aux_output_config.enabled,
+        "HiSparse": config.attention_config.hisparse_config,
+        "pooling": model.runner_type != "generate",
+        "prompt embeddings": model.enable_prompt_embeds,
+        "prefix attention": model.is_mm_prefix_lm or model.rswa_window is not None,
+        "this model's multimodal input": model.supports_multimodal_inputs
+        and model.architecture not in _MULTIMODAL,
+        "fast prefill with shared KV": cache.kv_sharing_fast_prefill,
+        "ReplaySSM or RecoverSSM": cache.use_replayssm or cache.use_kda_recoverssm,
+        "adaptive verification": speculation
+        and speculation.enable_adaptive_verification,
+        "speculation other than MTP": speculation and speculation.method != "mtp",
+    }
+    for feature, is_used in features.items():
+        yield is_used, f"they do not support {feature}"
+
+
+@predicate
+def why_not_steps(runner: GPUModelRunner) -> Checks:
+    """Adds what only the loaded model and its backends tell."""
+    yield unless(why_not_config(runner.vllm_config))
+    yield type(runner) is not GPUModelRunner, _unverified(runner)
+    yield unless(unknown_stage())
+    yield not is_uva_available(), "the GPU cannot read pinned host memory"
+    yield type(get_offloader()) is not NoopOffloader, "weights are offloaded"
+    state, speculator = runner.model_state, runner.speculator
+    yield _name(state) not in _MODEL_STATES, _unverified(state)
+    yield speculator and _name(speculator) != _MTP, _unverified(speculator)
+    yield runner.use_aux_hidden_state_outputs, "the drafter reads inner hidden states"
+    yield runner.batch_sharder is not None, "sampling is sharded by batch"
+    yield runner.req_states.num_reqs, "the engine already holds requests"
+    for groups in runner.attn_groups:
+        for group in groups_with_metadata_builders(groups):
+            yield unless(_why_not_builder(group.get_metadata_builder()))
+
+
+@predicate
+def _why_not_builder(builder: AttentionMetadataBuilder) -> Checks:
+    yield _name(builder) not in _BUILDERS, _unverified(builder)
+    yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
+    # In these cases, FlashAttention 3's schedule depends on the longest sequence.
+    yield (
+        getattr(builder, "max_num_splits", None) == 0
+        and getattr(builder, "aot_schedule", True),
+        "FlashAttention chooses its splits on the host",
+    )
+    if isinstance(builder, FlashAttentionMetadataBuilder):
+        yield (
+            builder.aot_sliding_window not in (None, (-1, -1)),
+            "FlashAttention schedules a sliding window on the host",
+        )
+        yield builder.use_doc_segments, "attention is split by document"
+
+
+@predicate
+def why_not_sampling(runner: GPUModelRunner) -> Checks:
+    """The input graphs serve all the same. A request can add a reason of its own."""
+    sampler = runner.sampler
+    yield _name(sampler) != _SAMPLER, _unverified(sampler)
+    yield (
+        list(map(_name, sampler.logits_processors)) != _PROCESSORS,
+        "the engine has a custom logits processor",
+    )
+    yield sampler.trace_replay_state is not None, "trace replay is on"
+    yield sampler.return_sampling_mask, "sampling masks are returned"
+    yield (
+        runner.speculator and runner.speculator.draft_logits is not None,
+        "verification reads the drafter's logits",
+    )
+    yield (
+        not topk_topp_triton.is_supported(runner.vocab_size),
+        "vLLM's top-k kernel does not take this vocabulary",
+    )
+
+
+def _name(value: object) -> str:
+    return f"{type(value).__module__}.{type(value).__qualname__}"
+
+
+def _unverified(value: object) -> str:
+    return f"{type(value).__name__} has not been verified with them"

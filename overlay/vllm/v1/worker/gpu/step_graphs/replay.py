@@ -1,0 +1,159 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Run a decode step from its graphs. This is all that runs while serving."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from vllm.overlay.paths.step_graphs import PATH
+from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
+from vllm.v1.worker.gpu.step_graphs.sampling import Sampling, sampling_of
+
+if TYPE_CHECKING:
+    from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
+    from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+    from vllm.v1.worker.gpu.input_batch import InputBatch
+    from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
+    from vllm.v1.worker.gpu.sample.output import SamplerOutput
+    from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
+
+
+@dataclass(frozen=True)
+class SamplingGraph:
+    graph: torch.cuda.CUDAGraph
+    # Each replay overwrites its tensors.
+    output: SamplerOutput
+
+
+@dataclass(frozen=True)
+class SizeGraphs:
+    """The graphs for one number of requests."""
+
+    model: BatchExecutionDescriptor
+    inputs: torch.cuda.CUDAGraph
+    # What `execute_model` left for `sample_tokens` during the capture.
+    state: ExecuteModelState
+    sampling: dict[Sampling, SamplingGraph] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class _Run:
+    """Consecutive steps that decode the same requests."""
+
+    graphs: SizeGraphs
+    batch: InputBatch
+    sampling: SamplingGraph | None
+
+
+class StepGraphs:
+    """Its choices depend only on the scheduler's output, so all ranks make the same."""
+
+    def __init__(
+        self, inputs: StaticInputs, sizes: dict[int, SizeGraphs], keep: object
+    ) -> None:
+        """`keep` is other memory that the graphs point at."""
+        self.inputs, self.sizes, self._keep = inputs, sizes, keep
+        self._run: _Run | None = None
+        self._output_copied = torch.Event()
+
+    def execute(self, runner: GPUModelRunner, step: SchedulerOutput) -> bool:
+        """Do the rest of `execute_model`, or return False for stock to do it."""
+        run = self._run = self._run_of(runner, step)
+        if run is None:
+            PATH.calls["stock step"] += 1
+            return False
+        PATH.calls["inputs"] += 1
+        batch, model, manager = run.batch, run.graphs.model, runner.cudagraph_manager
+        self.inputs.block_counts.refresh()
+        run.graphs.inputs.replay()
+        runner.block_tables._num_dirty_rows = batch.num_reqs
+
+        # The host's view of the lengths, for context buckets, the drafter and so on.
+        computed = runner.req_states.num_computed_tokens_np[batch.idx_mapping_np]
+        bounds = np.zeros(batch.num_reqs_after_padding, np.int32)
+        np.add(computed, batch.num_scheduled_tokens, out=bounds[: batch.num_reqs])
+        batch.num_computed_tokens_np = computed
+        batch.seq_lens_cpu_upper_bound = torch.from_numpy(bounds)
+        batch.has_structured_output_reqs = step.has_structured_output_requests
+        # The step's output takes this list along.
+        batch.req_ids = list(batch.req_ids)
+
+        statistics = None
+        if runner.observability_config.cudagraph_metrics:
+            statistics = make_cudagraph_stats(model, batch.num_tokens)
+        if buckets := getattr(manager, "context_buckets", None):
+            model = buckets.select(model, batch)
+        drafts = 0 if step.skip_drafts else step.num_spec_tokens_to_schedule
+        runner.execute_model_state = run.graphs.state._replace(
+            input_batch=batch,
+            hidden_states=manager.run_fullgraph(model),
+            finished_req_ids=step.finished_req_ids,
+            cudagraph_stats=statistics,
+            num_spec_tokens_to_schedule=drafts,
+        )
+        return True
+
+    def sample(
+        self, runner: GPUModelRunner, batch: InputBatch, grammar: GrammarOutput | None
+    ) -> SamplerOutput | None:
+        """Do `sample` and `postprocess_sampled`, or return None for stock to."""
+        run = self._run
+        if run is None or run.batch is not batch:
+            return None
+        if run.sampling is None or grammar is not None:
+            PATH.calls["stock sampling"] += 1
+            return None
+        PATH.calls["sampling"] += 1
+        # The last step's tokens travel to the host on another stream, from the memory
+        # that this replay overwrites. They have had a whole forward pass to leave.
+        self._output_copied.record(runner.output_copy_stream)
+        self._output_copied.wait(runner.main_stream)
+        run.sampling.graph.replay()
+        return run.sampling.output
+
+    def has_postprocessed(self, sampled_tokens: torch.Tensor) -> bool:
+        sampling = self._run and self._run.sampling
+        return bool(sampling and sampling.output.sampled_token_ids is sampled_tokens)
+
+    def _run_of(self, runner: GPUModelRunner, step: SchedulerOutput) -> _Run | None:
+        tokens = step.num_scheduled_tokens
+        graphs = self.sizes.get(len(tokens))
+        if graphs is None or not _is_decode(step, runner.decode_query_len):
+            return None
+        # A larger batch has left rows in the block tables, which stock must clear.
+        if runner.block_tables._num_dirty_rows > graphs.model.num_reqs:
+            return None
+        run = self._run
+        if run and not step.scheduled_new_reqs and run.batch.req_ids == list(tokens):
+            return run
+
+        requests, _ = runner.gather_batch_req_state(step, dummy_run=False)
+        if requests.has_prefill:
+            return None
+        slots = requests.idx_mapping_np
+        self.inputs.load(slots)
+        batch = replace(
+            graphs.state.input_batch,
+            req_ids=requests.req_ids,
+            idx_mapping_np=slots,
+            prefill_len_np=requests.prefill_len_np,
+            num_computed_prefill_tokens_np=requests.num_computed_prefill_tokens_np,
+        )
+        kind = sampling_of(runner.sampler, slots) if graphs.sampling else None
+        return _Run(graphs, batch, graphs.sampling[kind] if kind else None)
+
+
+def _is_decode(step: SchedulerOutput, query_length: int) -> bool:
+    """Whether every request has one new token, all its drafts, and nothing else."""
+    requests, drafts = len(step.num_scheduled_tokens), query_length - 1
+    scheduled_drafts = [len(ids) for ids in step.scheduled_spec_decode_tokens.values()]
+    return (
+        step.total_num_scheduled_tokens == requests * query_length
+        and scheduled_drafts == ([drafts] * requests if drafts else [])
+        and not step.scheduled_encoder_inputs
+        and not step.mamba_prefill_checkpoints
+    )

@@ -1,0 +1,16 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the docs show of this suite's saved rows."""
+
+from vllm_overlay.harness.results import Row, select
+from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
+from vllm_overlay.suites.step_graphs import bench
+
+
+def headline(rows: list[Row]) -> Headline:
+    rows = newest_run(select(rows, "step", batch=1))
+    shares = [1 - 1 / row.speedup for row in rows]
+    gain = f"{min(shares):.0%} to {max(shares):.0%} less host time ({card(rows)})"
+    return Headline("Most", "Hopper", gain)
+
+
+TABLES = {"step": for_each_run(bench.describe, "step")}

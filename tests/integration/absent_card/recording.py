@@ -1,0 +1,107 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Graphs that replay on the absent card, for a small model with dense attention.
+
+As on a GPU, a replay runs none of the Python around the launches. It repeats each
+launch with the very tensors and numbers that it had during the capture.
+"""
+
+from functools import partial
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from tests.integration.absent_card import card
+from vllm_overlay.harness.cpu import interpret_triton
+
+
+class Graph(TorchDispatchMode):
+    current = None
+
+    def __init__(self):
+        super().__init__()
+        self.launches = []
+
+    def capture_begin(self, *_, **__):
+        Graph.current, card.Graph.capturing = self, True
+        self.__enter__()
+
+    def capture_end(self):
+        self.__exit__(None, None, None)
+        Graph.current, card.Graph.capturing = None, False
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), options=None):
+        if operator.namespace == "vllm":  # Python that launches other things.
+            with self:
+                key = torch._C.DispatchKey.CPU
+                return operator._op_dk(key, *arguments, **options or {})
+        return self.record(partial(operator, *arguments, **options or {}))
+
+    def record(self, launch):
+        self.launches.append((launch, result := launch()))
+        return result
+
+    def replay(self):
+        for launch, result in self.launches:
+            for new, old in zip(*map(tree_leaves, (launch(), result)), strict=True):
+                if torch.is_tensor(old) and new.data_ptr() != old.data_ptr():
+                    old.copy_(new)
+
+
+class Capture:
+    def __init__(self, graph, *_, **__):
+        self.graph = graph
+
+    def __enter__(self):
+        self.graph.capture_begin()
+
+    def __exit__(self, *_):
+        self.graph.capture_end()
+
+
+def kernel(function):
+    """A graph records the whole function as one launch."""
+
+    def launch(*arguments, **options):
+        call = partial(function, *arguments, **options)
+        with _disable_current_modes():
+            return Graph.current.record(call) if Graph.current else call()
+
+    return launch
+
+
+def install():
+    interpret_triton()
+    card.install(90, "NVIDIA H200")
+    torch._dynamo.config.disable = True
+    torch.cuda.CUDAGraph, torch.cuda.graph = Graph, Capture
+    from triton.runtime.interpreter import GridExecutor
+
+    from vllm.v1.attention.backends import flash_attn
+    from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
+
+    GridExecutor.__call__ = kernel(GridExecutor.__call__)
+    # Its programs wait for each other, and the interpreter runs one at a time.
+    topk_topp_triton.apply_top_k_top_p_triton = (
+        topk_topp_sampler.apply_top_k_top_p_pytorch
+    )
+    flash_attn.flash_attn_varlen_func = kernel(_attend)
+    flash_attn.reshape_and_cache_flash = kernel(_store)
+    flash_attn.get_scheduler_metadata = lambda **_: None
+
+
+def _store(key, value, key_cache, value_cache, slots, *_):
+    rows = (slots >= 0).nonzero()[:, 0]
+    where = slots[rows] // key_cache.shape[1], slots[rows] % key_cache.shape[1]
+    key_cache[where], value_cache[where] = key[rows], value[rows]
+
+
+def _attend(q, k, v, out, cu_seqlens_q, seqused_k, block_table, softmax_scale, **_):
+    for request, length in enumerate(seqused_k.tolist()):
+        rows = slice(*cu_seqlens_q[request : request + 2].tolist())
+        keys, values = (x[block_table[request]].flatten(0, 1)[:length] for x in (k, v))
+        visible = torch.ones(len(q[rows]), length).tril(length - len(q[rows])).bool()
+        heads_first = (x.float().transpose(0, 1) for x in (q[rows], keys, values))
+        out[rows] = torch.nn.functional.scaled_dot_product_attention(
+            *heads_first, visible, scale=softmax_scale, enable_gqa=True
+        ).transpose(0, 1)

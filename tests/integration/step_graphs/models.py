@@ -1,0 +1,131 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Small models of each family that step graphs serve. Each function writes one."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.sandbox import run
+from vllm_overlay.core import launch
+from vllm_overlay.harness import models
+from vllm_overlay.harness.random_model import write_tokenizer
+
+_SMALL = {"vocab_size": 320, "quantization_config": None, "moe_intermediate_size": 128}
+_DOWNLOAD = """
+from huggingface_hub import snapshot_download, try_to_load_from_cache
+name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+cached = bool(try_to_load_from_cache(name, "model.safetensors"))
+files = ["*.json", "model.safetensors"]
+print(snapshot_download(name, allow_patterns=files, local_files_only=cached))
+"""
+
+
+def smollm2(directory, seed=0):
+    """Trained weights. With another seed, its embedding and LM head are noisy."""
+    env = launch.environment(HF_HUB_OFFLINE="0")
+    source = Path(run(sys.executable, "-c", _DOWNLOAD, env=env).stdout.strip())
+    shutil.copytree(source, directory)
+    if seed:
+        tensors = load_file(source / "model.safetensors")
+        table = tensors["model.embed_tokens.weight"]
+        table += 0.03 * torch.randn(table.shape, generator=torch.manual_seed(seed))
+        save_file(tensors, directory / "model.safetensors")
+
+
+def llama(directory, seed=0):
+    """One layer, whose attention outweighs the token. A token is a byte."""
+    width, vocabulary = 128, 320
+    config = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": width,
+        "intermediate_size": width,
+        "head_dim": 64,
+        "num_attention_heads": 2,
+        "eos_token_id": 256,
+    }
+    models.write_config(directory, _SMALL | config)
+    write_tokenizer(directory, vocabulary)
+    generator, layer = torch.Generator().manual_seed(seed), "model.layers.0"
+    matrices = {"model.embed_tokens": vocabulary, "lm_head": vocabulary}
+    matrices |= {f"{layer}.self_attn.{x}_proj": width for x in "qkvo"}
+    matrices |= {f"{layer}.mlp.{x}_proj": width for x in ("gate", "up", "down")}
+    tensors = {
+        name: torch.randn(rows, width, generator=generator) * 2 / width**0.5
+        for name, rows in matrices.items()
+    }
+    tensors["lm_head"][256] *= 2  # So that some requests end with it.
+    norms = (f"{layer}.input_layernorm", f"{layer}.post_attention_layernorm")
+    tensors |= {name: torch.ones(width) for name in (*norms, "model.norm")}
+    weights = {f"{name}.weight": each.bfloat16() for name, each in tensors.items()}
+    save_file(weights, directory / "model.safetensors")
+
+
+def v2_lite(directory):
+    sizes = {"num_hidden_layers": 2, "n_routed_experts": 8}
+    models.write_config(directory, models.DIMENSIONS["v2-lite"] | _SMALL | sizes)
+
+
+def _qwen3_5():
+    sizes = {"num_hidden_layers": 4, "num_experts": 16, "mtp_num_hidden_layers": 1}
+    rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
+    rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+    return models.DIMENSIONS["qwen3.5-35b"] | _SMALL | sizes | {"rope_parameters": rope}
+
+
+def qwen3_5(directory):
+    """With so few tokens, even a random drafter is sometimes right."""
+    models.write_config(directory, _qwen3_5() | {"vocab_size": 32})
+
+
+def qwen3_5_with_vision(directory):
+    """As the checkpoints are published. The runner then embeds, and has M-RoPE."""
+    text = models.write_config(directory, _qwen3_5())
+    del text["architectures"]
+    vision = {"depth": 1, "hidden_size": 128, "num_heads": 2, "intermediate_size": 128}
+    marks = ("vision_start", "vision_end", "image", "video")
+    whole = {
+        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
+        "model_type": "qwen3_5_moe",
+        "quantization_config": None,
+        "text_config": text,
+        "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        **{f"{mark}_token_id": 257 + n for n, mark in enumerate(marks)},
+    }
+    (directory / "config.json").write_text(json.dumps(whole))
+    write_tokenizer(directory, text["vocab_size"])
+    names = ("vision_start", "vision_end", "image_pad", "video_pad")
+    tokenizer = (directory / "tokenizer.json").read_text()
+    for number, name in enumerate(names, 257):
+        tokenizer = tokenizer.replace(f"<{number}>", f"<|{name}|>")
+    (directory / "tokenizer.json").write_text(tokenizer)
+    patches = {"patch_size": 16, "size": {"shortest_edge": 4096, "longest_edge": 65536}}
+    for file, kind, name in (
+        ("preprocessor", "image", "Qwen2VLImageProcessor"),
+        ("video_preprocessor", "video", "Qwen3VLVideoProcessor"),
+    ):
+        settings = patches | {f"{kind}_processor_type": name}
+        (directory / f"{file}_config.json").write_text(json.dumps(settings))
+
+
+def gpt_oss(directory):
+    """A sliding and a full layer, both with sinks."""
+    config = {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 2,
+        "hidden_size": 2880,
+        "intermediate_size": 256,
+        "head_dim": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 8,
+        "num_experts_per_tok": 4,
+        "sliding_window": 128,
+    }
+    models.write_config(directory, _SMALL | config)
