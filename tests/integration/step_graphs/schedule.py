@@ -36,6 +36,7 @@ class Schedule:
         self.config = llm.llm_engine.vllm_config
         self.longest_prompt, self.weights = longest_prompt, weights
         self.has_text = not self.config.model_config.skip_tokenizer_init
+        self.vocabulary = self.config.model_config.get_vocab_size()
         self.scheduler = self.engine.engine_core.engine_core.scheduler
 
     def play(self):
@@ -99,22 +100,24 @@ class Schedule:
         ends = [n for n in (32, 100, 128, 256, block, block + 16) if n > 8]
         length = self.random.choice([n for n in ends if n <= self.longest_prompt])
         source = random.Random(self.random.randrange(2))
-        vocabulary = range(min(256, self.config.model_config.get_vocab_size()))
+        vocabulary = range(min(256, self.vocabulary))
         return source.choices(vocabulary, k=length - self.random.randrange(8))
 
     def sampling(self, number):
-        choices = IN_GRAPH * 3 + ON_STOCK
+        others = ON_STOCK
         if self.config.speculative_config is None:
-            choices += WITHOUT_DRAFTS
+            others += WITHOUT_DRAFTS
         if self.has_text:
             words = StructuredOutputsParams(regex="[a-z]{2,9}( [a-z]{2,9}){3}")
-            choices += ({"structured_outputs": words},)
-        # Each in turn, in an order that mixes them.
-        options = dict(random.Random(1).sample(choices, len(choices))[number % len(choices)])
+            others += ({"structured_outputs": words},)
+        # One such request puts its whole batch on the stock sampler, so they are few.
+        turn, place = divmod(number, 5)
+        choices, index = (others, turn) if place == 2 else (IN_GRAPH, 3 * number)
+        options = dict(choices[index % len(choices)])
         if self.has_text and number % 3 == 0:
-            options["stop"] = list("es7{")
+            options["stop"] = [" the ", *"()[]{}<>0123456789"]
         if number % 4 == 1:
-            options["stop_token_ids"] = list(range(0, 30, 4))
+            options["stop_token_ids"] = list(range(0, self.vocabulary, 5))[:100]
         return SamplingParams(
             seed=number,
             max_tokens=self.random.randint(8, max(24, self.steps // 10)),

@@ -75,6 +75,10 @@ CASES = {
     "defaults": Case(
         models.llama, CROWDED | {"compilation_config": {}, "kernel_config": {}}, TEXT
     ),
+    # vLLM sizes the cache itself, and maps its memory only after the capture.
+    "profiled": Case(
+        models.llama, {"kv_cache_memory_bytes": None, "gpu_memory_utilization": 0.1}
+    ),
     "synchronous": Case(models.llama, {"async_scheduling": False}),
     "tensor-parallel": Case(
         models.llama,
@@ -117,6 +121,7 @@ def play(work, case, ways=WAYS, **variables):
     env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     if "absent_card" in setup:
         env = absent_card_environment()
+    env["VLLM_MAX_STOP_STRINGS"] = "32"
 
     def rank(number, own):
         result = work / f"rank-{number}.json"
@@ -162,9 +167,13 @@ def runs(request, tmp_path_factory):
     with ThreadPoolExecutor(len(CASES)) as pool:
         played = {
             name: pool.submit(play, tmp_path_factory.mktemp(name), CASES[name])
-            for name in selected
+            for name in selected - {"profiled"}
         }
-        yield lambda name: played[name].result()
+    if "profiled" in selected:  # Alone, or it would count the others' memory.
+        with ThreadPoolExecutor() as pool:
+            work = tmp_path_factory.mktemp("profiled")
+            played["profiled"] = pool.submit(play, work, CASES["profiled"])
+    return lambda name: played[name].result()
 
 
 @every_case

@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 
+from tests.marks import needs_patch
 from tests.repos import MATH, append
 from tests.sandbox import SERIES, replace
 from vllm_overlay.carry.rebasing.api import find_problems
@@ -14,6 +15,7 @@ ELIGIBILITY = f"{MOE}/dispatch/eligibility.py"
 RESIDENT = "def _weights_host_resident(*weights: torch.Tensor"
 CDIV = "def cdiv(a: int, b: int"
 WARMUP = "    def compile_many("
+STAGE = "output_bin_counts = None"
 
 
 @pytest.fixture(scope="module")
@@ -195,3 +197,29 @@ def test_a_renamed_function(tmp_path, code, expected):
         append(tmp_path / tree / "vllm/ours.py", f"{code}\n")
     found = find_problems("vllm/ours.py", tmp_path / "target", tmp_path / "base")
     assert [each.message for each in found][:1] == ([expected] if expected else [])
+
+
+@needs_patch("step-graphs")
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        (STAGE, f"{STAGE}\n        len([])", []),
+        (
+            STAGE,
+            f"{STAGE}\n        self.watermark.advance()",
+            [
+                "GPUModelRunner.postprocess_sampled now calls advance, which "
+                "KNOWN_CALLS does not list"
+            ],
+        ),
+        (
+            "def prepare_attn(",
+            "def prepare_attention(",
+            ["GPUModelRunner.prepare_attn no longer exists"],
+        ),
+    ],
+    ids=["a builtin", "a new stage", "a renamed stage"],
+)
+def test_a_stage_that_a_replay_would_skip(problems, old, new, expected):
+    ours = "vllm/v1/worker/gpu/step_graphs/stages.py"
+    assert problems(ours, "vllm/v1/worker/gpu/model_runner.py", old, new) == expected

@@ -14,6 +14,7 @@ from pathlib import Path
 import jedi
 
 from vllm_overlay.carry.rebasing.indirect_names import Vocabulary, spelled_out
+from vllm_overlay.carry.rebasing.known_calls import unknown_calls
 from vllm_overlay.carry.rebasing.report import Problem
 
 
@@ -62,6 +63,7 @@ class Comparison:
             for message in _check(node, new, old, in_upstream_file=lines is not None)
         }
         if lines is None:
+            found.update(unknown_calls(tree, self._target))
             spelled, references = spelled_out(tree)
             if references:
                 new, old = readers(spelled)

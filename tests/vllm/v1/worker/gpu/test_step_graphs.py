@@ -1,0 +1,127 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which engines get step graphs. `tests/integration/step_graphs/` replays them."""
+
+import copy
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+
+import vllm
+from tests.marks import is_offered
+from vllm.config import KVTransferConfig, LoRAConfig, SpeculativeConfig
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm_overlay.harness import models
+from vllm_overlay.suites.context_buckets.graphs import engine_config
+
+if not is_offered("step-graphs"):
+    pytest.skip("this vLLM has no step-graphs", allow_module_level=True)
+
+from vllm.overlay.paths.step_graphs import MOST_REQUESTS
+from vllm.v1.worker.gpu.step_graphs import eligibility, stages
+
+VARIABLE = "VLLM_OVERLAY_STEP_GRAPHS"
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    directory = tmp_path_factory.mktemp("model")
+    models.write_config(directory, models.SMALL)
+    return engine_config(directory)
+
+
+def reason(config, capability=90):
+    with (
+        mock.patch.object(current_platform, "is_cuda", lambda: True),
+        mock.patch.object(current_platform, "is_device_capability", capability.__eq__),
+    ):
+        return eligibility.why_not_config(config)
+
+
+def changed(value, path, setting):
+    """A copy that skips vLLM's validation, which would ask for the other GPUs."""
+    name, _, rest = path.partition(".")
+    value = copy.copy(value)
+    setattr(value, name, changed(getattr(value, name), rest, setting) if rest else setting)
+    return value
+
+
+@pytest.mark.parametrize(
+    ("path", "setting", "feature"),
+    [
+        ("parallel_config.tensor_parallel_size", 8, None),
+        ("parallel_config.enable_expert_parallel", True, None),
+        ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
+        ("parallel_config.data_parallel_size", 2, "data parallelism"),
+        ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config.prefill_context_parallel_size", 2, "context parallelism"),
+        ("parallel_config.enable_eplb", True, "expert load balancing"),
+        ("lora_config", LoRAConfig(), "LoRA"),
+        ("kv_transfer_config", KVTransferConfig(), "a KV connector"),
+        ("model_config.enable_prompt_embeds", True, "prompt embeddings"),
+        (
+            "speculative_config",
+            SpeculativeConfig(method="ngram", num_speculative_tokens=2),
+            "speculation other than MTP",
+        ),
+    ],
+)
+def test_a_feature_that_they_do_not_support_is_named(config, path, setting, feature):
+    expected = feature and f"they do not support {feature}"
+    assert reason(changed(config, path, setting)) == expected
+
+
+@pytest.mark.parametrize("capability", [80, 100])
+def test_only_hopper_gets_them(config, capability):
+    assert reason(config, capability) == "the GPU is not a Hopper"
+
+
+@pytest.mark.parametrize(
+    ("text", "most"), [("", 32), (" Auto ", 32), ("64", 64), ("off", 0), ("0", 0)]
+)
+def test_the_variable(config, monkeypatch, text, most):
+    monkeypatch.setenv(VARIABLE, text)
+    assert MOST_REQUESTS.read() == most
+    assert reason(config) == (None if most else f"{VARIABLE} is off")
+
+
+@pytest.mark.parametrize("text", ["-1", "1.5", "on", "1,2"])
+def test_a_bad_value_is_refused_with_the_choices(monkeypatch, text):
+    monkeypatch.setenv(VARIABLE, text)
+    with pytest.raises(ValueError, match=f"{VARIABLE}.*Use auto, off"):
+        MOST_REQUESTS.read()
+
+
+def test_the_verified_classes_are_where_they_are_named():
+    """A class that moved, and left an import behind, would never match."""
+    for name in (
+        *(*eligibility._BUILDERS, *eligibility._MODEL_STATES),
+        *(*eligibility._PROCESSORS, eligibility._MTP, eligibility._SAMPLER),
+    ):
+        # Some of the modules need a GPU to be imported.
+        _, *module, defined = name.split(".")
+        source = Path(*vllm.__path__, *module).with_suffix(".py").read_text()
+        assert re.search(rf"^class {defined}\b", source, re.M), name
+
+
+class Derived(FlashAttentionMetadataBuilder):
+    pass
+
+
+@pytest.mark.parametrize("builder", [TritonAttentionMetadataBuilder, Derived])
+def test_another_attention_backend_runs_stock(builder):
+    found = eligibility._why_not_builder(object.__new__(builder))
+    assert found == f"{builder.__name__} has not been verified with them"
+
+
+def test_a_stage_that_another_patch_adds_turns_them_off(monkeypatch):
+    def postprocess_sampled(self):
+        self.watermark.advance()
+
+    assert stages.unknown_stage() is None
+    monkeypatch.setattr(GPUModelRunner, "postprocess_sampled", postprocess_sampled)
+    assert "postprocess_sampled calls advance" in stages.unknown_stage()
