@@ -18,7 +18,6 @@ def start(model, setup):
 
         recording.install()
     import vllm
-    import vllm_overlay.suites.deepseek_v4.weights  # Registers the format "seeded".
 
     defaults = {
         "max_num_seqs": 6,

@@ -4,7 +4,6 @@
 import json
 import shutil
 import sys
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -16,21 +15,24 @@ from vllm_overlay.harness.random_model import write_tokenizer
 
 _SMALL = {"vocab_size": 320, "quantization_config": None, "moe_intermediate_size": 128}
 _DOWNLOAD = """
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+import sys
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
 name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-cached = bool(try_to_load_from_cache(name, "model.safetensors"))
-files = ["*.json", "model.safetensors"]
-print(snapshot_download(name, allow_patterns=files, local_files_only=cached))
+for file in sys.argv[1:]:
+    print(try_to_load_from_cache(name, file) or hf_hub_download(name, file))
 """
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 
 def smollm2(directory, seed=0):
     """Trained weights. With another seed, its embedding and LM head are noisy."""
     env = launch.environment(HF_HUB_OFFLINE="0")
-    source = Path(run(sys.executable, "-c", _DOWNLOAD, env=env).stdout.strip())
-    shutil.copytree(source, directory)
+    paths = run(sys.executable, "-c", _DOWNLOAD, *_FILES, env=env).stdout.splitlines()
+    directory.mkdir()
+    for path in paths:
+        shutil.copy(path, directory)
     if seed:
-        tensors = load_file(source / "model.safetensors")
+        tensors = load_file(paths[-1])
         table = tensors["model.embed_tokens.weight"]
         table += 0.03 * torch.randn(table.shape, generator=torch.manual_seed(seed))
         save_file(tensors, directory / "model.safetensors")

@@ -16,6 +16,10 @@ RESIDENT = "def _weights_host_resident(*weights: torch.Tensor"
 CDIV = "def cdiv(a: int, b: int"
 WARMUP = "    def compile_many("
 STAGE = "output_bin_counts = None"
+NEW_STAGE = (
+    "GPUModelRunner.postprocess_sampled now calls advance, which KNOWN_CALLS does not "
+    "list"
+)
 
 
 @pytest.fixture(scope="module")
@@ -204,14 +208,7 @@ def test_a_renamed_function(tmp_path, code, expected):
     ("old", "new", "expected"),
     [
         (STAGE, f"{STAGE}\n        len([])", []),
-        (
-            STAGE,
-            f"{STAGE}\n        self.watermark.advance()",
-            [
-                "GPUModelRunner.postprocess_sampled now calls advance, which "
-                "KNOWN_CALLS does not list"
-            ],
-        ),
+        (STAGE, f"{STAGE}\n        self.watermark.advance()", [NEW_STAGE]),
         (
             "def prepare_attn(",
             "def prepare_attention(",

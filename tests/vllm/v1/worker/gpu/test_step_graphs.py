@@ -46,7 +46,9 @@ def changed(value, path, setting):
     """A copy that skips vLLM's validation, which would ask for the other GPUs."""
     name, _, rest = path.partition(".")
     value = copy.copy(value)
-    setattr(value, name, changed(getattr(value, name), rest, setting) if rest else setting)
+    setattr(
+        value, name, changed(getattr(value, name), rest, setting) if rest else setting
+    )
     return value
 
 

@@ -31,7 +31,7 @@ class Recorder(GPUModelRunner):
     """
 
     def __init__(self, runner: GPUModelRunner, inputs: StaticInputs) -> None:
-        vars(self).update(vars(runner))
+        self.__dict__.update(runner.__dict__)
         self.step_graphs = None
         self._inputs = inputs
         self._graph: torch.cuda.CUDAGraph | None = None
