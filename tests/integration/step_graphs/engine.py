@@ -18,6 +18,7 @@ def start(model, setup):
 
         recording.install()
     import vllm
+    from vllm_overlay.suites.deepseek_v4.weights import LOAD_FORMAT
 
     defaults = {
         "max_num_seqs": 6,
@@ -31,7 +32,9 @@ def start(model, setup):
             "enable_flashinfer_autotune": False,
         },
         "skip_tokenizer_init": not Path(model, "tokenizer.json").exists(),
-        "load_format": "auto" if any(Path(model).glob("*.safetensors")) else "seeded",
+        "load_format": "auto"
+        if Path(model, "model.safetensors").exists()
+        else LOAD_FORMAT,
         "enable_sleep_mode": "other_weights" in setup and "absent_card" not in setup,
     }
     return vllm.LLM(model, **defaults | setup.get("options", {}))
@@ -45,6 +48,10 @@ def main(result, model, setup):
     worker = llm.llm_engine.model_executor.driver_worker.worker
     if setup.get("absent_card"):
         worker.sleep = worker.wake_up = lambda *_, **__: None  # They unmap GPU memory.
+    # A sleep fails if the GPU's free memory falls meanwhile, and others share it.
+    worker.sleep = mock.patch("torch.accelerator.get_memory_info", lambda: (0, 0))(
+        worker.sleep
+    )
     runner = worker.model_runner
     graphs = getattr(runner, "step_graphs", None)
     weights = "other_weights" in setup and (model, setup["other_weights"])

@@ -12,6 +12,7 @@ from tests.sandbox import run
 from vllm_overlay.core import launch
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_tokenizer
+from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 
 _SMALL = {"vocab_size": 320, "quantization_config": None, "moe_intermediate_size": 128}
 _DOWNLOAD = """
@@ -131,3 +132,8 @@ def gpt_oss(directory):
         "sliding_window": 128,
     }
     models.write_config(directory, _SMALL | config)
+
+
+def v4(directory):
+    """With FP8 experts, whose kernels give the same bits in every run."""
+    deepseek_v4.write_config(directory, (0, 4, 128))

@@ -3,6 +3,7 @@
 
 import itertools
 import random
+import time
 from collections import Counter
 
 from vllm import SamplingParams
@@ -86,6 +87,11 @@ class Schedule:
         self.live.append(f"{self.run}/{number}")
         prompt = {"prompt_token_ids": self.prompt()}
         self.engine.add_request(self.live[-1], prompt, self.sampling(int(number)))
+        # A grammar compiles in a thread, and its request would join at any step.
+        for request in self.scheduler.requests.values():
+            structure = request.structured_output_request
+            while structure and structure.grammar is None:
+                time.sleep(0.01)
 
     def prompt(self):
         """Prompts share their starts, and many end just short of a block's end."""
@@ -97,7 +103,7 @@ class Schedule:
                 return_dict=False,
             )
         block = self.config.cache_config.block_size
-        ends = [n for n in (32, 100, 128, 256, block, block + 16) if n > 8]
+        ends = [n for n in (32, 100, 128, 256, 272, block, block + 16) if n > 8]
         length = self.random.choice([n for n in ends if n <= self.longest_prompt])
         source = random.Random(self.random.randrange(2))
         vocabulary = range(min(256, self.vocabulary))

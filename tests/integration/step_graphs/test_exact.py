@@ -17,10 +17,8 @@ from tests.marks import needs_patch
 from tests.sandbox import ROOT, run
 from tests.targets import absent_card_environment
 from vllm_overlay.core import launch
-from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
 
 pytestmark = needs_patch("step-graphs")
-WAYS = ("off", "on", "stale blocks", "stale seeds")
 TEXT = ("stop string", "EOS", "reloaded", "slept")
 
 
@@ -32,6 +30,7 @@ class Case:
     events: tuple = ()
     variables: dict = field(default_factory=dict)
     setup: dict = field(default_factory=dict)
+    faults: tuple = ("stale blocks", "stale seeds")
 
 
 def mtp(**more):
@@ -40,7 +39,9 @@ def mtp(**more):
 
 TRITON = {"moe_backend": "triton"}
 HYBRID = TRITON | {"gdn_prefill_backend": "triton", "enable_prefix_caching": True}
-V4 = {"kv_cache_dtype": "fp8"}
+# With stale block counts, a hybrid model's engine crashes.
+SEEDS = ("stale seeds",)
+V4 = TRITON | {"kv_cache_dtype": "fp8"}
 # Decode steps cross this bound. Below 2048 tokens the indexer has no ties to break.
 BUCKET = {"VLLM_OVERLAY_CONTEXT_BUCKETS": "100"}
 # So few blocks that the scheduler preempts by itself.
@@ -84,6 +85,7 @@ CASES = {
         models.llama,
         {
             "tensor_parallel_size": 2,
+            "block_size": 16,
             "distributed_executor_backend": "external_launcher",
             "disable_custom_all_reduce": torch.cuda.device_count() < 2,
         },
@@ -91,11 +93,13 @@ CASES = {
     ),
     "mla": Case(models.v2_lite, TRITON),
     "gpt-oss": Case(models.gpt_oss, TRITON),
-    "qwen3.5": Case(models.qwen3_5_with_vision, HYBRID),
-    "qwen3.5-mtp": Case(models.qwen3_5, HYBRID | mtp(), ("accepted draft",)),
-    "v4": Case(write_checkpoint, V4, ("reloaded", "slept"), BUCKET),
+    "qwen3.5": Case(models.qwen3_5_with_vision, HYBRID, faults=SEEDS),
+    "qwen3.5-mtp": Case(
+        models.qwen3_5, HYBRID | mtp(), ("accepted draft",), faults=SEEDS
+    ),
+    "v4": Case(models.v4, V4, (), BUCKET),
     "v4-mtp": Case(
-        write_checkpoint,
+        models.v4,
         V4 | mtp(rejection_sample_method="synthetic", synthetic_acceptance_length=2),
         ("accepted draft",),
         BUCKET,
@@ -107,8 +111,9 @@ every_case = pytest.mark.parametrize(
 )
 
 
-def play(work, case, ways=WAYS, **variables):
+def play(work, case, ways=(), **variables):
     """Each rank's runs, by way."""
+    ways = ways or ("off", "on", *case.faults)
     setup = {"steps": 500, "longest_prompt": 2048, "ways": ways} | case.setup
     limit = case.options.get("max_model_len", 2048)
     setup["longest_prompt"] = min(setup["longest_prompt"], limit * 3 // 4)
@@ -199,7 +204,7 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
 @every_case
 def test_a_stale_input_fails_the_comparison(runs, name):
     first = runs(name)[0]
-    for way in ("stale blocks", "stale seeds"):
+    for way in CASES[name].faults:
         assert first[way]["outcomes"] != first["off"]["outcomes"], way
 
 

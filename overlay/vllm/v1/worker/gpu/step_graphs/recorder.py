@@ -2,6 +2,7 @@
 """Run vLLM's own step on made-up requests, and record its launches in CUDA graphs."""
 
 import copy
+import warnings
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
@@ -112,7 +113,8 @@ class Recorder(GPUModelRunner):
         ):
             graph.capture_begin(pool)
             # torch then refuses a synchronisation before it can spoil the stream.
-            torch.cuda.set_sync_debug_mode("error")
+            with warnings.catch_warnings(action="ignore"):  # "A prototype feature".
+                torch.cuda.set_sync_debug_mode("error")
             try:
                 yield
             finally:
