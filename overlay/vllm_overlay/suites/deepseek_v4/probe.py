@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Run DeepSeek-V4 through `vllm.LLM`, and watch the CUDA graphs that it replays."""
 
+import os
 import statistics
 import sys
 import time
@@ -130,8 +131,11 @@ class Probe:
         twins = [each for each in self._graphs.graphs if _bound(each)]
         self._replaced = [self._graphs.graphs.pop(twin) for twin in twins]
         start = time.perf_counter()
-        with mock.patch.object(
-            self._graphs, "_capture_descs", {CUDAGraphMode.FULL: twins}
+        with (
+            mock.patch.object(
+                self._graphs, "_capture_descs", {CUDAGraphMode.FULL: twins}
+            ),
+            mock.patch.dict(os.environ, VLLM_OVERLAY_STEP_GRAPHS="off"),
         ):
             size = self._runner.capture_model()
         seconds = round(time.perf_counter() - start, 1)
