@@ -38,6 +38,8 @@ def emulate_gpu() -> None:
     # By default the collector takes a seventh of the time of vLLM's imports.
     gc.set_threshold(100_000)
     interpret_triton()
+    # With AMX, vLLM would call operators that only its CPU build has.
+    torch.cpu._is_amx_tile_supported = lambda: False
     for name, operator in (
         ("_C::silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant),
         ("_moe_C::moe_sum", _moe_sum),

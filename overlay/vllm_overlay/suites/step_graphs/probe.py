@@ -24,6 +24,8 @@ from vllm_overlay.suites.deepseek_v4.weights import LOAD_FORMAT
 _PROMPT_TOKENS, _STEPS, _ROUNDS = 32, 48, 3
 # In a changing batch, one request ends and another begins after this many steps.
 _CHANGE_EVERY = 4
+# The host's speed drifts, so the arms take many short turns at a changing batch.
+_TURNS, _TURN_STEPS = 16, 2 * _CHANGE_EVERY
 
 
 class Probe:
@@ -71,7 +73,6 @@ class Probe:
                 with mock.patch.object(self._runner, "step_graphs", graphs):
                     host, steady, text = self._steady(batch)
                     replays = PATH.calls["sampling"]
-                    arm["changing_us"].append(self._changing(batch))
                 arm["host_us"].append(host)
                 arm["steady_us"].append(steady)
                 texts.append(text)
@@ -80,6 +81,8 @@ class Probe:
                     f"at batch {batch}, {replays} of {_STEPS} steps replayed, and the "
                     f"tokens {'match' if texts[0] == texts[1] else 'differ'}."
                 )
+        for turn, microseconds in enumerate(self._changing(batch)):
+            arms[turn % 2]["changing_us"].append(microseconds)
         return {
             name: [round(statistics.median(arm[name][1:]), 1) for arm in arms]
             for name in arms[0]
@@ -99,22 +102,24 @@ class Probe:
         host = sum(calls) / _STEPS
         return 1e6 * host, 1e6 * whole / _STEPS, [tokens[name] for name in requests]
 
-    def _changing(self, batch: int) -> float:
-        """A step's microseconds in all, the prefills of the newcomers included."""
-        requests = [self._add(seed, 2 * _STEPS) for seed in range(batch)]
+    def _changing(self, batch: int) -> Iterator[float]:
+        """A step's microseconds in all, with newcomers' prefills: off, on, off, ..."""
+        tokens, seeds = 2 * _TURNS * _TURN_STEPS + 8, itertools.count()
+        requests = [self._add(next(seeds), tokens) for _ in range(batch)]
         self._engine.step()
-        torch.cuda.synchronize()
-        start = time.perf_counter()
-        for step in range(1, _STEPS + 1):
-            if step % _CHANGE_EVERY == 0:
-                self._engine.abort_request([requests.pop(0)])
-                requests.append(self._add(batch + step, 2 * _STEPS))
-            self._engine.step()
-        torch.cuda.synchronize()
-        whole = time.perf_counter() - start
+        for graphs in (None, self._runner.step_graphs) * _TURNS:
+            with mock.patch.object(self._runner, "step_graphs", graphs):
+                torch.cuda.synchronize()
+                start = time.perf_counter()
+                for step in range(_TURN_STEPS):
+                    if step % _CHANGE_EVERY == 0:
+                        self._engine.abort_request([requests.pop(0)])
+                        requests.append(self._add(next(seeds), tokens))
+                    self._engine.step()
+                torch.cuda.synchronize()
+                yield 1e6 * (time.perf_counter() - start) / _TURN_STEPS
         self._engine.abort_request(requests)
         self._drain()
-        return 1e6 * whole / _STEPS
 
     def _add(self, seed: int, tokens: int) -> str:
         vocabulary = range(self._runner.vocab_size)

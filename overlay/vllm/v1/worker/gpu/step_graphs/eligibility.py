@@ -10,6 +10,7 @@ from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.sample.ops import topk_topp_triton
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.step_graphs.stages import unknown_stage
 from vllm.v1.worker.utils import groups_with_metadata_builders
@@ -80,6 +81,8 @@ def why_not_config(config: VllmConfig) -> Checks:
 @predicate
 def why_not_steps(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
+    manager = runner.cudagraph_manager
+    yield type(manager) is not ModelCudaGraphManager, _unverified(manager)
     yield unless(why_not_config(runner.vllm_config))
     yield type(runner) is not GPUModelRunner, _unverified(runner)
     yield unless(unknown_stage())
