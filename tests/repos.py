@@ -71,6 +71,7 @@ class Project:
         """By default its patch set is for the installed vLLM alone."""
         self.root = root / "project"
         self.cache = root / "cache"
+        self.variables = {}
         copy_patch_set(self.root)
         if not every_release:
             patches = self.root / "patches"
@@ -84,7 +85,7 @@ class Project:
 
     def environment(self, **more):
         own = {"PYTHON": sys.executable, "VLLM_OVERLAY_CACHE": self.cache}
-        return clean_environment(**BARE | own | more)
+        return clean_environment(**BARE | own | self.variables | more)
 
     def script(self, name, *arguments, check=True, cwd="/", **env):
         script = self.root / f"scripts/{name}.sh"
@@ -99,3 +100,8 @@ class Project:
 
     def files(self):
         return snapshot(self.root)
+
+
+def one_line_diff(path, old, new):
+    """What `diff -u` gives for a file of one line."""
+    return f"--- a/{path}\n+++ b/{path}\n@@ -1 +1 @@\n-{old}\n+{new}\n"

@@ -30,7 +30,7 @@ _SHARED = [variable for variable in all_variables() if variable.ranks_must_agree
 # The driver runs no model, so it may lack the files in these.
 _DIRECTORIES = [variable.name for variable in _SHARED if variable.is_directory]
 _ALWAYS_FROM_DRIVER = [
-    *("VLLM_OVERLAY_ALLOW_UNTESTED", "VLLM_OVERLAY_DISABLE"),
+    *("VLLM_OVERLAY_ALLOW_UNTESTED", "VLLM_OVERLAY_DISABLE", "VLLM_OVERLAY_PATCHES"),
     *(variable.name for variable in _SHARED if not variable.is_directory),
 ]
 # What a process runs, and its settings by name.
@@ -128,8 +128,9 @@ def _require_agreement(reports: Mapping[str, Report]) -> None:
         raise RuntimeError(
             f"vllm-overlay: these processes run different patch sets.{found}\n"
             "Put the same vLLM and the same overlay at the same path on every "
-            "machine, and start each with the same VLLM_OVERLAY_DISABLE. "
-            "`vllm-overlay status` shows what a machine would run."
+            "machine, and start each with the same VLLM_OVERLAY_DISABLE and "
+            "VLLM_OVERLAY_PATCHES. `vllm-overlay status` shows what a machine would "
+            "run."
         )
     differing = ""
     for name in sorted({name for _, values in reports.values() for name in values}):

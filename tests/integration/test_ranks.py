@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import is_offered
 from tests.repos import append
 from tests.sandbox import SERIES, clean_environment, install_absent_gpu, run
 from vllm_overlay.core import launch
@@ -65,7 +66,7 @@ def test_ranks_refuse_other_settings_and_name_each(tmp_path):
         "VLLM_OVERLAY_INDEXER_WORKSPACE_MB": "64",
         "VLLM_OVERLAY_DSV4_PORTABLE": "1",
         "VLLM_OVERLAY_CONTEXT_BUCKETS": "off",
-    }
+    } | ({"VLLM_OVERLAY_STEP_GRAPHS": "8"} if is_offered("step-graphs") else {})
     # The first two only spell the same values differently.
     spelled = {
         "VLLM_OVERLAY_CONTEXT_BUCKETS": " 4096, 2048",
@@ -93,11 +94,13 @@ def test_actors_are_given_every_setting_even_an_unset_one(monkeypatch):
 
     monkeypatch.setenv("VLLM_OVERLAY_CONTEXT_BUCKETS", "off")
     monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", "/tables")
+    monkeypatch.setenv("VLLM_OVERLAY_PATCHES", "/mine")
     variables = {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}
     overlay_ranks.add_actor_variables(variables)
     assert set(overlay_ranks.settings()) <= set(variables)
     assert variables["VLLM_OVERLAY_CONTEXT_BUCKETS"] == "off"
     assert variables["VLLM_OVERLAY_DSV4_PORTABLE"] == ""
+    assert variables["VLLM_OVERLAY_PATCHES"] == "/mine"
 
 
 @contextmanager

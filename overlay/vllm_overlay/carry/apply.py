@@ -3,29 +3,33 @@
 
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit, load_releases
+from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
 from vllm_overlay.carry.patch_set.matching import release_of
+from vllm_overlay.carry.patch_set.stack import load_stacks, open_sets
+from vllm_overlay.carry.patch_set.synced import Synced
 from vllm_overlay.carry.repository.checkout import (
     Directory,
+    Repository,
     Step,
     merged_changes,
     open_checkout,
 )
-from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.carry.reverse import plan_reversal
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series, in_words
 
 
 def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) -> None:
-    series, source = Series.default(), open_checkout(checkout)
-    releases = load_releases(series)
+    source, sets = open_checkout(checkout), open_sets(Series.default())
+    releases = load_stacks(sets)
     release = release_of(source, releases)
-    series, entries = series.for_version(release), releases[release]
-    if not reverse:
-        _report_lacking(series, entries, only)
-    known = [*entries, *(source.applied() if reverse else ())]
-    names = _select(only, entries, known, series.upstreamed(), reverse)
+    sets, entries = [each.for_version(release) for each in sets], releases[release]
+    for each in () if reverse else sets:
+        _report_lacking(each, entries, only)
+    committed = source.applied()
+    known = [*entries, *(committed if reverse else ())]
+    upstreamed = [name for each in sets for name in each.upstreamed()]
+    names = _select(only, entries, known, upstreamed, reverse)
     start = None
     if reverse:
         steps, start = plan_reversal(source, entries, names)
@@ -36,6 +40,9 @@ def apply(checkout: Path, check: bool, reverse: bool, only: list[str] | None) ->
         source.require_clean(merged_changes(list(steps.values())))
         if not check:
             source.advance([] if start else list(steps.values()), start)
+    if isinstance(source, Repository) and not (check or reverse):
+        fresh = [name for name in entries if name in steps or name not in committed]
+        Synced(source).record(entries, fresh, order=not committed)
     done, idle = (
         ("reversed", "not applied") if reverse else ("applied", "already applied")
     )
@@ -89,9 +96,7 @@ def _plan(
 ) -> dict[str, Step]:
     paths = {path for entry in entries.values() for path in entry.paths}
     commits, steps = source.applied(), {}
-    with ScratchRepository.holding(
-        {path: source.read(path) for path in paths}
-    ) as scratch:
+    with source.copy_of(paths) as scratch:
         # Last one first, since a later patch may have changed an earlier one's lines.
         # One that fits both ways is there only if its commit or its files say so.
         present = [
@@ -101,7 +106,12 @@ def _plan(
             and entry.take_out(scratch)
         ]
         scratch.reset()
-        for entry in (entries[name] for name in names if name not in present):
+        for entry in (entries[name] for name in names):
+            # One that only undoes an earlier patch looks present until that is applied.
+            if entry.name in present and (
+                entry.name in commits or entry.ships or not entry.fits(scratch)
+            ):
+                continue
             try:
                 if entry.edits_are_in(scratch):
                     raise Misfit("its edits are there, but its files differ")
@@ -122,5 +132,7 @@ def _plan(
                     f"Nothing changed. {advice}"
                 ) from None
             scratch.commit(entry.header)
-            steps[entry.name] = Step(entry.commit_header, scratch.last_changes())
+            steps[entry.name] = Step(
+                entry.commit_header, scratch.last_changes(), scratch.last_modes()
+            )
     return steps

@@ -5,18 +5,27 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vllm_overlay.carry.patch_set import mailbox as mail
-from vllm_overlay.carry.patch_set import writing
+from vllm_overlay.carry.patch_set import versions, writing
 from vllm_overlay.carry.patch_set.full_patch import (
     FullPatch,
     Releases,
+    check_order,
     load_patches,
-    load_releases,
     reuse,
 )
 from vllm_overlay.carry.patch_set.history import patch_commits
 from vllm_overlay.carry.patch_set.matching import release_under
+from vllm_overlay.carry.patch_set.stack import (
+    assign,
+    load_stack,
+    load_stacks,
+    open_sets,
+)
+from vllm_overlay.carry.patch_set.synced import Synced
 from vllm_overlay.carry.repository.checkout import Repository, open_checkout
 from vllm_overlay.carry.repository.git import Git
+from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.core.applier import Changes
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series
 
@@ -24,22 +33,29 @@ from vllm_overlay.core.series import Series
 def export(
     checkout: Path | None, mailbox: Path | None, prune: bool, force: bool
 ) -> None:
-    series = Series.default()
+    sets = open_sets(Series.default())
     if checkout is None:
         if mailbox is None:
             raise OverlayError("give a checkout to export from, or --mailbox DIR.")
-        _write_mailbox(mailbox, load_patches(series))
+        _write_mailbox(mailbox, load_stack(sets, sets[0].base_version()))
         return
-    if mailbox is None:
-        writing.require_writable(series)
-    source, releases = _repository(checkout), load_releases(series)
+    if mailbox is None and len(sets) == 1:
+        writing.require_writable(sets[0])
+    source, releases = _repository(checkout), load_stacks(sets)
     commits = patch_commits(source.git, _every_patch(releases))
     release = release_under(source, next(iter(commits.values()), None), releases)
-    series, old = series.for_version(release), releases[release]
+    sets, old = [each.for_version(release) for each in sets], releases[release]
+    owner = assign(commits, sets)
     # This release's own version of a patch comes first, so that no edit is no change.
     known = [old, *releases.values()]
     new = {
-        name: reuse(source.git, commit, name, (e[name] for e in known if name in e))
+        name: reuse(
+            source.git,
+            commit,
+            name,
+            (entries[name] for entries in known if name in entries),
+            owner[name].private,
+        )
         for name, commit in commits.items()
     }
     if mailbox is not None:
@@ -48,16 +64,53 @@ def export(
 
     if not prune:
         new = _with_absent(new, old)
+    check_order(new, sets[0], (name for each in sets for name in each.upstreamed()))
+    owner = assign(new, sets) | owner
+    plans = {
+        each: _changes(each, release, old, {n: new[n] for n in new if owner[n] is each})
+        for each in sets
+    }
+    synced = Synced(source)
     if not force:
-        _require_no_loss(source.git, series, old, new)
+        for each, changes in plans.items():
+            _require_no_lost_modules(source.git, each, changes)
+        _require_no_lost_patches(synced, source, old, new)
     print(f"The checkout is on vLLM {release}.")
-    written = writing.save(series, old, new)
-    for path in written:
-        print("wrote" if (series.overlay.parent / path).exists() else "removed", path)
+    _write(plans)
+    in_step = [n for n in old | new if n in commits or n not in new]
+    synced.record(old, in_step, order=False)  # So that a revert to them is known.
+    synced.record(new, in_step, order=True)
+    for line in _left_to_do(releases, load_stacks(sets), release, new):
+        print(line)
+
+
+def _changes(
+    series: Series, release: str, old: dict[str, FullPatch], new: dict[str, FullPatch]
+) -> Changes:
+    """What makes `new` one set's patches. `old` has those of all sets."""
+    own = load_patches(series)
+    # A patch that requires one which this release lacks was never in the checkout.
+    order = writing.merged_order(
+        list(new), (n for n in own if n in new or n not in old)
+    )
+    new = {name: new.get(name) or own[name] for name in order}
+    if list(new.items()) == list(own.items()):
+        return {}
+    writing.require_writable(series)
+    if series.release() == release:
+        return writing.changes_for(series, own, new)
+    return versions.with_release(series, release, new)
+
+
+def _write(plans: dict[Series, Changes]) -> None:
+    written = False
+    for series, changes in plans.items():
+        for path in write_files(series.root, changes):
+            shown = series.root / path if series.private else path
+            print("removed" if changes[path] is None else "wrote", shown)
+            written = True
     if not written:
         print("Nothing changed.")
-    for line in _left_to_do(releases, release, new):
-        print(line)
 
 
 def _write_mailbox(directory: Path, entries: dict[str, FullPatch]) -> None:
@@ -70,14 +123,14 @@ def _every_patch(releases: Releases) -> dict[str, FullPatch]:
 
 
 def _left_to_do(
-    releases: Releases, release: str, new: dict[str, FullPatch]
+    before: Releases, after: Releases, release: str, new: dict[str, FullPatch]
 ) -> Iterator[str]:
     """Name the other releases whose version of a patch lacks what was exported."""
-    old = releases[release]
+    old = before[release]
     for name, entry in new.items():
         if name in old and _edits(old[name]) == _edits(entry):
             continue
-        for other, entries in releases.items():
+        for other, entries in after.items():
             if other == release:
                 continue
             if name not in entries:
@@ -126,13 +179,31 @@ def _with_absent(
     return {name: new.get(name) or old[name] for name in order}
 
 
-def _require_no_loss(
-    git: Git, series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]
+def _require_no_lost_patches(
+    synced: Synced,
+    source: Repository,
+    old: dict[str, FullPatch],
+    new: dict[str, FullPatch],
 ) -> None:
+    for name in old | new:
+        if old.get(name) != new.get(name) and synced.has_moved_on(name, old.get(name)):
+            raise OverlayError(
+                f"the patch {name} has been {'changed' if name in old else 'removed'} "
+                f"since {source.root} got it, and export would undo that. Make the "
+                "same change in the checkout, or pass --force."
+            )
+    if synced.was_reordered(old, new):
+        raise OverlayError(
+            f"the series has been reordered since {source.root} got it, and export "
+            "would undo that. Reorder the commits too, or pass --force."
+        )
+
+
+def _require_no_lost_modules(git: Git, series: Series, changes: Changes) -> None:
     """Refuse to replace a file whose contents the checkout has never held."""
-    for path, data in writing.changes_for(series, old, new).items():
-        file = series.overlay.parent / path
-        if not path.startswith("overlay/") or not file.is_file():
+    for path, data in changes.items():
+        file = series.root / path
+        if not file.is_relative_to(series.overlay / "vllm") or not file.is_file():
             continue
         current = file.read_bytes()
         if current == data:

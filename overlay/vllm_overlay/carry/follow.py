@@ -5,7 +5,6 @@ All work happens in a temporary clone. A release that passes becomes a pull requ
 and one that needs work becomes an issue. Later runs repeat neither.
 """
 
-import json
 import os
 import shutil
 import subprocess
@@ -15,57 +14,60 @@ from pathlib import Path
 from packaging.version import Version
 
 from vllm_overlay.carry.patch_set import writing
+from vllm_overlay.carry.patch_set.stack import open_sets
+from vllm_overlay.carry.publish import (
+    Finding,
+    is_published,
+    publish_finding,
+    repository_of,
+    require_gh,
+)
 from vllm_overlay.carry.rebase import rebase_series
 from vllm_overlay.carry.rebasing import sources
+from vllm_overlay.carry.rebasing.plan import supports
 from vllm_overlay.carry.rebasing.state import RebaseState
-from vllm_overlay.carry.repository.git import Git, Header
-from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.series import Series
+from vllm_overlay.carry.repository.git import Git
+from vllm_overlay.core.output import check_writable
+from vllm_overlay.core.series import Series, version_order
+from vllm_overlay.core.text import decode
 
 # The tests need no token, and must find the clone's own overlay.
 _WITHHELD = ("GH_TOKEN", "GITHUB_TOKEN", "PYTHONPATH")
 _LOG_LINES = 60
-# GitHub refuses a body of more than 65,536 characters.
-_BODY_LIMIT = 50_000
+_SUMMARY_LIMIT = 50_000
 
 
-def follow(upstream: str, publish: bool) -> int:
-    series = Series.default()
-    writing.require_writable(series)
-    project = Git(series.overlay.parent)
-    if publish and shutil.which("gh") is None:
-        raise OverlayError("--publish needs the GitHub CLI, gh. Install it.")
-    tag = newest_tag(sources.remote_tags(upstream), series.base_version())
-    if tag is None:
-        print(f"No release is newer than {series.base_version()}.")
-        return 0
-    title = f"Rebase onto vLLM {tag}"
-    if publish and _exists(project, "pr", title):
-        print(f'There is already a pull request "{title}".')
-        return 0
-
-    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
-        clone = Git(Path(scratch).resolve())
-        project.run("clone", "--quiet", ".", clone.root)
-        passed, body, tree = _attempt(clone, tag, upstream)
-        if not publish:
-            print(f"--publish would open {'a pull request' if passed else 'an issue'}.")
-        elif passed:
-            commit = clone.commit_tree(tree, "HEAD", Header(title))
-            branch = f"rebase/vllm-{tag}"
-            clone.run("update-ref", f"refs/heads/{branch}", commit)
-            project.run("fetch", "--quiet", clone.root, f"refs/heads/{branch}")
-            # Never forced: someone may have pushed a branch of this name.
-            if not project.text("ls-remote", "origin", f"refs/heads/{branch}"):
-                project.run(
-                    "push", "--quiet", "origin", f"{commit}:refs/heads/{branch}"
-                )
-            _create(project, "pr", title, body, "--head", branch)
-        elif _exists(project, "issue", title):
-            print(f'There is already an issue "{title}".')
-        else:
-            _create(project, "issue", title, body)
-    return not (passed or publish)
+def follow(upstream: str, publish: bool, save: Path | None = None) -> int:
+    sets = open_sets(Series.default())
+    if len(sets) == 1:
+        writing.require_writable(sets[0])
+    check_writable(save, "--save")
+    if publish:
+        require_gh()
+    tags = sources.remote_tags(upstream)
+    if sets[0].is_bundled:  # Only the private sets can move.
+        tags = [tag for tag in tags if supports(sets[0], tag.removeprefix("v"))]
+    # A private set that names no base is taken to be for the oldest release.
+    bases = (each.base_version() or sets[0].releases()[-1] for each in sets)
+    base = min(bases, key=version_order)
+    finding = Finding()
+    if (tag := newest_tag(tags, base)) is None:
+        print(f"No release is newer than {base}.")
+    else:
+        behind = next(s for s in sets if not supports(s, str(Version(tag))))
+        project = repository_of(behind.root)
+        if publish and is_published(project, "pr", tag):
+            return 0
+        with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
+            finding = _attempt(project, sets, Path(scratch).resolve(), tag, upstream)
+        if publish:
+            publish_finding(project, finding)
+        elif not save:
+            kind = "a pull request" if finding.passed else "an issue"
+            print(f"--publish would open {kind}.")
+    if save:
+        finding.save(save)
+    return bool(tag) and not (finding.passed or publish or save)
 
 
 def newest_tag(tags: list[str], base: str) -> str | None:
@@ -79,29 +81,49 @@ def newest_tag(tags: list[str], base: str) -> str | None:
     return releases[max(releases)] if releases else None
 
 
-def _attempt(clone: Git, tag: str, upstream: str) -> tuple[bool, str, str]:
-    """Return whether all is well, the text to publish, and the rebased tree."""
-    series = Series(clone.root / "overlay")
+def _attempt(
+    project: Git, sets: list[Series], work: Path, tag: str, upstream: str
+) -> Finding:
+    clone = Git(work / "project")
+    project.run("clone", "--quiet", ".", clone.root)
+    series, private, notes = sets[0], [], []
+    for number, each in enumerate(sets):
+        root = each.root.resolve()
+        if root.is_relative_to(project.root) and not each.is_bundled:
+            copy = clone.root / root.relative_to(project.root)
+        elif each.private:
+            copy = shutil.copytree(root, work / str(number))
+            notes.append(f"{root.name}/ is in another repository. Rebase it there too.")
+        else:
+            continue
+        if each.private:
+            private.append(copy)
+        else:
+            series = Series(copy / "overlay")
     try:
-        report = rebase_series(series, tag, write=True, upstream=upstream)
+        report = rebase_series(series, tag, True, upstream, private=private)
     finally:
-        RebaseState(series).remove()
-    summary = str(report)[:_BODY_LIMIT]
+        RebaseState(series, private).remove()
+    summary = "\n\n".join([str(report)[:_SUMMARY_LIMIT], *notes])
     if report.needs_work:
-        return (
-            False,
-            f"{summary}\n\nTo resolve this, run `scripts/rebase.sh {tag}`.",
-            "",
-        )
+        advice = f"To resolve this, run `vllm-overlay rebase {tag}`."
+        return Finding(tag, False, f"{summary}\n\n{advice}")
     clone.run("add", "--all")
     tree = clone.text("write-tree")
+    diff = decode(clone.run("diff-tree", "--patch", "--binary", "HEAD", tree))
+    passed, verdict = _test(clone.root, private)
+    return Finding(tag, passed, f"{summary}\n\n{verdict}", diff)
 
+
+def _test(root: Path, private: list[Path]) -> tuple[bool, str]:
+    if not (root / "scripts/test.sh").exists():
+        return True, "No test ran, because the repository has no `scripts/test.sh`."
     print("Running scripts/test.sh.", flush=True)
     env = {name: value for name, value in os.environ.items() if name not in _WITHHELD}
     done = subprocess.run(
-        [clone.root / "scripts/test.sh"],
-        cwd=clone.root,
-        env=env,
+        [root / "scripts/test.sh"],
+        cwd=root,
+        env=env | {"VLLM_OVERLAY_PATCHES": os.pathsep.join(map(str, private))},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
@@ -109,30 +131,11 @@ def _attempt(clone: Git, tag: str, upstream: str) -> tuple[bool, str, str]:
     )
     print(done.stdout)
     if done.returncode == 0:
-        passed = "`scripts/test.sh` passes with no GPU. Before merging, run it on one."
-        return True, f"{summary}\n\n{passed}", tree
+        return (
+            True,
+            "`scripts/test.sh` passes with no GPU. Before merging, run it on one.",
+        )
     log = "\n".join(
         f"    {line[:200]}" for line in done.stdout.splitlines()[-_LOG_LINES:]
     )
-    return False, f"{summary}\n\n`scripts/test.sh` fails:\n\n{log}", tree
-
-
-def _exists(project: Git, kind: str, title: str) -> bool:
-    search = ("--state", "all", "--search", f'"{title}" in:title', "--json", "title")
-    return {"title": title} in json.loads(_gh(project, kind, "list", *search))
-
-
-def _create(project: Git, kind: str, title: str, body: str, *options: str) -> None:
-    print(_gh(project, kind, "create", "--title", title, "--body", body, *options))
-
-
-def _gh(project: Git, *arguments: str) -> str:
-    done = subprocess.run(
-        ["gh", *arguments], cwd=project.root, capture_output=True, text=True
-    )
-    if done.returncode:
-        raise OverlayError(
-            f"`gh {' '.join(arguments[:2])}` failed: {done.stderr.strip()} Check that "
-            "GH_TOKEN may write pull requests and issues."
-        )
-    return done.stdout.strip()
+    return False, f"`scripts/test.sh` fails:\n\n{log}"

@@ -3,25 +3,29 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
 
 from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.carry.patch_set import versions, writing
 from vllm_overlay.carry.patch_set.full_patch import (
     FullPatch,
-    Releases,
+    load_patches,
     load_releases,
     reuse,
 )
 from vllm_overlay.carry.patch_set.history import patch_commits
+from vllm_overlay.carry.patch_set.stack import assign, open_sets
 from vllm_overlay.carry.rebasing import sources
+from vllm_overlay.carry.rebasing.plan import Plan, supports
 from vllm_overlay.carry.rebasing.report import TOOLS, Report
 from vllm_overlay.carry.rebasing.state import Progress, RebaseState
 from vllm_overlay.carry.rebasing.trial import try_patches
 from vllm_overlay.carry.repository.transaction import write_files
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, write_atomically
-from vllm_overlay.core.series import Series, in_words, version_order
+from vllm_overlay.core.series import Series, in_words
+from vllm_overlay.core.settings import Settings
 
 
 def rebase(
@@ -36,7 +40,7 @@ def rebase(
 ) -> int:
     series = Series.default()
     if abort:
-        state = RebaseState(series)
+        state = RebaseState(series, Settings.from_environment().patch_sets)
         with state.locked():
             state.remove()
         print("No rebase is in progress now.")
@@ -59,52 +63,56 @@ def rebase_series(
     upstream: str = UPSTREAM,
     base: str | None = None,
     version: str | None = None,
+    private: Sequence[Path] | None = None,
 ) -> Report:
     """Start a rebase, or with no target, continue the one in progress."""
-    if write:
+    sets = open_sets(series, private)
+    state = RebaseState(series, [each.root for each in sets[1:]])
+    if write and len(sets) == 1:
         writing.require_writable(series)
-    if version is not None and sources.parse_version(version) is None:
-        raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
-    releases, state = load_releases(series), RebaseState(series)
+    if version is not None:
+        if (parsed := sources.parse_version(version)) is None:
+            raise OverlayError(f"--version is {version!r}. Give one like 0.36.0.")
+        version = str(parsed)
     with state.locked():
         if target is None:
-            progress = _resume(state, series, releases)
+            progress, plan, entries = _resume(state, sets)
         else:
             _require_no_edits(state)
             source = sources.find_source(target, upstream)
             old = sources.find_source(base, upstream) if base else None
-            near = (old and old.version) or version or source.version or ""
-            release = series.for_version(near.removeprefix("v")).release()
-            digest = _hash(release, releases[release])
-            progress = Progress(source.label, source.version, digest, base=release)
-        series = series.for_version(progress.base)
-        entries = releases[series.release()]
-        if version is not None:
-            progress.version = str(sources.parse_version(version))
+            plan = Plan.choose(
+                sets, version or source.version or "", old.version if old else None
+            )
+            entries = plan.entries()
+            progress = Progress(source.label, source.version, _hash(plan.base, entries))
+            progress.base, progress.fixed = plan.base, plan.fixed
+        progress.version = version or progress.version
+        if write:
+            writing.require_writable(plan.moving[0])
         if write and progress.version is None:
             raise OverlayError(
                 f"{progress.target} is not at a release, so --write does not know the "
                 "version to add. Give it with --version."
             )
         if target is not None:
-            old = old or sources.find_base(series.release(), source)
-            state.start(old, source, entries)
-        outcomes = try_patches(state.scratch, entries, progress, series.overlay)
-        state.save(progress)
-        report = Report(series.release(), progress.target, progress.version, outcomes)
+            old = old or sources.find_base(plan.base, source)
+            below = plan.below(plan.base), plan.below(progress.version or plan.base)
+            state.start(old, source, entries, below)
+        with state.trying(progress):
+            outcomes = try_patches(state.scratch, entries, progress, series.overlay)
+        report = Report(plan.base, progress.target, progress.version, outcomes)
         print(report, end="\n\n")
-        _conclude(state, progress, series, releases, report, write)
+        _conclude(state, progress, plan, report, write)
     return report
 
 
 def _conclude(
-    state: RebaseState,
-    progress: Progress,
-    series: Series,
-    releases: Releases,
-    report: Report,
-    write: bool,
+    state: RebaseState, progress: Progress, plan: Plan, report: Report, write: bool
 ) -> None:
+    command = "vllm-overlay rebase" if plan.sets[0].is_bundled else "scripts/rebase.sh"
+    for name in (row.name for row in report.patches if row.state == "upstream"):
+        print(f"{name} can go: {report.target} has it. Older releases keep it.")
     if report.needs_work:
         task = (
             f"Resolve the conflicts of {progress.stopped_at} and `git add` the files"
@@ -114,25 +122,27 @@ def _conclude(
         print(f"Nothing was written. {task} in\n  {state.root}")
         if any(each.in_tools for row in report.patches for each in row.problems):
             print(f"Files under {TOOLS}/ are in this project. Correct those here.")
-        print("Then run scripts/rebase.sh --continue.")
+        print(f"Then run {command} --continue.")
     elif write:
-        _write(state, series, releases, report)
+        _write(state, progress, plan, report)
         state.remove()
-        supported = series.releases()
-        print(f"The patches are now for vLLM {in_words(supported)}. Test each with")
-        for release in supported:
-            print(f"  scripts/test.sh --vllm {release}")
+        for series in plan.moving:
+            supported = in_words(series.releases())
+            if series.private:
+                print(f"The patches in {series.root} are now for vLLM {supported}.")
+                continue
+            print(f"The patches are now for vLLM {supported}. Test each with")
+            for release in series.releases():
+                print(f"  scripts/test.sh --vllm {release}")
     elif progress.edited:
-        print("All is resolved. Save it with scripts/rebase.sh --continue --write.")
+        print(f"All is resolved. Save it with {command} --continue --write.")
     else:
         state.remove()
         print("No patch needs work. --write would save the result.")
 
 
-def _write(
-    state: RebaseState, series: Series, releases: Releases, report: Report
-) -> None:
-    old, scratch, version = releases[report.base], state.scratch, str(report.version)
+def _write(state: RebaseState, progress: Progress, plan: Plan, report: Report) -> None:
+    old, scratch, version = plan.entries(), state.scratch, str(report.version)
     taken = [patch.name for patch in report.patches if patch.state == "upstream"]
     commits = patch_commits(scratch, old) if len(taken) < len(old) else {}
     if lost := set(old) - set(commits) - set(taken):
@@ -140,41 +150,51 @@ def _write(
             f"the commit of {', '.join(sorted(lost))} is gone from {state.root}. "
             "Restore it, or start again after --abort."
         )
-    known = [old, *releases.values()]
-    new = {
-        name: reuse(scratch, commit, name, (e[name] for e in known if name in e))
-        for name, commit in commits.items()
-    }
-    # Modules are shared, so the other releases get the edited and the added ones.
-    result = {
-        release: {
-            name: entry.with_message(entry.header, entry.ships | new[name].ships)
-            if name in new
-            else entry
-            for name, entry in entries.items()
+    owner, changes = assign(commits, plan.moving), {}
+    for series in plan.moving:
+        own = load_patches(series)
+        known = [own, *load_releases(series).values()]
+        new = {
+            name: reuse(
+                scratch,
+                commit,
+                name,
+                (entries[name] for entries in known if name in entries),
+                series.private,
+            )
+            for name, commit in commits.items()
+            if owner[name] == series
         }
-        for release, entries in releases.items()
-    } | {version: new}
-    order = sorted(result, key=version_order, reverse=True)
-    gone = [old[name] for name in taken if not any(name in e for e in result.values())]
-    writing.require_committed(series, gone)
-    changes = writing.changes_between(series, releases, {v: result[v] for v in order})
-    changes |= versions.changes_for(series, order, taken if version == order[0] else [])
-    write_files(series.overlay.parent, changes)
+        # One that requires a patch which the base lacks took no part.
+        order = writing.merged_order(list(new), (n for n in own if n not in taken))
+        new = {name: new.get(name) or own[name] for name in order}
+        gone = [name for name in taken if name in own]
+        changes[series] = versions.with_release(series, version, new, gone)
+    progress.writing = True
+    state.save(progress)
+    for series, files in changes.items():
+        write_files(series.root, files)
 
 
-def _resume(state: RebaseState, series: Series, releases: Releases) -> Progress:
+def _resume(
+    state: RebaseState, sets: list[Series]
+) -> tuple[Progress, Plan, dict[str, FullPatch]]:
     progress = state.load()
     if progress is None:
         raise OverlayError("no rebase is in progress. Start one with a TARGET.")
-    entries = releases[release := series.for_version(progress.base).release()]
-    if progress.series != _hash(release, entries):
+    plan = Plan(sets, progress.base or sets[0].base_version(), progress.fixed)
+    entries = plan.entries()
+    # A --write that was killed may have saved some sets, or all of them.
+    is_saved = progress.writing and any(
+        supports(each, str(progress.version)) for each in plan.moving
+    )
+    if progress.series != _hash(plan.base, entries) and not is_saved:
         raise OverlayError(
             "the patch set has changed since this rebase began. Undo that change, or "
             f"save what you need from {state.root}, --abort, and start again."
         )
     state.take_edits(progress, entries)
-    return progress
+    return progress, plan, entries
 
 
 def _require_no_edits(state: RebaseState) -> None:

@@ -23,9 +23,7 @@ def plan_reversal(
     order = [name for name in dict.fromkeys([*commits, *unrecorded]) if name in names]
 
     steps = {}
-    with ScratchRepository.holding(
-        {path: source.read(path) for path in paths}
-    ) as scratch:
+    with source.copy_of(paths) as scratch:
         for name in order:
             entry, made_by = entries.get(name), commits.get(name)
             if made_by and _is_only(made_by, name):
@@ -36,7 +34,7 @@ def plan_reversal(
             scratch.commit(header)
             if changes := scratch.last_changes():
                 marked = messages.with_trailers(header, messages.REVERTED, name)
-                steps[name] = Step(marked, changes)
+                steps[name] = Step(marked, changes, scratch.last_modes())
     return steps, _rewind_point(source, entries, commits, list(steps))
 
 
@@ -51,15 +49,15 @@ def _revert(scratch: ScratchRepository, git: Git, commit: Commit, name: str) -> 
     current = scratch.text("rev-parse", "HEAD")
     paths = git.changed(commit.parents[0], commit.id)
     for revision in (commit.parents[0], commit.id):
-        scratch.write({path: git.blob(revision, path) for path in paths})
+        files = {path: git.blob(revision, path) for path in paths}
+        scratch.write(files, git.executables(revision, paths))
         copy = scratch.commit(commit.header)
     scratch.reset(current)
     if not scratch.succeeds("revert", "--no-commit", copy):
-        files = scratch.unmerged()
         raise OverlayError(
             f"cannot reverse {name}: later commits changed its lines in "
-            f"{', '.join(files)}. Nothing changed. Run `git revert {commit.id[:10]}` "
-            f"in {git.root}, and resolve the conflicts."
+            f"{', '.join(scratch.unmerged())}. Nothing changed. Run `git revert "
+            f"{commit.id[:10]}` in {git.root}, and resolve the conflicts."
         )
 
 

@@ -100,6 +100,26 @@ def _add_checkout_commands(commands: Commands) -> None:
     )
     flag(export, "--prune", "remove the patches that the checkout lacks")
     flag(export, "--force", "overwrite files that were edited here meanwhile")
+    take = commands.add(
+        "import",
+        "vllm_overlay.carry.import_patch:import_patch",
+        "add a change to a private patch set",
+    )
+    take.add_argument(
+        "source",
+        metavar="SOURCE",
+        help="a diff or mailbox, commits as A..B, or a pull request's number or URL",
+    )
+    take.add_argument(
+        "--into", type=Path, required=True, metavar="DIR", help="the patch set"
+    )
+    take.add_argument("--name", help="the patch's name; default: from SOURCE")
+    take.add_argument(
+        "--checkout", type=Path, default=Path(), help="where A..B is; default: here"
+    )
+    take.add_argument(
+        "--upstream", default=UPSTREAM, metavar="URL", help="where pull requests are"
+    )
 
 
 def _add_rebase_commands(commands: Commands) -> None:
@@ -121,6 +141,13 @@ def _add_rebase_commands(commands: Commands) -> None:
         "follow", "vllm_overlay.carry.follow:follow", "try vLLM's newest release"
     )
     flag(follow, "--publish", "open a pull request or an issue, with gh")
+    follow.add_argument(
+        "--save", type=Path, metavar="FILE", help="save the result for `publish`"
+    )
+    publish = commands.add(
+        "publish", "vllm_overlay.carry.publish:publish", "publish what `follow` saved"
+    )
+    publish.add_argument("file", type=Path, metavar="FILE")
     for parser in (rebase, follow):
         parser.add_argument(
             "--upstream", default=UPSTREAM, metavar="URL", help="where tags are found"

@@ -31,7 +31,8 @@ def put_on_path(overlay: Path, environment: MutableMapping[str, str]) -> None:
 
 
 def inherit_and_pass_on(series: Series, settings: Settings, merge: Merge) -> None:
-    asked = repr((series.overlay, merge.install.package, settings.disabled))
+    sets = os.pathsep.join(map(str, settings.patch_sets))
+    asked = repr((series.overlay, merge.install.package, settings.disabled, sets))
     request = hashlib.sha256(encode(asked)).hexdigest()[:16]
     digest = merge.digest or "stock"
     parent_request, _, parent_digest = os.environ.get(PARENT, "").partition(":")
@@ -48,6 +49,8 @@ def inherit_and_pass_on(series: Series, settings: Settings, merge: Merge) -> Non
     put_on_path(series.overlay, os.environ)
     if "VLLM_OVERLAY_CACHE" in os.environ:
         os.environ["VLLM_OVERLAY_CACHE"] = str(settings.cache)
+    if "VLLM_OVERLAY_PATCHES" in os.environ:
+        os.environ["VLLM_OVERLAY_PATCHES"] = sets
     # vLLM starts helpers with `python -m`, which looks in the working directory
     # first. Inside a vLLM checkout, they would run unpatched.
     if os.path.isfile("vllm/__init__.py"):

@@ -1,16 +1,18 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Parse git's unified diffs. Whatever is incomplete or unknown is an error."""
+"""Parse unified diffs. Whatever is incomplete or unknown is an error."""
 
 import re
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
+from vllm_overlay.core.diff_header import FILE_HEADER, parse_header, starts_file
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.text import split_lines
 
-FILE_HEADER = "diff --git "
-_HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@")
-_PLAIN_FILE_HEADER = re.compile(r"index |(new|deleted) file mode 100644\s*$")
+# Where the first file's diff starts, and so where a patch's message ends.
+FIRST_DIFF = re.compile(rf"^({FILE_HEADER}|--- .*\n\+\+\+ )", re.MULTILINE)
+_HUNK_HEADER = re.compile(r"@@ -(\d+)(?:,(\d+))? \+(\d+)(?:,(\d+))? @@(.*)")
+_NESTED = re.compile(r'^(---|\+\+\+) "?vllm/vllm/', re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -19,6 +21,8 @@ class Hunk:
     new_start: int
     # Each line is its tag (" ", "-" or "+") and its text, with the line ending.
     lines: tuple[tuple[str, str], ...]
+    # The line of the enclosing function or class, which git puts after the @@.
+    heading: str = field(default="", compare=False)
 
     @property
     def old(self) -> list[str]:
@@ -31,7 +35,7 @@ class Hunk:
     def reverse(self) -> "Hunk":
         opposite = {" ": " ", "+": "-", "-": "+"}
         lines = tuple((opposite[tag], text) for tag, text in self.lines)
-        return Hunk(self.new_start, self.old_start, lines)
+        return Hunk(self.new_start, self.old_start, lines, self.heading)
 
 
 @dataclass(frozen=True)
@@ -40,64 +44,76 @@ class FileDiff:
     hunks: tuple[Hunk, ...]
     creates: bool = False
     deletes: bool = False
+    # The file's path before a rename.
+    source: str | None = None
+    # Its new mode, or that of a deleted file. None keeps the old one.
+    executable: bool | None = None
+    # Such as "a link", for a change that cannot be applied.
+    unsupported: str = ""
+
+    @property
+    def paths(self) -> list[str]:
+        return [self.source, self.path] if self.source else [self.path]
 
     @property
     def changed_lines(self) -> int:
         return sum(tag != " " for hunk in self.hunks for tag, _ in hunk.lines)
 
     def reverse(self) -> "FileDiff":
-        hunks = tuple(hunk.reverse() for hunk in self.hunks)
-        return FileDiff(self.path, hunks, creates=self.deletes, deletes=self.creates)
+        flips = self.executable is not None and not (self.creates or self.deletes)
+        return replace(
+            self,
+            path=self.source or self.path,
+            hunks=tuple(hunk.reverse() for hunk in self.hunks),
+            creates=self.deletes,
+            deletes=self.creates,
+            source=self.source and self.path,
+            executable=not self.executable if flips else self.executable,
+        )
 
 
 def parse_diff(text: str) -> list[FileDiff]:
-    """Parse text that starts at a `diff --git` line and may end in a signature."""
-    lines = deque(split_lines(text))
+    """Parse every file's diff. As in `git apply`, there may be prose between them."""
+    lines, nested = deque(split_lines(text)), bool(_NESTED.search(text))
     diffs: list[FileDiff] = []
-    while lines and lines[0].rstrip() != "--":
-        line = lines.popleft()
-        if line.startswith(FILE_HEADER):
-            diffs.append(_parse_file(line, lines))
-        elif line.strip():
-            raise OverlayError(
-                f"unexpected line {line[:60]!r} after hunk {len(diffs[-1].hunks)} of "
-                f"{diffs[-1].path}, which is truncated or has wrong line counts"
-            )
-    if any(line.startswith((FILE_HEADER, "@@ -")) for line in lines):
-        raise OverlayError("more changes follow the signature line '-- '")
+    # Until some prose comes, a line like a hunk's shows that the hunk was miscounted.
+    after_diff = False
+    while lines:
+        if starts_file(lines):
+            diffs.append(_parse_file(lines, nested))
+            after_diff = True
+        elif (line := lines.popleft()).rstrip() not in ("", "--"):
+            if line.startswith("@@ -") or (after_diff and line[0] in " +-"):
+                last = diffs and f"hunk {len(diffs[-1].hunks)} of {diffs[-1].path}"
+                raise OverlayError(
+                    f"unexpected line {line[:60]!r} after {last or 'the message'}, "
+                    "which is truncated or has wrong line counts"
+                )
+            after_diff = False
     return diffs
 
 
-def _parse_file(header: str, lines: deque[str]) -> FileDiff:
-    while lines and _PLAIN_FILE_HEADER.match(lines[0]):
-        lines.popleft()
-    if len(lines) < 3:
-        raise OverlayError(f"truncated after {header.strip()!r}")
-    old = _parse_path(lines.popleft(), "--- ", "a/")
-    new = _parse_path(lines.popleft(), "+++ ", "b/")
-    path = old or new
-    if path is None or (old and new and old != new):
-        raise OverlayError(f"renames are not supported: {old} to {new}")
+def _parse_file(lines: deque[str], nested: bool) -> FileDiff:
+    header = parse_header(lines, nested)
+    old, new = header.old, header.new
+    if not (path := new or old):
+        raise OverlayError("a diff names no file")
     hunks: list[Hunk] = []
-    while lines and (not hunks or lines[0].startswith("@")):
+    while header.has_hunks and (not hunks or (lines and lines[0].startswith("@"))):
         hunks.append(_parse_hunk(lines, f"hunk {len(hunks) + 1} of {path}"))
-    return FileDiff(path, tuple(hunks), creates=old is None, deletes=new is None)
-
-
-def _parse_path(line: str, marker: str, prefix: str) -> str | None:
-    path = line.removeprefix(marker).strip()
-    if line.startswith(marker) and path == "/dev/null":
-        return None
-    if not line.startswith(marker) or not path.startswith(prefix):
-        raise OverlayError(
-            f"expected '{marker}{prefix}PATH' but found {line.strip()[:80]!r}; "
-            "renames, mode changes, links and binary files are not supported"
-        )
-    return path.removeprefix(prefix)
+    return FileDiff(
+        path,
+        tuple(hunks),
+        creates=old is None,
+        deletes=new is None,
+        source=old if old != path else None,
+        executable=header.executable,
+        unsupported=header.unsupported,
+    )
 
 
 def _parse_hunk(lines: deque[str], where: str) -> Hunk:
-    header = _HUNK_HEADER.match(lines.popleft())
+    header = _HUNK_HEADER.match(lines.popleft() if lines else "")
     if header is None:
         raise OverlayError(f"{where} has a truncated or malformed header")
     old_left, new_left = int(header[2] or 1), int(header[4] or 1)
@@ -118,4 +134,4 @@ def _parse_hunk(lines: deque[str], where: str) -> Hunk:
         body.append((tag, text))
     if all(tag == " " for tag, _ in body):
         raise OverlayError(f"{where} changes nothing")
-    return Hunk(int(header[1]), int(header[3]), tuple(body))
+    return Hunk(int(header[1]), int(header[3]), tuple(body), header[5].strip())

@@ -11,7 +11,7 @@ from importlib.machinery import PathFinder
 from pathlib import Path
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.text import encode, read_if_file
+from vllm_overlay.core.text import encode, is_executable, read_if_file
 
 
 @dataclass(frozen=True)
@@ -41,6 +41,9 @@ class Install:
     def read(self, path: str) -> bytes | None:
         """Read a file given as `vllm/...`; None if there is none."""
         return read_if_file(self.package / path.removeprefix("vllm/"))
+
+    def is_executable(self, path: str) -> bool:
+        return is_executable(self.package / path.removeprefix("vllm/"))
 
     def walk(self, bytecode: bool) -> Iterator[tuple[str, os.stat_result]]:
         """Yield each file's path below the package, and its status, in order."""

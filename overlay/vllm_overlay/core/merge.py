@@ -2,23 +2,23 @@
 """Decide each patch's state and apply the series, all in memory."""
 
 import hashlib
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Literal
 
-from vllm_overlay.core.applier import apply_to_bytes
-from vllm_overlay.core.diff import FileDiff
+from vllm_overlay.core.applier import Changes, Modes, apply_diffs, modes_after
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.patch import Patch, load_patch
 from vllm_overlay.core.payload import VENDORED, Payload, payload_of
+from vllm_overlay.core.private import PrivateSet, owners, patch_sets
 from vllm_overlay.core.series import Series, in_words
 from vllm_overlay.core.settings import Settings
 from vllm_overlay.core.text import encode
+from vllm_overlay.core.upstream import changed, reversible, still_fits
 
 State = Literal["applied", "disabled", "upstream", "not-applicable"]
-# New contents by `vllm/...` path. None deletes the file.
-Changes = dict[str, bytes | None]
 
 _DECLARATIONS = "vllm/overlay/paths/"
 _ASKED = "disabled by VLLM_OVERLAY_DISABLE"
@@ -40,6 +40,7 @@ class Merge:
     # Identifies the patch set, and is the same on every machine that runs it.
     # None if nothing is changed, so that the installed package runs as it is.
     digest: str | None
+    modes: Modes = field(default_factory=dict)
 
     def names(self, state: State) -> list[str]:
         return [patch.name for patch in self.patches if patch.state == state]
@@ -52,44 +53,39 @@ def current_merge() -> Merge:
 
 def merge(series: Series, install: Install, settings: Settings) -> Merge:
     version = install.version()
-    series = series.for_version(version)
-    files = series.patches()
-    statuses = {
-        name: PatchStatus(name, "upstream", f"vLLM {series.release()} has it")
-        for name in series.upstreamed()
-    }
-    if unknown := set(settings.disabled) - {"all", *files, *statuses}:
+    if "all" in settings.disabled:
+        return Merge(
+            install, version, _all_disabled(series, version, settings), {}, None
+        )
+    sets = [
+        each.for_version(version) for each in patch_sets(series, settings.patch_sets)
+    ]
+    owner = owners(sets)
+    if unknown := set(settings.disabled) - set(owner):
         raise OverlayError(
             f"VLLM_OVERLAY_DISABLE names {', '.join(sorted(unknown))}, which is not "
-            f"a patch. Choose from {', '.join(files)} or all."
+            f"a patch. Choose from {', '.join(owner)} or all."
         )
-    if "all" in settings.disabled:
-        nothing = tuple(PatchStatus(name, "disabled", _ASKED) for name in files)
-        return Merge(install, version, (*statuses.values(), *nothing), {}, None)
     _check_version(version, series.releases(), settings)
+    statuses = _upstreamed(sets)
+    files = {name: found for each in sets for name, found in each.patches().items()}
 
     patches: dict[str, Patch] = {}
     payloads: dict[str, Payload] = {}
     for name, path in files.items():
-        if isinstance(path, str):
-            continue
         try:
-            if not path.is_file():
-                raise OverlayError(
-                    f"the series lists {path.name}, which is missing from "
-                    f"{path.parent}. Restore the file, or remove its line."
-                )
-            patches[name] = load_patch(path)
-            payloads[name] = payload_of(patches[name], series)
+            if isinstance(path, Path):
+                patches[name] = _load(path, owner[name])
+                payloads[name] = payload_of(patches[name], owner[name])
         except OverlayError:
             if name not in settings.disabled:
                 raise
 
-    upstream = _already_in(install, payloads)
+    present = reversible(install, payloads, {n for n in files if owner[n].private})
     changes: Changes = {}
     hasher = hashlib.sha256(encode(version))
     for name, path in files.items():
-        if name in upstream:
+        if name in present and not still_fits(install, payloads[name], changes):
             status = PatchStatus(name, "upstream", "the installed vLLM already has it")
         elif name in settings.disabled:
             status = PatchStatus(name, "disabled", _ASKED)
@@ -102,17 +98,51 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
             status = _status_from_requirements(patches[name], statuses)
         statuses[name] = status
         if status.state == "applied":
-            _apply(name, payloads[name], install, changes)
+            _apply(name, payloads[name], owner[name], install, changes)
             hasher.update(encode(f"\0{name}\0{patches[name].text}"))
         if status.state in ("applied", "upstream"):
-            _ship(status, payloads[name], series, install, changes)
+            _ship(status, payloads[name], owner[name], install, changes)
         elif name in payloads and f"{_DECLARATIONS}__init__.py" in changes:
-            _ship(status, _declarations(payloads[name]), series, install, changes)
+            _ship(status, _declarations(payloads[name]), owner[name], install, changes)
 
-    for changed, data in sorted(changes.items()):
-        hasher.update(encode(f"\0{changed}\0") + hashlib.sha256(data or b"").digest())
+    for file, data in sorted(changes.items()):
+        hasher.update(encode(f"\0{file}\0") + hashlib.sha256(data or b"").digest())
     digest = hasher.hexdigest()[:16] if changes else None
-    return Merge(install, version, tuple(statuses.values()), changes, digest)
+    applied = [name for name, status in statuses.items() if status.state == "applied"]
+    diffs = (diff for name in applied for diff in payloads[name].diffs)
+    modes = modes_after(diffs, install.is_executable)
+    return Merge(install, version, tuple(statuses.values()), changes, digest, modes)
+
+
+def _all_disabled(
+    series: Series, version: str, settings: Settings
+) -> tuple[PatchStatus, ...]:
+    """This is the way out in an emergency, so a damaged set only goes unlisted."""
+    statuses: dict[str, PatchStatus] = {}
+    for each in (series, *map(PrivateSet, settings.patch_sets)):
+        with suppress(OverlayError, OSError):
+            selected = each.for_version(version)
+            statuses |= _upstreamed([selected])
+            for name in selected.patches():
+                statuses[name] = PatchStatus(name, "disabled", _ASKED)
+    return tuple(statuses.values())
+
+
+def _upstreamed(sets: list[Series]) -> dict[str, PatchStatus]:
+    return {
+        name: PatchStatus(name, "upstream", f"vLLM {each.release()} has it")
+        for each in sets
+        for name in each.upstreamed()
+    }
+
+
+def _load(path: Path, series: Series) -> Patch:
+    if not path.is_file():
+        raise OverlayError(
+            f"the series lists {path.name}, which is missing from {path.parent}. "
+            "Restore the file, or remove its line."
+        )
+    return load_patch(path, series.private)
 
 
 def _declarations(payload: Payload) -> Payload:
@@ -141,11 +171,12 @@ def _status_from_requirements(
         if name not in earlier:
             raise OverlayError(
                 f"patch {patch.name} requires {name}, which the series does not list "
-                "before it. Correct patches/series."
+                "before it. Correct its Requires: line, or the order."
             )
         if (state := earlier[name].state) in ("disabled", "not-applicable"):
             return PatchStatus(patch.name, state, f"requires {name}, which is {state}")
-    return PatchStatus(patch.name, "applied")
+    note = f"without {', '.join(patch.left_out)}" if patch.left_out else ""
+    return PatchStatus(patch.name, "applied", note)
 
 
 def _lacking_packages(install: Install, payload: Payload) -> str:
@@ -153,53 +184,20 @@ def _lacking_packages(install: Install, payload: Payload) -> str:
     return ", ".join(p for p in paths if install.read(f"{p}/__init__.py") is None)
 
 
-def _already_in(install: Install, payloads: dict[str, Payload]) -> set[str]:
-    """Name the patches that can be taken back out of the install, last one first."""
-    names = set()
-    peeled: Changes = {}
-    for name, payload in reversed(payloads.items()):
-        has_files = None not in map(install.read, payload.files)
-        if not payload.diffs and not has_files:
-            continue
-        undo = [diff.reverse() for diff in reversed(payload.diffs)]
-        if (without := _try_edits(undo, install, peeled)) is None:
-            continue
-        # In a file with similar blocks, a patch can fit both ways. Then only its
-        # files show that it is there.
-        unproven = payload.diffs and not (payload.files and has_files)
-        if unproven and _try_edits(payload.diffs, install, peeled) is not None:
-            continue
-        peeled = without
-        names.add(name)
-    return names
-
-
-def _try_edits(
-    diffs: Iterable[FileDiff], install: Install, earlier: Changes
-) -> Changes | None:
-    changes = dict(earlier)
+def _apply(
+    name: str, payload: Payload, series: Series, install: Install, changes: Changes
+) -> None:
     try:
-        for diff in diffs:
-            _edit(diff, install, changes)
-    except OverlayError:
-        return None
-    return changes
-
-
-def _edit(diff: FileDiff, install: Install, changes: Changes) -> None:
-    before = changes[diff.path] if diff.path in changes else install.read(diff.path)
-    changes[diff.path] = apply_to_bytes(diff, before)
-
-
-def _apply(name: str, payload: Payload, install: Install, changes: Changes) -> None:
-    try:
-        for diff in payload.diffs:
-            _edit(diff, install, changes)
+        changes.update(apply_diffs(payload.diffs, changed(install, changes)))
     except OverlayError as error:
+        fix = (
+            "Move it to this release with `vllm-overlay rebase`"
+            if series.private
+            else "Install an unmodified, supported vLLM"
+        )
         raise OverlayError(
-            f"patch {name} does not apply to {install.package}: {error}. "
-            "Install an unmodified, supported vLLM, or leave the patch out "
-            f"with VLLM_OVERLAY_DISABLE={name}."
+            f"patch {name} does not apply to {install.package}: {error}. {fix}, or "
+            f"leave the patch out with VLLM_OVERLAY_DISABLE={name}."
         ) from None
 
 
@@ -212,6 +210,11 @@ def _ship(
 ) -> None:
     for path, source in payload.files.items():
         data, installed = series.shipped(patch.name, source), install.read(path)
+        if changes.get(path, data) != data and installed is None:
+            raise OverlayError(
+                f"patch {patch.name} ships {path}, and an earlier patch has another "
+                "file of that name. Rename it, or change that file with a diff."
+            )
         if installed is None:
             changes[path] = data
         elif patch.state == "applied" and installed != data:

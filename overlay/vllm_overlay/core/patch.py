@@ -1,19 +1,20 @@
 # SPDX-License-Identifier: Apache-2.0
-"""One patch: `git format-patch` output whose trailers say what it needs."""
+"""One patch: a diff or a mailbox, whose trailers say what it needs."""
 
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from vllm_overlay.core.diff import FILE_HEADER, FileDiff, parse_diff
+from vllm_overlay.core.diff import FILE_HEADER, FIRST_DIFF, FileDiff, parse_diff
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.paths import check_path, is_left_out
 from vllm_overlay.core.text import read_text
 
 SHIM = "vllm/__init__.py"
 SIGNATURE = "vllm-overlay"
 SINCE = re.compile(r"^[ \t]*Since:[ \t]*v?(\d[\w.]*)[ \t\r]*\n", re.MULTILINE)
 _ENDING = re.compile(rf"^-- ?\n{SIGNATURE}\s*\Z", re.MULTILINE)
-_PLAIN_DIFF = re.compile(r"^--- .*\n\+\+\+ (\S+).*\n@@ -\d", re.MULTILINE)
+_NEXT_COMMIT = re.compile(r"^(?=From [0-9a-f]{40,64} )", re.MULTILINE)
 _DIFFSTAT = re.compile(
     r"^ \d+ files? changed(?:, (\d+) insertions?\(\+\))?(?:, (\d+) deletions?\(-\))?",
     re.MULTILINE,
@@ -29,6 +30,8 @@ class Patch:
     ships: tuple[str, ...]
     # Patch names, from the `Requires:` trailers.
     requires: tuple[str, ...]
+    # The files that it changes and an install does not have, such as tests.
+    left_out: tuple[str, ...] = ()
 
     @property
     def unsigned(self) -> str:
@@ -37,12 +40,11 @@ class Patch:
 
     @property
     def diff_text(self) -> str:
-        first = re.search(rf"^{FILE_HEADER}", self.text, re.MULTILINE)
-        return self.unsigned[first.start() :] if first else ""
+        return self.unsigned[len(message_of(self.text)) :]
 
 
 def patch_name(file_name: str) -> str:
-    return re.sub(r"^\d+-", "", file_name).removesuffix(".patch")
+    return re.sub(r"^\d+-(?=[^.])|\.(patch|diff)$", "", file_name)
 
 
 def trailers(message: str, key: str) -> tuple[str, ...]:
@@ -54,83 +56,105 @@ def trailers(message: str, key: str) -> tuple[str, ...]:
 
 def first_release(text: str) -> str | None:
     """The oldest vLLM release that a patch is for, from its `Since:` trailer."""
-    found = SINCE.search(_message(text))
+    found = SINCE.search(message_of(text))
     return found[1] if found else None
 
 
-def check_path(path: str, edited: bool = False) -> None:
-    """New files go in the package. An edit may also be to its build."""
-    top, *rest = path.split("/")
-    allowed = top == "vllm" or (edited and top == "cmake")
-    if not allowed or not rest or {"", ".", ".."} & set(rest) or "\0" in path:
-        raise OverlayError(f"the path {path!r} is outside the vllm package")
-
-
-def load_patch(path: Path) -> Patch:
+def load_patch(path: Path, private: bool = False) -> Patch:
     text = read_text(path)
     try:
-        return parse_patch(patch_name(path.name), text)
+        return parse_patch(patch_name(path.name), text, private)
     except OverlayError as error:
-        raise OverlayError(
-            f"{path}: {error}. Restore the patch from version control, or export it "
-            "again."
-        ) from None
+        fix = (
+            "Correct the file, or make it anew with `vllm-overlay import`"
+            if private
+            else "Restore the patch from version control, or export it again"
+        )
+        raise OverlayError(f"{path}: {error}. {fix}.") from None
 
 
-def parse_patch(name: str, text: str) -> Patch:
+def parse_patch(name: str, text: str, private: bool = False) -> Patch:
+    """A `private` patch may not edit vLLM's build, which the overlay never runs."""
     text = _as_git_wrote_it(text)
-    message = _message(text)
-    ships = trailers(message, "Ships")
+    messages = "".join(map(message_of, _NEXT_COMMIT.split(text)))
+    ships = trailers(messages, "Ships")
     # A patch may only ship files. Its signature then shows that it is whole.
     signed = _ENDING.search(text) and "\n---\n" not in text
-    signed = signed and not _PLAIN_DIFF.search(text)
-    diffs = [] if message == text and ships and signed else _whole_diffs(text, message)
+    every = [] if messages == text and ships and signed else _whole_diffs(text)
+    diffs, left_out = in_package(every, build=not private)
+    if every and not diffs and not ships:
+        raise OverlayError(
+            f"it changes nothing in the vllm package, only {left_out[0]}"
+        )
+    _check_order(diffs)
     for path in ships:
         check_path(path)
-    for diff in diffs:
-        check_path(diff.path, edited=True)
     if SHIM in ships:
         raise OverlayError(f"{SHIM} is the shim, which no patch may ship")
-    return Patch(name, text, tuple(diffs), ships, trailers(message, "Requires"))
+    requires = trailers(messages, "Requires")
+    return Patch(name, text, tuple(diffs), ships, requires, tuple(left_out))
 
 
 def parse_diffs(text: str) -> list[FileDiff]:
     """The diffs of a patch file, which must have some and be whole."""
-    text = _as_git_wrote_it(text)
-    return _whole_diffs(text, _message(text))
+    return _whole_diffs(_as_git_wrote_it(text))
 
 
-def _whole_diffs(text: str, message: str) -> list[FileDiff]:
-    diffs = parse_diff(text[len(message) :])
-    if plain := _PLAIN_DIFF.search(message):
-        raise OverlayError(
-            f"its changes to {plain[1]} have no '{FILE_HEADER.strip()}' line, as "
-            "`git diff` would write, and would be taken for its message"
-        )
-    if not diffs:
-        raise OverlayError("it holds no diff, so it is truncated or not a git patch")
-    # A patch that was cut between two hunks is still a well-formed diff.
-    if stat := _DIFFSTAT.search(message):
-        promised = int(stat[1] or 0) + int(stat[2] or 0)
-        found = sum(diff.changed_lines for diff in diffs)
-        if found < promised:
+def in_package(
+    diffs: list[FileDiff], build: bool = False
+) -> tuple[list[FileDiff], list[str]]:
+    """The diffs that matter to an install, and the paths of those that do not."""
+    kept = [diff for diff in diffs if not all(map(is_left_out, diff.paths))]
+    for diff in kept:
+        for path in diff.paths:
+            check_path(path, edited=build)
+        if diff.unsupported:
             raise OverlayError(
-                f"truncated after hunk {len(diffs[-1].hunks)} of {diffs[-1].path}: "
+                f"{diff.path} is {diff.unsupported}, which is not supported"
+            )
+    return kept, sorted({diff.path for diff in diffs if is_left_out(diff.path)})
+
+
+def _check_order(diffs: list[FileDiff]) -> None:
+    """`git apply` and `git am` disagree about a file that is changed, then removed."""
+    changed = set()
+    for diff in diffs:
+        if (diff.source or diff.deletes) and diff.paths[0] in changed:
+            raise OverlayError(f"it changes {diff.paths[0]}, then moves or deletes it")
+        changed.add(diff.path)
+
+
+def _whole_diffs(text: str) -> list[FileDiff]:
+    every = []
+    for commit in _NEXT_COMMIT.split(text):
+        diffs = parse_diff(commit)
+        every += diffs
+        # A patch that was cut between two hunks is still a well-formed diff.
+        stat = _DIFFSTAT.search(message_of(commit))
+        promised = int(stat[1] or 0) + int(stat[2] or 0) if stat else 0
+        found = sum(diff.changed_lines for diff in diffs)
+        # A cover letter has the summary of the commits that follow it.
+        if found < promised and every:
+            raise OverlayError(
+                f"truncated after hunk {len(every[-1].hunks)} of {every[-1].path}: "
                 f"its summary counts {promised} changed lines and {found} are there"
             )
-    return diffs
+    if not every:
+        raise OverlayError("it holds no diff, so it is truncated or not a unified diff")
+    return every
 
 
 def _as_git_wrote_it(text: str) -> str:
     # Git writes its own lines with LF, so a CRLF there means a converted file.
-    if re.search(rf"^({FILE_HEADER}|From 0{{40}} ).*\r\n", text, re.MULTILINE):
+    if re.search(rf"^({FILE_HEADER}|From 0{{40}} |@@ -).*\r\n", text, re.MULTILINE):
         text = text.replace("\r\n", "\n")
     # Nor does it end them with spaces, as text copied from a terminal does.
-    if re.search(rf"^{FILE_HEADER}.*[ \t]$", text, re.MULTILINE):
+    padded = re.search(rf"^{FILE_HEADER}.*[ \t]$", text, re.MULTILINE)
+    if padded or not re.search(r"\S\n", text):
         text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     return text
 
 
-def _message(text: str) -> str:
-    first = re.search(rf"^{FILE_HEADER}", text, re.MULTILINE)
+def message_of(text: str) -> str:
+    first = FIRST_DIFF.search(text)
     return text[: first.start()] if first else text

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.patch import Patch, check_path, parse_diffs
+from vllm_overlay.core.patch import Patch, parse_diffs
+from vllm_overlay.core.paths import check_path
 from vllm_overlay.core.series import Series
 from vllm_overlay.core.text import read_text
 
@@ -57,11 +58,15 @@ def vendored_diffs(root: Path, path: str) -> list[FileDiff]:
     package, text = path.split("/")[-2], read_text(root / path)
     try:
         diffs = [
-            replace(diff, path=f"{VENDORED}/{package}/{diff.path}")
+            replace(
+                diff,
+                path=f"{VENDORED}/{package}/{diff.path}",
+                source=diff.source and f"{VENDORED}/{package}/{diff.source}",
+            )
             for diff in parse_diffs(text)
         ]
-        for diff in diffs:
-            check_path(diff.path)
+        for each in (each for diff in diffs for each in diff.paths):
+            check_path(each)
     except OverlayError as error:
         raise OverlayError(
             f"{root / path}: {error}. Restore the patch from version control."

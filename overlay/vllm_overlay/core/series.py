@@ -8,6 +8,7 @@ subdirectory for the patches that differ, and takes the others from the next new
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import ClassVar, Self
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.patch import first_release, patch_name
@@ -16,8 +17,11 @@ from vllm_overlay.core.text import read_entries, read_text
 # Where a wheel keeps `overlay/` and `patches/`: inside this package, off sys.path.
 _BUNDLE = "_bundled"
 _VERSION = re.compile(r"(\d+(?:\.\d+)*)([a-z0-9.]*)")
+SUFFIXES = (".patch", ".diff")
 # Every process reads each shipped file into memory.
 MAX_SHIPPED_BYTES = 1 << 30
+# A directory that exists while a command is replacing several files.
+JOURNAL = ".vllm-overlay-journal"
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,7 @@ class Series:
     overlay: Path
     # The supported vLLM release whose patches these are. None means the newest.
     selected: str | None = None
+    private: ClassVar[bool] = False
 
     @classmethod
     def default(cls) -> "Series":
@@ -39,8 +44,13 @@ class Series:
         return self.overlay.parent.name == _BUNDLE
 
     @property
+    def root(self) -> Path:
+        """The directory that holds both the patches and their modules."""
+        return self.overlay.parent
+
+    @property
     def directory(self) -> Path:
-        return self.overlay.parent / "patches"
+        return self.root / "patches"
 
     def base_version(self) -> str:
         """The newest vLLM release that the patches are written against."""
@@ -65,7 +75,7 @@ class Series:
     def release(self) -> str:
         return self.selected or self.base_version()
 
-    def for_version(self, version: str) -> "Series":
+    def for_version(self, version: str) -> Self:
         """The patches for this vLLM, or else those of the nearest supported release."""
         releases = self.releases()
         if (exact := version.partition("+")[0]) in releases:
@@ -148,9 +158,9 @@ class Series:
         """The series, which all releases share: each file's name by its patch's."""
         listing = self.directory / "series"
         files: dict[str, str] = {}
-        for entry in read_entries(listing):
+        for entry in self._listed():
             name = patch_name(entry)
-            if "/" in entry or "\0" in entry or not entry.endswith(".patch"):
+            if "/" in entry or "\0" in entry or not entry.endswith(SUFFIXES):
                 raise OverlayError(
                     f"{listing} lists {entry[:80]!r}. Each line must be the name of "
                     "one NNNN-name.patch file in the same directory."
@@ -164,6 +174,9 @@ class Series:
                 "VLLM_OVERLAY_DISABLE=all."
             )
         return files
+
+    def _listed(self) -> list[str]:
+        return read_entries(self.directory / "series")
 
 
 def version_order(version: str) -> tuple[tuple[int, ...], bool, str]:

@@ -16,6 +16,8 @@ class Settings:
     disabled: tuple[str, ...]
     cache: Path
     allow_untested: bool
+    # The directories of private patch sets, in the order in which they apply.
+    patch_sets: tuple[Path, ...] = ()
 
     @classmethod
     def from_environment(cls) -> "Settings":
@@ -26,11 +28,18 @@ class Settings:
         cache = _get("CACHE") or os.path.join(
             os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-overlay"
         )
+        sets = (entry.strip() for entry in _get("PATCHES").split(os.pathsep))
         return cls(
             disabled=tuple(sorted(names)),
             cache=Path(os.path.expanduser(cache)).resolve(),
             allow_untested=_FLAGS[untested.lower()],
+            patch_sets=tuple(dict.fromkeys(map(absolute, filter(None, sets)))),
         )
+
+
+def absolute(path: str | Path) -> Path:
+    """Links stay unresolved, since a Kubernetes volume replaces their targets."""
+    return Path(os.path.abspath(os.path.expanduser(path)))
 
 
 def hide_from_stock_vllm() -> None:

@@ -28,6 +28,10 @@ def read_if_file(path: Path) -> bytes | None:
     return path.read_bytes() if path.is_file() else None
 
 
+def is_executable(path: Path) -> bool:
+    return path.is_file() and bool(path.stat().st_mode & 0o100)
+
+
 def read_text(path: Path) -> str:
     """Read a file without its byte order mark. Line endings are left alone."""
     try:

@@ -21,10 +21,7 @@ def write_tree(merge: Merge, tree: Path) -> None:
     times, so that the install's bytecode stays valid.
     """
     made: set[str] = set()
-    executables: dict[str, int] = {}
     for path, status in merge.install.walk(bytecode=True):
-        if status.st_mode & 0o111:
-            executables[f"vllm/{path}"] = status.st_mode & 0o777
         if _source_of(f"vllm/{path}") in merge.changes:
             continue
         source, target = f"{merge.install.package}/{path}", f"{tree}/vllm/{path}"
@@ -44,8 +41,8 @@ def write_tree(merge: Merge, tree: Path) -> None:
         if data is not None:
             (tree / path).parent.mkdir(parents=True, exist_ok=True)
             (tree / path).write_bytes(data)
-            if path in executables:
-                os.chmod(tree / path, executables[path])
+            if merge.modes.get(path, merge.install.is_executable(path)):
+                os.chmod(tree / path, 0o755)
 
 
 def _source_of(path: str) -> str:

@@ -2,10 +2,11 @@
 """`vllm-overlay export`: from a checkout's commits back to the patch set."""
 
 import json
+import re
 
 import pytest
 
-from tests.repos import MATH, append, commit, git
+from tests.repos import MATH, append, commit, git, make_repo
 from tests.sandbox import PATCHES, error_of, replace, snapshot
 
 PLAN = "vllm/model_executor/layers/fused_moe/dispatch/plan.py"
@@ -120,6 +121,37 @@ def test_edits_made_in_the_project_meanwhile_are_not_overwritten(project, applie
     append(project.root / "overlay" / PLAN, "# edited here\n")
     assert "pass --force" in refusal(project, applied)
     assert export(project, applied, "--force") == {f"overlay/{PLAN}"}
+
+
+@pytest.mark.parametrize("change", ["edit", "message", "removal", "order", "no record"])
+def test_newer_work_in_the_patches_is_not_overwritten(project, repo, change):
+    project.script("apply", repo)
+    (patch,) = project.root.glob("patches/*-topk-mapper-bounds.patch")
+    series = project.root / "patches/series"
+    if change == "no record":  # As in a clone, or after an older release's apply.
+        (repo / ".git/vllm-overlay.json").unlink()
+    if change == "message":
+        replace(patch, "Drop this patch", "Remove this patch")
+    elif change in ("removal", "order"):
+        lines = [x for x in series.read_text().splitlines() if x != patch.name]
+        lines = [patch.name, *lines] if change == "order" else lines[:3]
+        series.write_text("\n".join(lines))
+    else:
+        patch.write_text(re.sub(r"(?m)^(\+ .*)", r"\1  # newer", patch.read_text()))
+    assert "export would undo that" in refusal(project, repo)
+    assert export(project, repo, "--force")
+
+
+@pytest.mark.parametrize("path", [KERNEL, PLAN])
+def test_a_change_that_was_reverted_here_is_not_brought_back(project, moe_on_top, path):
+    make_repo(project.root)
+    (moe_on_top / ".git/vllm-overlay.json").unlink()
+    for line in ("# one\n", "# two\n"):
+        append(moe_on_top / path, line)
+        amend(moe_on_top)
+        assert export(project, moe_on_top)
+    git(project.root, "checkout", ".")
+    assert "export would undo that" in refusal(project, moe_on_top)
 
 
 @pytest.mark.parametrize(

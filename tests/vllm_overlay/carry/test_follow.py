@@ -6,8 +6,10 @@ import os
 import sys
 
 import pytest
+import yaml
 
 from tests.repos import git, make_repo
+from tests.sandbox import ROOT, error_of, run
 from tests.vllm_overlay.carry.drift import Drift
 from vllm_overlay.carry.follow import newest_tag
 
@@ -56,6 +58,14 @@ class Site:
             VERDICT=verdict,
         )
         assert self.project.files() == before
+        return json.loads((self.bin / "created.json").read_text())
+
+    def publish(self, file):
+        """As the workflow's second job does, with none of the installed packages."""
+        path = f"{self.bin}{os.pathsep}{os.environ['PATH']}"
+        env = self.project.environment(PATH=path, PYTHONPATH="overlay")
+        command = (sys.executable, "-BPS", "-m", "vllm_overlay", "publish", file)
+        self.done = run(*command, env=env, cwd=self.project.root, check=False)
         return json.loads((self.bin / "created.json").read_text())
 
     def branches(self):
@@ -109,3 +119,41 @@ def test_failing_tests_become_an_issue_and_are_tried_again(site):
     (issue,) = site.follow("--publish", verdict=1)
     assert "testing 9.0.0" in issue["--body"]
     assert [each["kind"] for each in site.follow("--publish")] == ["issue", "pr"]
+
+
+def test_a_second_job_publishes_what_the_first_saved(site, tmp_path):
+    file = tmp_path / "finding.json"
+    assert site.follow("--save", file) == site.publish(file) == []
+    site.drift.release()
+    assert site.follow("--save", file) == []
+    saved = json.loads(file.read_text())
+
+    new = "--- /dev/null\n+++ b/.github/workflows/x.yml\n@@ -0,0 +1 @@\n+on: push\n"
+    for tampered, expected in (
+        ({"diff": new}, "changes .github/workflows/x.yml"),
+        ({"tag": "v1/../main"}, "is not what"),
+        ({"body": None}, "is not what"),
+    ):
+        file.write_text(json.dumps(saved | tampered))
+        assert (site.publish(file), site.branches()) == ([], ["main"])
+        assert expected in error_of(site.done)
+
+    file.write_text(json.dumps(saved))
+    (request,) = site.publish(file)
+    assert "testing" not in site.done.stdout
+    assert (
+        git(site.origin, "show", f"{request['--head']}:patches/base-version") == "9.0.0"
+    )
+    assert site.publish(file) == [request]
+
+
+def test_the_job_that_can_write_runs_only_publish():
+    workflow = yaml.safe_load((ROOT / ".github/workflows/follow-vllm.yml").read_text())
+    first, second = workflow["jobs"].values()
+    assert (workflow["permissions"], first["permissions"]) == ({}, {"contents": "read"})
+    assert "token" not in str(first).lower()
+    (script,) = (step["run"] for step in second["steps"] if "run" in step)
+    assert [line.split('"')[0].strip() for line in script.splitlines()] == [
+        "gh auth setup-git",
+        "python -P -m vllm_overlay publish",
+    ]

@@ -60,7 +60,9 @@ def test_an_edited_script_stays_executable(sandbox, add_patch, mode):
 def test_changes_without_gits_header_are_not_taken_for_the_message(sandbox, add_patch):
     plain = "--- a/vllm/other.py\n+++ b/vllm/other.py\n@@ -1 +1 @@\n-a\n+b\n"
     add_patch("a = 1\n", "a = 2\n", prefix=plain)
-    assert "b/vllm/other.py have no 'diff --git' line" in sandbox.refusal()
+    assert "vllm/other.py does not exist" in sandbox.refusal()
+    append(sandbox.site / "vllm/other.py", "a\n")
+    assert served(sandbox).with_name("other.py").read_text() == "b\n"
 
 
 def test_a_huge_shipped_file_is_refused_unread(sandbox):

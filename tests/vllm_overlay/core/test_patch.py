@@ -55,10 +55,16 @@ def test_refuses_paths_outside_the_package(load, path):
 
 
 @pytest.mark.parametrize(
-    "header", ["new file mode 120000", "old mode 100644", "rename from vllm/x.py"]
+    ("header", "expected"),
+    [
+        ("new file mode 120000", "is a link, which is not supported"),
+        ("copy from vllm/x.py\ncopy to vllm/y.py", "is a copy, which is not supported"),
+        ("old mode 100644", "truncated or malformed"),
+        ("rename from vllm/x.py", "truncated or malformed"),
+    ],
 )
-def test_refuses_links_modes_and_renames(load, header):
-    with pytest.raises(OverlayError, match="not supported"):
+def test_refuses_links_copies_and_half_a_header(load, header, expected):
+    with pytest.raises(OverlayError, match=expected):
         load(MOE.text.replace("\nindex ", f"\n{header}\nindex ", 1))
 
 

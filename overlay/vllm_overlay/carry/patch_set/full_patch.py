@@ -2,24 +2,27 @@
 """A patch together with the files that it ships, and its form as a commit."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import filterfalse
 
+from vllm_overlay.carry.patch_set.rendering import render
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.core.applier import apply_to_bytes
-from vllm_overlay.core.diff import FILE_HEADER
+from vllm_overlay.core.applier import apply_diffs, modes_after
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.patch import (
     SIGNATURE,
     Patch,
-    check_path,
     load_patch,
+    message_of,
     parse_patch,
 )
+from vllm_overlay.core.paths import check_path, is_left_out
 from vllm_overlay.core.series import Series
-from vllm_overlay.core.text import MAX_BYTES, decode, encode
+from vllm_overlay.core.text import MAX_BYTES, decode
 
 FORMAT_PATCH = (
     "format-patch",
@@ -32,7 +35,7 @@ FORMAT_PATCH = (
     "--full-index",
     f"--signature={SIGNATURE}",
 )
-_PLAIN_MODES = ("000000 100644", "000000 100755", "100644 000000")
+_PLAIN_MODES = {"000000", "100644", "100755"}
 
 
 class Misfit(OverlayError):
@@ -53,7 +56,7 @@ class FullPatch:
 
     @property
     def edits(self) -> list[str]:
-        return [diff.path for diff in self.patch.diffs]
+        return list(dict.fromkeys(p for diff in self.patch.diffs for p in diff.paths))
 
     @property
     def paths(self) -> list[str]:
@@ -70,14 +73,15 @@ class FullPatch:
         with ScratchRepository.holding({}) as scratch:
             scratch.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
             heading = decode(scratch.run(*FORMAT_PATCH, "--no-signature"))
-        old = self.patch.unsigned
-        changes = re.search(rf"^(---$|{FILE_HEADER}).*", old, re.MULTILINE | re.DOTALL)
-        text = f"{heading}{changes[0] if changes else ''}-- \n{SIGNATURE}\n\n"
+        old, message = self.patch.unsigned, message_of(self.patch.unsigned)
+        summary = re.search(r"^---$", message, re.MULTILINE)
+        changes = old[summary.start() if summary else len(message) :]
+        text = f"{heading}{changes}-- \n{SIGNATURE}\n\n"
         return FullPatch(parse_patch(self.name, text), header, ships)
 
     def fits(self, scratch: ScratchRepository, *options: str) -> bool:
         """Whether the edits to upstream files would apply exactly."""
-        diff = encode(self.patch.text)
+        diff = render(self.patch.diffs)
         return not self.edits or scratch.succeeds(
             "apply", "--check", *options, stdin=diff
         )
@@ -107,20 +111,28 @@ class FullPatch:
         if len(commit.parents) != 1:
             return False
         parent = commit.parents[0]
-        expected: dict[str, bytes | None] = dict(self.ships)
         try:
-            for diff in self.patch.diffs:
-                expected[diff.path] = apply_to_bytes(diff, git.blob(parent, diff.path))
+            edited = apply_diffs(self.patch.diffs, partial(git.blob, parent))
         except OverlayError:
             return False
-        return set(git.changed(parent, commit.id)) <= set(expected) and all(
-            git.blob(commit.id, path) == data for path, data in expected.items()
+        before, after = (git.executables(at, edited) for at in (parent, commit.id))
+        modes = modes_after(self.patch.diffs, before.__contains__)
+        expected = edited | self.ships
+        changed = filterfalse(is_left_out, git.changed(parent, commit.id))
+        return (
+            set(changed) <= set(expected)
+            and all(git.blob(commit.id, p) == data for p, data in expected.items())
+            and all(
+                modes.get(path, path in before) == (path in after)
+                for path, data in edited.items()
+                if data is not None
+            )
         )
 
     def _git_apply(self, scratch: ScratchRepository, *options: str) -> None:
         try:
             if self.edits:
-                scratch.run("apply", *options, stdin=encode(self.patch.text))
+                scratch.run("apply", *options, stdin=render(self.patch.diffs))
         except GitError as error:
             places = re.findall(r"patch failed: (.*):(\d+)", str(error))
             hunks = (f"the hunk at line {line} of {path}" for path, line in places)
@@ -140,13 +152,14 @@ def load_patches(series: Series) -> dict[str, FullPatch]:
     lacking = set(series.patches()) - set(series.patch_files())
     with ScratchRepository.holding({}) as scratch:
         for name, file in series.patch_files().items():
-            patch = load_patch(file)
+            patch = load_patch(file, series.private)
             if lacking & set(patch.requires):
                 lacking.add(name)
                 continue
             ships = {path: series.shipped(name, path) for path in patch.ships}
             entries[name] = FullPatch(patch, messages.header_of(patch, scratch), ships)
-    check_order(entries, series)
+    if not series.private:  # Those may require the patches of other sets.
+        check_order(entries, series)
     return entries
 
 
@@ -157,8 +170,10 @@ def load_releases(series: Series) -> Releases:
     }
 
 
-def check_order(entries: dict[str, FullPatch], series: Series) -> None:
-    earlier = set(series.upstreamed())
+def check_order(
+    entries: dict[str, FullPatch], series: Series, present: Iterable[str] = ()
+) -> None:
+    earlier = {*series.upstreamed(), *present}
     for name, entry in entries.items():
         if missing := set(entry.patch.requires) - earlier:
             raise OverlayError(
@@ -168,22 +183,43 @@ def check_order(entries: dict[str, FullPatch], series: Series) -> None:
         earlier.add(name)
 
 
-def reuse(git: Git, commit: Commit, name: str, known: Iterable[FullPatch]) -> FullPatch:
+def reuse(
+    git: Git,
+    commit: Commit,
+    name: str,
+    known: Iterable[FullPatch],
+    private: bool = False,
+) -> FullPatch:
     """The commit as a patch: one of the known ones, if that gives the same result.
 
     Hunks that merely landed on other lines are no edit, so releases share that file.
     """
-    entry = patch_from_commit(git, commit, name)
+    known = list(known)
+    modules = {path for each in known for path in each.ships}
+    if private or any(
+        diff.creates or diff.source for e in known for diff in e.patch.diffs
+    ):
+        entry = patch_from_commit(git, commit, name, modules)
+    else:
+        entry = patch_from_commit(git, commit, name)
     for candidate in known:
         if replace(candidate, ships=entry.ships).made(git, commit):
-            return candidate.with_message(entry.header, entry.ships)
+            # A bare diff has no date, and its commit got that of the day.
+            date = candidate.header.date and entry.header.date
+            return candidate.with_message(replace(entry.header, date=date), entry.ships)
     return entry
 
 
-def patch_from_commit(git: Git, commit: Commit, name: str) -> FullPatch:
-    """New files become shipped files, and edits to others become the diff."""
+def patch_from_commit(
+    git: Git, commit: Commit, name: str, modules: Collection[str] | None = None
+) -> FullPatch:
+    """New files become shipped files, and edits to others become the diff.
+
+    If `modules` is given, only those and binary files are shipped. The diff then holds
+    the other new files, and leaves out what an install does not have.
+    """
     try:
-        return _from_commit(git, commit, name)
+        return _from_commit(git, commit, name, modules)
     except GitError:
         raise
     except OverlayError as error:
@@ -192,19 +228,30 @@ def patch_from_commit(git: Git, commit: Commit, name: str) -> FullPatch:
         ) from None
 
 
-def _from_commit(git: Git, commit: Commit, name: str) -> FullPatch:
+def changed_files(git: Git, old: str, new: str) -> list[str]:
+    """The paths that differ between two commits. A link among them is an error."""
+    raw = git.paths("diff-tree", "-r", "--no-renames", old, new)
+    for status, path in zip(raw[::2], raw[1::2], strict=True):
+        if set(status[1:].split()[:2]) - _PLAIN_MODES and not is_left_out(path):
+            raise OverlayError(f"{path} is a link, which is not supported")
+    return raw[1::2]
+
+
+def _from_commit(
+    git: Git, commit: Commit, name: str, modules: Collection[str] | None
+) -> FullPatch:
     if len(commit.parents) != 1:
         raise OverlayError("it must have exactly one parent")
-    raw = git.paths("diff-tree", "-r", "--no-renames", commit.parents[0], commit.id)
+    parent = commit.parents[0]
     before, after, ships = {}, {}, {}
-    for status, path in zip(raw[::2], raw[1::2], strict=True):
-        old_mode, new_mode = status[1:].split()[:2]
-        check_path(path, edited=old_mode != "000000")
-        same_file = old_mode == new_mode and old_mode.startswith("100")
-        if not same_file and f"{old_mode} {new_mode}" not in _PLAIN_MODES:
-            raise OverlayError(f"{path} is a link, or changes its mode")
-        old, new = git.blob(commit.parents[0], path), git.blob(commit.id, path)
-        if old is None and new is not None:
+    for path in changed_files(git, parent, commit.id):
+        if modules is not None and is_left_out(path):
+            print(f"Left out {path}: an install does not have it.")
+            continue
+        old, new = git.blob(parent, path), git.blob(commit.id, path)
+        check_path(path, edited=old is not None and modules is None)
+        is_module = modules is None or path in modules or b"\0" in (new or b"")
+        if old is None and new is not None and is_module:
             ships[path] = new
         else:
             before[path], after[path] = old, new
@@ -212,10 +259,10 @@ def _from_commit(git: Git, commit: Commit, name: str) -> FullPatch:
     header = messages.without_listings(
         messages.without(commit.header, messages.APPLIED)
     )
-    with ScratchRepository.holding(before) as scratch:
-        scratch.write(after)
+    with ScratchRepository.holding(before, git.executables(parent, before)) as scratch:
+        scratch.write(after, git.executables(commit.id, after))
         scratch.commit(messages.with_trailers(header, "Ships", *sorted(ships)))
-        text = scratch.run(*FORMAT_PATCH)
+        text = scratch.run(*FORMAT_PATCH, *([] if modules is None else ["-M"]))
         if len(text) > MAX_BYTES:
             raise OverlayError(f"its diff is over {MAX_BYTES >> 20} MiB")
         patch = parse_patch(name, decode(text))

@@ -34,7 +34,8 @@ def patch_commits(git: Git, entries: dict[str, FullPatch]) -> dict[str, Commit]:
         name = _name_of(git, commit, entries, applied)
         if name is None:
             continue
-        if name in found or not _NAME.fullmatch(name) or name == "all":
+        is_valid = name in entries or (_NAME.fullmatch(name) and name != "all")
+        if name in found or not is_valid:
             raise OverlayError(
                 f"commit {commit} needs another patch name than {name!r}. Give it a "
                 f"trailer `{messages.APPLIED}: some-name`, with a name of its own."
@@ -68,7 +69,11 @@ def _name_of(
     if not any(path.startswith("vllm/") for path in paths):
         print(f"Left out {commit}: it changes nothing in the vllm package.")
         return None
-    return "-".join(re.findall(r"[a-z0-9]+", commit.header.subject.lower())[:6])
+    return name_after(commit.header.subject)
+
+
+def name_after(subject: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9]+", subject.lower())[:6])
 
 
 def _recognise(

@@ -6,18 +6,16 @@ have no version, or a misleading one. The version that it names breaks a tie.
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases
 from vllm_overlay.carry.repository.checkout import Directory, Repository
 from vllm_overlay.carry.repository.git import Commit, GitError
-from vllm_overlay.core.applier import apply_to_bytes
+from vllm_overlay.core.applier import Read, apply_diffs
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
-
-Read = Callable[[str], bytes | None]
 
 
 def release_of(source: Directory, releases: Releases) -> str:
@@ -53,15 +51,12 @@ def _misfits(entries: list[FullPatch], read: Read) -> int:
 
     def applies(diffs: Sequence[FileDiff]) -> bool:
         try:
-            edited = {
-                diff.path: apply_to_bytes(diff, files.get(diff.path, read(diff.path)))
-                for diff in diffs
-            }
+            edited = apply_diffs(diffs, lambda path: files.get(path, read(path)))
         except OverlayError:
             return False
         files.update(edited)
         return True
 
     for entry in reversed(entries):
-        applies([diff.reverse() for diff in entry.patch.diffs])
+        applies([diff.reverse() for diff in reversed(entry.patch.diffs)])
     return sum(not applies(entry.patch.diffs) for entry in entries)

@@ -3,7 +3,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 
 from vllm_overlay.carry.patch_set.full_patch import (
@@ -14,10 +14,9 @@ from vllm_overlay.carry.patch_set.full_patch import (
 )
 from vllm_overlay.carry.repository.git import Git
 from vllm_overlay.carry.repository.transaction import write_files
-from vllm_overlay.core.diff import FILE_HEADER
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import Changes
-from vllm_overlay.core.patch import SINCE, first_release
+from vllm_overlay.core.patch import SINCE, first_release, message_of
 from vllm_overlay.core.series import Series, version_order
 from vllm_overlay.core.text import encode, read_text
 
@@ -26,7 +25,7 @@ def require_writable(series: Series) -> None:
     if series.is_bundled:
         raise OverlayError(
             "this changes the patch set, and an installed copy must stay as it is. "
-            "Run it from a clone of vllm-overlay."
+            "Run it from a clone of vllm-overlay, or install a newer one."
         )
 
 
@@ -71,35 +70,45 @@ def save(
     series: Series, old: dict[str, FullPatch], new: dict[str, FullPatch]
 ) -> list[str]:
     check_order(new, series)
-    return write_files(series.overlay.parent, changes_for(series, old, new))
+    return write_files(series.root, changes_for(series, old, new))
 
 
 def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
     """The same for the patches of all releases."""
     existing = series.file_names()
-    files = _file_names(_order(list(existing), old, new), existing)
+    name_files = _private_file_names if series.private else _file_names
+    files = name_files(_order(list(existing), old, new), existing)
     changes: Changes = {}
+
+    def modules(entry: FullPatch) -> Changes:
+        ships = entry.ships.items()
+        return {relative(series, series.overlay / path): data for path, data in ships}
+
     # An unchanged patch keeps its bytes, however an editor saved it.
     saved: dict[str, bytes] = {}
     for release, entries in old.items():
         for name, path in series.for_version(release).patch_files().items():
             if name in entries:
-                changes[str(path.relative_to(series.overlay.parent))] = None
-                changes |= {f"overlay/{each}": None for each in entries[name].ships}
+                changes[relative(series, path)] = None
+                changes |= dict.fromkeys(modules(entries[name]))
                 saved[entries[name].patch.text] = path.read_bytes()
     newest = next(iter(new))
     for name, file in files.items():
         for release, text in _copies(name, new):
-            directory = "patches" if release == newest else f"patches/{release}"
-            changes[f"{directory}/{file}"] = saved.get(text) or encode(text)
+            path = series.directory / ("" if release == newest else release) / file
+            changes[relative(series, path)] = saved.get(text) or encode(text)
     for entries in new.values():
         for entry in entries.values():
-            changes |= {f"overlay/{path}": data for path, data in entry.ships.items()}
-    if list(files.values()) != list(existing.values()):
-        changes["patches/series"] = listing(
-            series.directory / "series", [*files.values()]
-        )
+            changes |= modules(entry)
+    listed, order = series.directory / "series", list(files.values())
+    implied = list(existing.values()) if listed.exists() else sorted(order)
+    if order != implied:
+        changes[relative(series, listed)] = listing(listed, order)
     return changes
+
+
+def relative(series: Series, path: Path) -> str:
+    return str(path.relative_to(series.root))
 
 
 def merged_order(names: list[str], others: Iterable[str]) -> list[str]:
@@ -150,15 +159,17 @@ def _copies(name: str, releases: Releases) -> Iterator[tuple[str, str]]:
 
 def with_since(text: str, release: str | None) -> str:
     """The patch file with this `Since:` trailer at the end of its message, or none."""
-    end = re.search(rf"\n+(---|-- |{FILE_HEADER}.*)\n", text)
-    message, rest = (text[: end.start()], text[end.start() :]) if end else (text, "")
+    message = message_of(text)
+    end = re.search(r"\n+(---|-- )\n|\n*\Z", message)
+    assert end
+    message, rest = text[: end.start()], text[end.start() :]
     if release == first_release(text):
         return text
     message = SINCE.sub("", f"{message}\n").rstrip("\n")
     if release is not None:
         has_trailers = re.search(r"\n(Requires|Ships): .*\Z", message)
         message += ("\n" if has_trailers else "\n\n") + f"Since: {release}"
-    return message + rest
+    return message + ("" if rest.startswith("\n") else "\n") + rest
 
 
 def listing(file: Path, entries: list[str]) -> bytes:
@@ -185,3 +196,13 @@ def _file_names(names: list[str], existing: dict[str, str]) -> dict[str, str]:
         last = max(last + 1, int(number[0]) if number else 0)
         files[name] = f"{last:04}-{name}.patch"
     return files
+
+
+def _private_file_names(names: list[str], existing: dict[str, str]) -> dict[str, str]:
+    """A user's files keep their names. New ones are numbered, to sort after them."""
+    numbers = (re.match(r"\d{4}(?=-)", file) for file in existing.values())
+    following = count(1 + max((int(each[0]) for each in numbers if each), default=0))
+    return {
+        name: existing.get(name) or f"{next(following):04}-{name}.patch"
+        for name in names
+    }

@@ -1,10 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """Merge one patch onto the target, and say how that went."""
 
+import re
+
 from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing.report import Conflict, Outcome
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.core.applier import apply_to_bytes
+from vllm_overlay.core.applier import apply_diffs, apply_to_bytes
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 
@@ -14,7 +16,7 @@ TARGET = "refs/overlay/target"
 
 def original(name: str) -> str:
     """The ref of the patch's commit on the base."""
-    return f"refs/overlay/patch/{name}"
+    return "refs/overlay/patch/" + re.sub(r"[^\w-]", lambda c: f"%{ord(c[0]):x}", name)
 
 
 def pick(
@@ -25,8 +27,9 @@ def pick(
         return Outcome(entry.name, "blocked", blocked_by=waits)
     exact = entry.fits(scratch)
     has_files = all(scratch.read(path) is not None for path in entry.ships)
-    # Upstream may well have edited our modules when it took them.
-    if has_files and (not entry.edits or entry.edits_are_in(scratch)):
+    # Upstream may well have edited our modules when it took them. For a patch with
+    # none, only the merge can tell its lines from those of a similar block.
+    if entry.ships and has_files and (not entry.edits or entry.edits_are_in(scratch)):
         return Outcome(entry.name, "upstream")
 
     if not start_pick(scratch, entry):
@@ -70,8 +73,8 @@ def _fits_bare_base(
 ) -> bool:
     """Whether the patch can do without the earlier patches' lines in these files."""
     try:
-        for diff in (diff for diff in entry.patch.diffs if diff.path in files):
-            apply_to_bytes(diff, scratch.blob(BASE, diff.path) or b"")
+        diffs = (diff for diff in entry.patch.diffs if diff.path in files)
+        apply_diffs(diffs, lambda path: scratch.blob(BASE, path) or b"")
     except OverlayError:
         return False
     return True
@@ -100,7 +103,10 @@ def _conflict(scratch: ScratchRepository, entry: FullPatch, path: str) -> Confli
 def _merges(
     scratch: ScratchRepository, diff: FileDiff, base: bytes, target: bytes
 ) -> bool:
-    ours = apply_to_bytes(diff, base) or b""
+    try:
+        ours = apply_to_bytes(diff, base) or b""
+    except OverlayError:
+        return False
     sides = {".git/target": target, ".git/base": base, ".git/ours": ours}
     scratch.write(sides)
     return scratch.succeeds("merge-file", "--stdout", *sides)

@@ -6,15 +6,16 @@ import hashlib
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from pathlib import Path
 
 from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
 from vllm_overlay.carry.rebasing import cherry_pick, sources
 from vllm_overlay.carry.rebasing.report import State
 from vllm_overlay.carry.repository import messages
-from vllm_overlay.carry.repository.git import GitError
+from vllm_overlay.carry.repository.git import GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import announce, write_atomically
@@ -42,11 +43,19 @@ class Progress:
     edited: bool = False
     # The supported release whose patches are being moved. Empty means the newest.
     base: str = ""
+    # How many patch sets are for the target already, and stay as they are.
+    fixed: int = 0
+    # While patches are being tried, the commit to go back to if that is cut short.
+    trying_from: str = ""
+    # Whether --write has begun to save the result.
+    writing: bool = False
 
 
 class RebaseState:
-    def __init__(self, series: Series) -> None:
-        key = hashlib.sha256(encode(str(series.overlay))).hexdigest()[:12]
+    def __init__(self, series: Series, private: Sequence[Path] = ()) -> None:
+        """Each combination of patch sets has a rebase of its own."""
+        sets = "\0".join(map(str, (series.overlay, *private)))
+        key = hashlib.sha256(encode(sets)).hexdigest()[:12]
         self.root = Settings.from_environment().cache / "rebase" / key
         self.scratch = ScratchRepository(self.root)
         self._file = self.root / ".git/overlay-rebase.json"
@@ -62,6 +71,8 @@ class RebaseState:
         if not self._file.exists():
             return None
         progress = Progress(**json.loads(self._file.read_bytes()))
+        if progress.trying_from:
+            self._go_back(progress)
         progress.edited |= progress.left != self._fingerprint()
         return progress
 
@@ -69,7 +80,27 @@ class RebaseState:
         progress.left = self._fingerprint()
         write_atomically(self._file, json.dumps(asdict(progress)).encode())
 
+    @contextmanager
+    def trying(self, progress: Progress) -> Iterator[None]:
+        progress.trying_from = self.scratch.text("rev-parse", "HEAD")
+        self.save(progress)
+        try:
+            yield
+        finally:
+            progress.trying_from = ""
+            self.save(progress)
+
+    def _go_back(self, progress: Progress) -> None:
+        """Undo a trial that was killed. What it left stays in the reflog."""
+        for lock in (self.root / ".git").rglob("*.lock"):
+            lock.unlink()
+        self.scratch.commit(Header("Left by an interrupted rebase"))
+        self.scratch.reset(progress.trying_from)
+        progress.trying_from = ""
+        self.save(progress)
+
     def remove(self) -> None:
+        self._file.unlink(missing_ok=True)
         shutil.rmtree(self.root, ignore_errors=True)
 
     def start(
@@ -77,22 +108,27 @@ class RebaseState:
         base: sources.Source,
         target: sources.Source,
         entries: dict[str, FullPatch],
+        below: tuple[dict[str, FullPatch], dict[str, FullPatch]] = ({}, {}),
     ) -> None:
-        """Commit the patches on the base, then check the target out."""
+        """Commit the patches on the base, then check the target out.
+
+        `below` has the patches that count as part of the base, and of the target.
+        """
         announce(f"Importing {base.label} and {target.label}")
         self.remove()
         scratch = ScratchRepository.create(self.root)
-        for ref, source in ((cherry_pick.BASE, base), (cherry_pick.TARGET, target)):
-            scratch.run("update-ref", ref, sources.import_source(scratch, source))
+        refs = (cherry_pick.BASE, cherry_pick.TARGET)
+        for ref, source, fixed in zip(refs, (base, target), below, strict=True):
+            commit = sources.import_source(scratch, source)
+            if fixed:
+                scratch.reset(commit)
+                for entry in fixed.values():
+                    _apply(entry, scratch, source)
+                commit = scratch.commit(Header("The patches that need no rebase"))
+            scratch.run("update-ref", ref, commit)
         scratch.reset(cherry_pick.BASE)
         for name, entry in entries.items():
-            try:
-                entry.apply(scratch)
-            except Misfit as error:
-                raise OverlayError(
-                    f"patch {name} does not apply to its own base, {base.label}: "
-                    f"{error}. Correct patches/base-version, or give --base."
-                ) from None
+            _apply(entry, scratch, base)
             commit = scratch.commit(entry.commit_header)
             scratch.run("update-ref", cherry_pick.original(name), commit)
         scratch.reset(cherry_pick.TARGET)
@@ -160,3 +196,15 @@ class RebaseState:
     def _fingerprint(self) -> str:
         views = (("rev-parse", "HEAD"), ("status", "--porcelain"), ("diff", "HEAD"))
         return hashlib.sha256(b"".join(self.scratch.run(*v) for v in views)).hexdigest()
+
+
+def _apply(entry: FullPatch, scratch: ScratchRepository, base: sources.Source) -> None:
+    try:
+        if entry.ships or not entry.edits_are_in(scratch):
+            entry.apply(scratch)
+    except Misfit as error:
+        raise OverlayError(
+            f"patch {entry.name} does not apply to its own base, {base.label}: "
+            f"{error}. Write the release that it fits into the file base-version "
+            "beside it, or give --base."
+        ) from None

@@ -3,17 +3,21 @@
 
 import os
 import tempfile
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git, GitError, Header
+from vllm_overlay.carry.repository.journal import Journal
+from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.carry.repository.transaction import all_or_nothing, write_files
+from vllm_overlay.core.applier import Changes, Modes
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import is_shim
-from vllm_overlay.core.merge import Changes
-from vllm_overlay.core.text import encode, read_if_file
+from vllm_overlay.core.output import announce
+from vllm_overlay.core.text import encode, is_executable, read_if_file
 
 _UNFINISHED = {
     "MERGE_HEAD": "merge",
@@ -22,6 +26,8 @@ _UNFINISHED = {
     "rebase-merge": "rebase",
     "rebase-apply": "rebase or am",
 }
+# Longer than git takes to check the patches out.
+_RESET_SECONDS = 60
 
 
 @dataclass(frozen=True)
@@ -30,17 +36,51 @@ class Step:
 
     header: Header
     changes: Changes
+    modes: Modes = field(default_factory=dict)
 
 
 def open_checkout(path: Path) -> "Directory":
     root = path.resolve()
+    is_repository = (root / ".git").exists()
+    if is_repository:
+        _recover(Git(root))
+    else:
+        Journal(root).recover()
     init = root / "vllm/__init__.py"
     if not init.is_file() or is_shim(init):
         raise OverlayError(
             f"{path} is not a vLLM source tree. Give the directory that holds "
             "vLLM's own vllm/__init__.py."
         )
-    return Repository(root) if (root / ".git").exists() else Directory(root)
+    return Repository(root) if is_repository else Directory(root)
+
+
+def _git_directory(git: Git) -> Path:
+    return Path(git.text("rev-parse", "--absolute-git-dir"))
+
+
+def _recover(git: Git) -> None:
+    """After a killed `advance`: if HEAD has not moved, put the files back."""
+    journal = Journal(_git_directory(git))
+    if not journal.directory.exists():
+        return
+    with journal.locked():
+        if journal.plan.exists():
+            _remove_locks(git, journal.plan.stat().st_mtime)
+        if journal.note() == git.resolve("HEAD"):
+            announce(f"Undoing an interrupted change in {git.root}")
+            journal.restore()
+        journal.discard()
+
+
+def _remove_locks(git: Git, since: float) -> None:
+    """Remove those that the killed git held. A later one is another process's."""
+    branch = git.text("rev-parse", "--symbolic-full-name", "HEAD")
+    for name in ("index", "HEAD", "ORIG_HEAD", branch):
+        lock = git.root / f"{git.text('rev-parse', '--git-path', name)}.lock"
+        with suppress(FileNotFoundError):
+            if 0 <= lock.stat().st_mtime - since < _RESET_SECONDS:
+                lock.unlink()
 
 
 class Directory:
@@ -52,6 +92,15 @@ class Directory:
 
     def read(self, path: str) -> bytes | None:
         return read_if_file(self.root / path)
+
+    def executables(self, paths: Collection[str]) -> set[str]:
+        return {path for path in paths if is_executable(self.root / path)}
+
+    def copy_of(
+        self, paths: Collection[str]
+    ) -> AbstractContextManager[ScratchRepository]:
+        files = {path: self.read(path) for path in paths}
+        return ScratchRepository.holding(files, self.executables(paths))
 
     def applied(self) -> dict[str, Commit]:
         return {}
@@ -73,7 +122,8 @@ class Directory:
         ]
 
     def advance(self, steps: list[Step], start: str | None = None) -> None:
-        write_files(self.root, merged_changes(steps))
+        modes = {path: mode for step in steps for path, mode in step.modes.items()}
+        write_files(self.root, merged_changes(steps), modes)
 
 
 class Repository(Directory):
@@ -88,6 +138,9 @@ class Repository(Directory):
     def read(self, path: str) -> bytes | None:
         return self.git.blob(self.head, path)
 
+    def executables(self, paths: Collection[str]) -> set[str]:
+        return self.git.executables(self.head, paths)
+
     def applied(self) -> dict[str, Commit]:
         return messages.applied_commits(self.git)
 
@@ -101,7 +154,7 @@ class Repository(Directory):
     def require_clean(self, paths: Iterable[str] = ()) -> None:
         """Refuse if there are edits, or if an untracked file has one of these paths."""
         for marker, operation in _UNFINISHED.items():
-            if self._git_path(marker).exists():
+            if self.git_path(marker).exists():
                 raise OverlayError(
                     f"a git {operation} is under way in {self.root}. Finish it first."
                 )
@@ -125,12 +178,14 @@ class Repository(Directory):
 
         if self.git.resolve("HEAD") != self.head:
             raise OverlayError(f"HEAD moved in {self.root} meanwhile. Try again.")
-        files = [self.root / path for path in self.git.changed(self.head, tip)]
+        paths = self.git.changed(self.head, tip)
+        new = {self.root / path: self.git.blob(tip, path) for path in paths}
+        files, home = [*new, self.git_path("index")], _git_directory(self.git)
         try:
-            with all_or_nothing([*files, self._git_path("index")], restore_head):
+            with all_or_nothing(files, restore_head, home, new, note=self.head):
                 self.git.run("update-index", "-q", "--refresh")
                 self.git.run("reset", "--keep", tip, GIT_REFLOG_ACTION="vllm-overlay")
-        except GitError as error:
+        except (GitError, OSError) as error:
             raise OverlayError(f"{error}\nNothing changed.") from None
 
     def _commit(self, parent: str, step: Step, index: str) -> str:
@@ -140,6 +195,8 @@ class Repository(Directory):
             mode, blob = "0", "0" * len(parent)
             if data is not None:
                 mode = self.git.text("ls-tree", parent, "--", path)[:6] or "100644"
+                if path in step.modes and mode.startswith("100"):
+                    mode = "100755" if step.modes[path] else "100644"
                 blob = self.git.text("hash-object", "-w", "--stdin", stdin=data)
             lines.append(encode(f"{mode} {blob}\t{path}\0"))
         self.git.run("read-tree", parent, GIT_INDEX_FILE=index)
@@ -148,7 +205,7 @@ class Repository(Directory):
         tree = self.git.text("write-tree", GIT_INDEX_FILE=index)
         return self.git.commit_tree(tree, parent, step.header)
 
-    def _git_path(self, name: str) -> Path:
+    def git_path(self, name: str) -> Path:
         return self.root / self.git.text("rev-parse", "--git-path", name)
 
 

@@ -4,6 +4,7 @@
 import os
 import re
 import subprocess
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -101,6 +102,11 @@ class Git:
     def blob(self, revision: str, path: str) -> bytes | None:
         found = self.resolve(f"{revision}:{path}")
         return None if found is None else self.run("cat-file", "blob", found)
+
+    def executables(self, revision: str, paths: Collection[str]) -> set[str]:
+        literal = (f":(literal){path}" for path in paths)
+        entries = self.paths("ls-tree", revision, "--", *literal) if paths else []
+        return {each.partition("\t")[2] for each in entries if each[:6] == "100755"}
 
     def changed(self, old: str, new: str) -> list[str]:
         return self.paths("diff-tree", "-r", "--name-only", "--no-renames", old, new)

@@ -22,6 +22,8 @@ def header_of(patch: Patch, scratch: ScratchRepository) -> Header:
     """Read the patch's mail header and message, as `git am` would."""
     body, diff = scratch.root / ".git/message", scratch.root / ".git/diff"
     mail = encode(patch.unsigned.lstrip())
+    if not re.match(rb"From[ :]|Subject:|Date:", mail):
+        mail = b"Subject: %s\n\n%s" % (encode(patch.name), mail)
     found = scratch.text("mailinfo", "-b", body, diff, stdin=mail)
     fields = dict(re.findall(r"^(\w+): (.*)$", found, re.MULTILINE))
     try:

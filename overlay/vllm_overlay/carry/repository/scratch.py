@@ -3,13 +3,13 @@
 
 import os
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
 from vllm_overlay.carry.repository.git import EMAIL, NAME, Git, Header
-from vllm_overlay.core.merge import Changes
-from vllm_overlay.core.text import encode, read_if_file
+from vllm_overlay.core.applier import Changes, Modes
+from vllm_overlay.core.text import encode, is_executable, read_if_file
 
 _CONFIG = f"""
 [user]
@@ -53,19 +53,24 @@ class ScratchRepository(Git):
     @classmethod
     @contextmanager
     def holding(
-        cls, files: Mapping[str, bytes | None]
+        cls, files: Mapping[str, bytes | None], executables: Container[str] = ()
     ) -> Iterator["ScratchRepository"]:
         """A temporary repository whose one commit holds these files."""
         with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as directory:
             scratch = cls.create(Path(directory))
-            scratch.write(files)
+            scratch.write(files, executables)
             scratch.commit(Header("Start"))
             yield scratch
 
     def read(self, path: str) -> bytes | None:
         return read_if_file(self.root / path)
 
-    def write(self, changes: Mapping[str, bytes | None]) -> None:
+    def write(
+        self,
+        changes: Mapping[str, bytes | None],
+        executables: Container[str] | None = None,
+    ) -> None:
+        """Without `executables`, the files keep their modes."""
         for path, data in changes.items():
             file = self.root / path
             if data is None:
@@ -73,6 +78,8 @@ class ScratchRepository(Git):
             else:
                 file.parent.mkdir(parents=True, exist_ok=True)
                 file.write_bytes(data)
+                if executables is not None:
+                    file.chmod(0o755 if path in executables else 0o644)
 
     def commit(self, header: Header) -> str:
         """Commit everything in the directory."""
@@ -97,3 +104,7 @@ class ScratchRepository(Git):
 
     def last_changes(self) -> Changes:
         return {path: self.read(path) for path in self.changed("HEAD^", "HEAD")}
+
+    def last_modes(self) -> Modes:
+        paths = self.changed("HEAD^", "HEAD")
+        return {path: is_executable(self.root / path) for path in paths}

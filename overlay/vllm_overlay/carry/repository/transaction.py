@@ -1,61 +1,82 @@
 # SPDX-License-Identifier: Apache-2.0
 """Change several files, so that an error or an interrupt leaves all as they were."""
 
-import os
 import signal
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from vllm_overlay.carry.repository.journal import Journal
+from vllm_overlay.core.applier import Changes, Modes
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.merge import Changes
 from vllm_overlay.core.output import write_atomically
-from vllm_overlay.core.text import read_if_file
+from vllm_overlay.core.text import is_executable, read_if_file
 
 _INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 
 
 @contextmanager
 def all_or_nothing(
-    files: Iterable[Path], undo: Callable[[], object] = lambda: None
+    files: Iterable[Path],
+    undo: Callable[[], object] = lambda: None,
+    home: Path | None = None,
+    contents: Mapping[Path, bytes | None] | None = None,
+    note: str = "",
 ) -> Iterator[None]:
-    """Restore the files, and call `undo`, if the block fails or is interrupted.
+    """Call `undo` and restore the files, if the block fails or is interrupted.
 
+    The block must replace files, not write into them. The journal goes in `home`.
     Signals wait until the block has ended. Child processes inherit that, so git is
     never stopped while it holds a lock.
     """
-    saved = {file: (read_if_file(file), _mode(file)) for file in files}
-    absent = {
-        parent for file in saved for parent in file.parents if not parent.exists()
-    }
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
-    try:
-        yield
-        # One that is ignored, as SIGHUP is under nohup, interrupts nothing.
-        pending = signal.sigpending() & _INTERRUPTS
-        if any(signal.getsignal(each) != signal.SIG_IGN for each in pending):
-            raise KeyboardInterrupt
-    except BaseException:
-        for file, (data, mode) in saved.items():
-            _put(file, data, mode)
-        for directory in sorted(absent, reverse=True):
-            with suppress(OSError):
-                directory.rmdir()
-        undo()
-        raise
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with ExitStack() as stack:
+        home = home or Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        journal = Journal(home)
+        stack.enter_context(journal.locked())
+        if journal.directory.exists():
+            raise OverlayError(f"another command was just killed in {home}. Try again.")
+        mask = signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+        try:
+            journal.begin(files, contents or {}, note)
+            yield
+            # One that is ignored, as SIGHUP is under nohup, interrupts nothing.
+            pending = signal.sigpending() & _INTERRUPTS
+            if any(signal.getsignal(each) != signal.SIG_IGN for each in pending):
+                raise KeyboardInterrupt
+        except BaseException:
+            try:
+                undo()
+                journal.restore()
+            except (OSError, OverlayError) as error:
+                raise OverlayError(
+                    f"a change failed, and so did undoing it: {error}. The old files "
+                    f"are in {journal.directory}. Run the command again to go on."
+                ) from None
+            raise
+        journal.discard()
 
 
-def write_files(root: Path, changes: Changes) -> list[str]:
+def write_files(root: Path, changes: Changes, modes: Modes | None = None) -> list[str]:
     """Make the changes, and return the paths that were not already so."""
+    flipped = {
+        path
+        for path, executable in (modes or {}).items()
+        if changes[path] is not None and executable != is_executable(root / path)
+    }
     needed = [
-        path for path, data in changes.items() if read_if_file(root / path) != data
+        path
+        for path, data in changes.items()
+        if path in flipped or read_if_file(root / path) != data
     ]
+    contents = {root / path: changes[path] for path in needed}
     try:
-        with all_or_nothing(root / path for path in needed):
-            for path in needed:
-                _put(root / path, changes[path], _mode(root / path))
+        if needed:
+            root.mkdir(parents=True, exist_ok=True)
+            with all_or_nothing(contents, home=root, contents=contents):
+                for path in needed:
+                    _put(root / path, changes[path], path in flipped)
     except OSError as error:
         raise OverlayError(
             f"cannot write in {root}: {error}. Nothing changed."
@@ -66,20 +87,17 @@ def write_files(root: Path, changes: Changes) -> list[str]:
     return needed
 
 
-def _mode(file: Path) -> int | None:
-    return file.stat().st_mode & 0o777 if file.is_file() else None
-
-
-def _put(file: Path, data: bytes | None, mode: int | None) -> None:
-    if read_if_file(file) == data:
-        return
+def _put(file: Path, data: bytes | None, flip_mode: bool) -> None:
     if data is None:
         file.unlink()
         return
+    mode = file.stat().st_mode & 0o777 if file.is_file() else None
+    if flip_mode:
+        mode = 0o644 if is_executable(file) else 0o755
     file.parent.mkdir(parents=True, exist_ok=True)
     write_atomically(file, data)
     if mode is not None:
-        os.chmod(file, mode)
+        file.chmod(mode)
 
 
 def _remove_empty_parents(root: Path, path: str) -> None:

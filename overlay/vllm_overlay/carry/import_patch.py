@@ -1,0 +1,118 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`import`: turn a diff, some commits or a pull request into a private patch."""
+
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+from vllm_overlay.carry.importing.change import Change, find_change
+from vllm_overlay.carry.patch_set import versions
+from vllm_overlay.carry.patch_set.full_patch import (
+    FullPatch,
+    load_patches,
+    patch_from_commit,
+)
+from vllm_overlay.carry.patch_set.stack import load_stack, open_sets
+from vllm_overlay.carry.repository import messages
+from vllm_overlay.carry.repository.journal import Journal
+from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.core.applier import fits
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import Merge, merge
+from vllm_overlay.core.private import PrivateSet, check_name, owners
+from vllm_overlay.core.series import Series
+from vllm_overlay.core.settings import Settings, absolute
+from vllm_overlay.core.upstream import changed
+
+
+def import_patch(
+    source: str, into: Path, name: str | None, upstream: str, checkout: Path
+) -> None:
+    settings, target = Settings.from_environment(), PrivateSet(absolute(into))
+    if target.root.exists() and not target.root.is_dir():
+        raise OverlayError(f"{into} is a file. Give --into a directory.")
+    Journal(target.root).recover()
+    listed = [*settings.patch_sets, target.root]
+    position = listed.index(target.root)
+    below = (*listed[:position], *([] if target.is_empty() else [target.root]))
+    sets = open_sets(Series.default(), below)
+    served = _served(sets, replace(settings, patch_sets=below))
+    release = served.vllm_version.partition("+")[0]
+    later = (PrivateSet(each) for each in listed[position:] if each != target.root)
+    taken = owners([*sets, *later])
+
+    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as work:
+        try:
+            change = find_change(source, checkout, upstream, Path(work))
+            check_name(name := (name or change.name).strip(), "Give another --name")
+            if name in taken:
+                raise OverlayError(
+                    f"{taken[name].directory} already has a patch named {name}. Give "
+                    "another --name, or remove that patch first"
+                )
+            entry = _merged(change, name, served, load_stack(sets, release))
+        except OverlayError as error:
+            cause = str(error).rstrip(".")
+            raise OverlayError(
+                f"cannot import {source}: {cause}. Nothing was written."
+            ) from None
+    if entry is None:
+        print(f"vLLM {release} with the patches already has {source}. Nothing to do.")
+        return
+
+    target = target.for_version(release)
+    new = load_patches(target) | {name: entry}
+    written = write_files(target.root, versions.with_release(target, release, new))
+    for path in change.left_out:
+        print(f"Left out {path}: an install does not have it.")
+    for path in written:
+        print("wrote" if (target.root / path).exists() else "removed", into / path)
+    if target.root not in settings.patch_sets:
+        print(f"To serve it, add {target.root} to VLLM_OVERLAY_PATCHES.")
+
+
+def _served(sets: list[Series], settings: Settings) -> Merge:
+    """The vLLM that the new patch will go on top of."""
+    disabled = tuple(set(settings.disabled) & set(owners(sets)))
+    return merge(sets[0], Install.find(), replace(settings, disabled=disabled))
+
+
+def _merged(
+    change: Change, name: str, served: Merge, earlier: dict[str, FullPatch]
+) -> FullPatch | None:
+    """None if the change is there already."""
+    if not change.paths:
+        raise OverlayError("it changes nothing in the vllm package")
+    install, read = served.install, changed(served.install, served.changes)
+    files = {path: read(path) for path in change.paths}
+    executables = {p for p in files if served.modes.get(p, install.is_executable(p))}
+    with ScratchRepository.holding(files, executables) as scratch:
+        if conflicts := change.merge(scratch):
+            raise OverlayError(_how_to_resolve(conflicts, served.vllm_version))
+        header = replace(change.header, message=change.header.subject)
+        header = messages.with_trailers(header, "Imported-From", change.origin)
+        scratch.commit(header)
+        if not scratch.last_changes():
+            return None
+        entry = patch_from_commit(scratch, scratch.commits("-1", "HEAD")[0], name, ())
+    if fits(entry.patch.diffs, install.read):
+        return entry
+    # Its context has lines of other patches, so it must be disabled along with them.
+    needed = [
+        other.name
+        for other in earlier.values()
+        if other.name in served.names("applied") and {*other.paths} & {*entry.edits}
+    ]
+    header = messages.with_trailers(entry.header, "Requires", *needed)
+    return entry.with_message(header, entry.ships)
+
+
+def _how_to_resolve(conflicts: list[str], version: str) -> str:
+    return (
+        f"it conflicts with vLLM {version} and the patches in {', '.join(conflicts)}. "
+        f"To resolve that, check out v{version} of vLLM and run `vllm-overlay apply` "
+        "on it. Make the change there as one commit, with `git cherry-pick` or `git "
+        "apply --3way`. Then import HEAD^..HEAD, with --checkout naming that checkout"
+    )
