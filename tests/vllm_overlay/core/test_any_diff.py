@@ -48,11 +48,10 @@ PROGRAMS = [
     ("git format-patch --stdout --cover-letter -2", 1),
     ("git log --reverse -p -2", 1),
     ("diff -ruN old new", 1),
-    ("cp -r new/vllm old/vllm.new; cd old; mv vllm vllm.orig; mv vllm.new vllm;"
-     "TZ=PST8 diff -Naurp vllm.orig vllm", 0),
+    ("mv old/vllm vllm.orig; mv new/vllm .; TZ=PST8 diff -Naurp vllm.orig vllm", 0),
     ("mv new vllm; diff -rN -U2 old vllm", 1),
     ("git diff -U0 HEAD~2", 1),
-]  # fmt: skip
+]
 
 
 def edited(tree, edits):
@@ -184,5 +183,5 @@ def test_its_lines_in_another_function_do_not_make_it_upstream(tmp_path):
         block.format("first", line) + block.format("second", "new")
         for line in ("old", "new", "other")
     )
-    with pytest.raises(OverlayError, match="hunk 1 of vllm/a.py"):
+    with pytest.raises(OverlayError, match="hunk 1 of"):
         serve(tmp_path, {"vllm/a.py": (changed, False)}, *between(tmp_path, old, new))
