@@ -119,8 +119,12 @@ def _parse_hunk(lines: deque[str], where: str) -> Hunk:
     old_left, new_left = int(header[2] or 1), int(header[4] or 1)
     body: list[tuple[str, str]] = []
     while old_left or new_left:
-        if not lines or not lines[0].endswith("\n"):
+        if not lines:
             raise OverlayError(f"{where} is truncated")
+        if not lines[0].endswith("\n"):
+            raise OverlayError(
+                f"{where} is truncated, or lacks the file's last newline"
+            )
         line = lines.popleft()
         # An editor that trims trailing spaces empties blank context lines.
         tag, text = (" ", line) if line == "\n" else (line[0], line[1:])

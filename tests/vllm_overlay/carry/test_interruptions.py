@@ -12,6 +12,7 @@ from tests.marks import full
 from tests.repos import MATH, append, commit, git, state
 from tests.sandbox import error_of, replace, run, snapshot
 from tests.vllm_overlay.carry.drift import HELPER, HOOK, HOOKED, Drift, workspace_of
+from vllm_overlay.carry.repository.transaction import all_or_nothing
 
 FAULTY = Path(__file__).with_name("faulty.py")
 
@@ -118,6 +119,16 @@ def test_a_full_disk_changes_nothing(drift, tmp_path, scenario, stride):
         assert trial.files() == (trial.before if done.returncode else trial.after)
         refused += done.returncode and "Nothing changed" in error_of(done)
     assert refused > 1
+
+
+def test_a_file_that_git_wrote_only_in_part_leaves_no_trace(tmp_path):
+    append(file := tmp_path / "file", "old\n")
+    change = all_or_nothing([file], home=tmp_path, contents={file: b"new and long\n"})
+    with pytest.raises(OSError, match="full"), change:
+        file.unlink()
+        append(file, "new a")
+        raise OSError("full")
+    assert snapshot(tmp_path) == {"file": b"old\n"}
 
 
 @pytest.mark.parametrize("action", ["kill -KILL 0", "exit 1"])

@@ -62,14 +62,18 @@ class Journal:
             json.loads(self.plan.read_bytes())["note"] if self.plan.exists() else None
         )
 
-    def restore(self) -> None:
-        """Put every file back. It is safe to repeat this after another interruption."""
+    def restore(self, keep_edits: bool = True) -> None:
+        """Put every file back. It is safe to repeat this after another interruption.
+
+        With `keep_edits`, one that is neither the old nor the new is moved aside.
+        """
         if self.plan.exists():
             plan = json.loads(self.plan.read_bytes())
             for number, (path, existed, expected) in enumerate(plan["files"]):
                 backup = self.directory / str(number)
                 if backup.exists() or not existed:
-                    _put_back((self.home / path).resolve(), backup, expected)
+                    file = (self.home / path).resolve()
+                    _put_back(file, backup, expected if keep_edits else None)
             for path in plan["directories"]:
                 with suppress(OSError):
                     (self.home / path).rmdir()

@@ -48,7 +48,7 @@ def all_or_nothing(
         except BaseException:
             try:
                 undo()
-                journal.restore()
+                journal.restore(keep_edits=False)
             except (OSError, OverlayError) as error:
                 raise OverlayError(
                     f"a change failed, and so did undoing it: {error}. The old files "
