@@ -16,6 +16,7 @@ def test_without_a_gpu_it_says_so_and_checks_every_patch(tmp_path):
     env = launch.environment(CUDA_VISIBLE_DEVICES="")
     output = run(ROOT / "scripts/serve.sh", env=env, cwd=tmp_path).stdout
     assert "No GPU found" in output
+    assert output.splitlines()[-1].startswith("PASS: ")
     rows = [line for line in output.splitlines() if line.startswith("|")][2:]
     assert {row.split()[1] for row in rows} == {patch.name for patch in PATCHES}
     (needs_a_gpu,) = (row for row in rows if "| ok" not in row)

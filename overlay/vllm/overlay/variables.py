@@ -5,6 +5,9 @@ import os
 from collections.abc import Callable
 from dataclasses import dataclass
 
+_ON, _OFF = ("on", "true", "yes"), ("off", "false", "no")
+_SYNONYMS = dict.fromkeys(_ON, "auto") | dict.fromkeys(_OFF, "off")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Variable:
@@ -47,7 +50,9 @@ def parsed(
     """`parse` returns None for text that it rejects, and `fix` says what to give."""
 
     def read() -> object:
-        value = parse(os.environ.get(name, "").strip().lower() or default)
+        text = os.environ.get(name, "").strip().lower() or default
+        if (value := parse(text)) is None and text in _SYNONYMS:
+            value = parse(_SYNONYMS[text])
         if value is None:
             raise ValueError(f"{name} is {os.environ[name]!r}. {fix}.")
         return value
@@ -60,6 +65,8 @@ def parsed(
 def choice(name: str, choices: tuple[str, ...], **uses: bool) -> Variable:
     """The default is the first choice."""
     known = dict(zip(choices, choices, strict=True))
+    if "1" in choices:
+        known |= dict.fromkeys(_ON, "1") | dict.fromkeys(_OFF, "0")
     return parsed(
         name, choices[0], known.get, f"Use one of {', '.join(choices)}", **uses
     )

@@ -25,7 +25,7 @@ from vllm_overlay.carry.repository.transaction import write_files
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, write_atomically
 from vllm_overlay.core.series import Series, in_words
-from vllm_overlay.core.settings import Settings
+from vllm_overlay.core.settings import private_directories
 
 
 def rebase(
@@ -40,7 +40,7 @@ def rebase(
 ) -> int:
     series = Series.default()
     if abort:
-        state = RebaseState(series, Settings.from_environment().patch_sets)
+        state = RebaseState(series, private_directories())
         with state.locked():
             state.remove()
         print("No rebase is in progress now.")

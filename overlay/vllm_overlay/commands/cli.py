@@ -76,9 +76,13 @@ def _add_serving_commands(commands: Commands) -> None:
         "run", "vllm_overlay.core.launch:run", "run a command with the overlay on"
     )
     run.add_argument("command", nargs=argparse.REMAINDER, metavar="-- CMD")
-    commands.add(
+    check = commands.add(
         "check", "vllm_overlay.commands.check:check", "run each patch beside stock"
     )
+    check.add_argument(
+        "--only", type=names, action="extend", metavar="NAMES", help="comma-separated"
+    )
+    flag(check, "--json", "as JSON", dest="as_json")
 
 
 def _add_checkout_commands(commands: Commands) -> None:

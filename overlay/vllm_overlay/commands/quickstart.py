@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `scripts/serve.sh [MODEL] [vllm options]` runs."""
 
+import os
 import sys
+import sysconfig
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -37,6 +39,9 @@ def serve(arguments: list[str]) -> int:
     if not names_a_model(arguments):
         defaults = ["--served-model-name", MODEL_NAME, "--host", "127.0.0.1"]
         arguments = [str(_bundled_model()), *defaults, *_SMALL, *arguments]
+    # The vLLM that the script has installed, whichever other is on PATH.
+    scripts = sysconfig.get_path("scripts")
+    os.environ["PATH"] = os.pathsep.join([scripts, *os.get_exec_path()])
     launch.run(["vllm", "serve", *arguments])
 
 

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """The cache of merged trees, shared safely among processes.
 
-A tree is built under a temporary name and renamed, so it is whole or absent.
+A tree is built under a temporary name and renamed, so it is whole or absent. The first
+process of a launch verifies it, and replaces any file that was lost or has gone stale.
 Builders and pruners hold the cache's lock file. A process that runs from a tree
 holds a shared lock on its manifest until it exits.
 """
+
+from __future__ import annotations
 
 import fcntl
 import os
@@ -12,11 +15,15 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from importlib.util import cache_from_source
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.merge import Merge
-from vllm_overlay.core.tree import MANIFEST, write_tree
+from vllm_overlay.core.tree import MANIFEST, damaged_files, sync, write_tree
+
+if TYPE_CHECKING:
+    from vllm_overlay.core.merge import Merge
 
 _TREE_NAME = re.compile(r"[0-9a-f]{16}-[0-9a-f]{12}")
 _SCRATCH_NAME = re.compile(r"\.partial-[0-9a-f]{16}")
@@ -36,7 +43,9 @@ def acquire(merge: Merge, cache: Path) -> Path:
         )
     tree = tree_path(merge, cache)
     try:
-        while not _hold(tree):
+        if (tree / MANIFEST).exists() and damaged_files(merge, tree):
+            _repair(merge, tree)
+        while not hold(tree):
             _build(merge, tree)
     except OSError as error:
         raise OverlayError(
@@ -59,7 +68,8 @@ def prune(cache: Path, keep: Path | None) -> list[tuple[Path, str]]:
         ]
 
 
-def _hold(tree: Path) -> bool:
+def hold(tree: Path) -> bool:
+    """Keep the tree from being pruned while this process runs, if it exists."""
     try:
         descriptor = os.open(tree / MANIFEST, os.O_RDONLY)
     except FileNotFoundError:
@@ -87,11 +97,31 @@ def _build(merge: Merge, tree: Path) -> None:
         try:
             scratch.mkdir()
             write_tree(merge, scratch)
+            sync(scratch)
             scratch.rename(tree)
         except OSError:
             # Without a working lock, another builder may have finished first.
             if not (tree / MANIFEST).exists():
                 raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _repair(merge: Merge, tree: Path) -> None:
+    """File by file, since other processes may be running from the tree."""
+    with _exclusive(tree.parent):
+        if not (tree.exists() and (damaged := damaged_files(merge, tree))):
+            return
+        scratch = _scratch(tree.parent)
+        try:
+            scratch.mkdir()
+            write_tree(merge, scratch)
+            sync(scratch)
+            for path in damaged:
+                (tree / path).parent.mkdir(parents=True, exist_ok=True)
+                (scratch / path).replace(tree / path)
+                # Its bytecode could match by size and by whole seconds.
+                Path(cache_from_source(tree / path)).unlink(missing_ok=True)
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
 

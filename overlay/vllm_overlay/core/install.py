@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Find the installed vLLM behind the shim, without importing it."""
 
+import functools
 import hashlib
 import os
 import re
@@ -59,21 +60,24 @@ class Install:
 
         return below("")
 
-    def fingerprint(self) -> str:
-        """A hash that changes when vLLM is moved, reinstalled or edited in place.
+    @functools.cached_property
+    def files(self) -> dict[str, os.stat_result]:
+        """Every file but the bytecode, as it was when this was first asked."""
+        return dict(self.walk(bytecode=False))
 
-        A wheel's RECORD stands for its files. An editable install has none, so its
-        files are listed, with whole seconds: image layers keep no finer times.
+    def fingerprint(self) -> str:
+        """A hash that changes when vLLM is moved, or a file comes, goes or grows.
+
+        For an editable install it also covers their times, in whole seconds: image
+        layers keep no finer ones. A wheel's may be rewritten when an image is built.
         """
-        hasher = hashlib.sha256(encode(str(self.package)))
-        if record := self._record():
-            hasher.update(record.read_bytes())
-        else:
-            listing = (
-                f"{path} {status.st_size} {int(status.st_mtime)}"
-                for path, status in self.walk(bytecode=False)
-            )
-            hasher.update(encode("\0".join(listing)))
+        hasher, record = hashlib.sha256(encode(str(self.package))), self._record()
+        listing = (
+            f"{path} {status.st_size} {0 if record else int(status.st_mtime)}"
+            for path, status in self.files.items()
+        )
+        hasher.update(encode("\0".join(listing)))
+        hasher.update(record.read_bytes() if record else b"")
         return hasher.hexdigest()
 
     def _record(self) -> Path | None:

@@ -36,7 +36,11 @@ def run(command: list[str]) -> NoReturn:
         raise OverlayError(
             "no command given. Try: vllm-overlay run -- vllm serve MODEL"
         )
-    variables = environment()
+    # The user's own PATH comes first, so that this starts what their shell would.
+    search = os.environ.get("PATH", os.defpath).split(os.pathsep)
+    if (scripts := sysconfig.get_path("scripts")) not in search:
+        search.append(scripts)
+    variables = environment(PATH=os.pathsep.join(search))
     program = shutil.which(command[0], path=variables["PATH"])
     if program is None:
         raise OverlayError(f"cannot run {command[0]!r}: no such program on PATH.")

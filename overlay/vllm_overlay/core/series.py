@@ -12,6 +12,7 @@ from typing import ClassVar, Self
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.patch import first_release, patch_name
+from vllm_overlay.core.settings import overlay_above
 from vllm_overlay.core.text import read_entries, read_text
 
 # Where a wheel keeps `overlay/` and `patches/`: inside this package, off sys.path.
@@ -35,9 +36,9 @@ class Series:
     @classmethod
     def default(cls) -> "Series":
         """The patch set that this package came with."""
-        package = Path(__file__).resolve().parents[1]
+        package = Path(__file__).parents[1]
         bundled = package / _BUNDLE / "overlay"
-        return cls(bundled if bundled.is_dir() else package.parent)
+        return cls(overlay_above(bundled / "vllm" if bundled.is_dir() else package))
 
     @property
     def is_bundled(self) -> bool:

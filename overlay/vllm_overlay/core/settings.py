@@ -8,7 +8,8 @@ from pathlib import Path
 from vllm_overlay.core.errors import OverlayError
 
 PREFIX = "VLLM_OVERLAY_"
-_FLAGS = {"": False, "0": False, "false": False, "1": True, "true": True}
+_FLAGS = dict.fromkeys(("", "0", "false", "off", "no"), False)
+_FLAGS |= dict.fromkeys(("1", "true", "on", "yes"), True)
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,42 @@ class Settings:
     @classmethod
     def from_environment(cls) -> "Settings":
         names = {name.strip() for name in _get("DISABLE").split(",")} - {""}
+        names = {"all" if name.lower() == "all" else name for name in names}
         untested = _get("ALLOW_UNTESTED")
         if untested.lower() not in _FLAGS:
             raise OverlayError(f"{PREFIX}ALLOW_UNTESTED is {untested!r}. Use 1 or 0.")
         cache = _get("CACHE") or os.path.join(
             os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-overlay"
         )
-        sets = (entry.strip() for entry in _get("PATCHES").split(os.pathsep))
+        if (cache := os.path.expanduser(cache)).startswith("~") and "all" not in names:
+            raise OverlayError(
+                f"the cache would be {cache}, but there is no such home directory. Set "
+                f"{PREFIX}CACHE to a writable directory."
+            )
         return cls(
             disabled=tuple(sorted(names)),
-            cache=Path(os.path.expanduser(cache)).resolve(),
+            cache=Path(cache).resolve(),
             allow_untested=_FLAGS[untested.lower()],
-            patch_sets=tuple(dict.fromkeys(map(absolute, filter(None, sets)))),
+            patch_sets=private_directories(),
         )
+
+
+def private_directories() -> tuple[Path, ...]:
+    entries = (entry.strip() for entry in _get("PATCHES").split(os.pathsep))
+    return tuple(dict.fromkeys(map(absolute, filter(None, entries))))
+
+
+def overlay_above(package: Path) -> Path:
+    """The directory that holds this package, by a name that stays valid.
+
+    A Kubernetes volume links to a directory `..DATE`, which its next update removes.
+    """
+    given = absolute(package).parent
+    for found in (given.resolve(), given, package.resolve().parent):
+        is_passing = any(part.startswith("..") for part in found.parts)
+        if not is_passing and (found.parent / "patches").is_dir():
+            return found
+    return given.resolve()
 
 
 def absolute(path: str | Path) -> Path:

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `import vllm` runs when the overlay is on PYTHONPATH."""
 
+from __future__ import annotations
+
 import functools
 import importlib
 import os
@@ -9,14 +11,15 @@ from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vllm_overlay.core import cache, children
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
-from vllm_overlay.core.merge import Merge, merge
-from vllm_overlay.core.series import Series
-from vllm_overlay.core.settings import Settings, hide_from_stock_vllm
+from vllm_overlay.core.settings import Settings, hide_from_stock_vllm, overlay_above
+
+if TYPE_CHECKING:
+    from vllm_overlay.core.merge import Merge
 
 _VARIABLES = "overlay_envs.py"
 
@@ -24,7 +27,7 @@ _VARIABLES = "overlay_envs.py"
 def activate(namespace: dict[str, Any]) -> None:
     """Turn the shim's module, given as its globals, into the real `vllm` package."""
     try:
-        package = _prepare(Path(namespace["__file__"]).resolve().parent.parent)
+        package = _prepare(overlay_above(Path(namespace["__file__"]).parent))
     except (OverlayError, OSError) as error:
         print(f"vllm-overlay: error: {error}", file=sys.stderr)
         # Callers that guard `import vllm` would swallow an ordinary exception.
@@ -51,20 +54,38 @@ def activate(namespace: dict[str, Any]) -> None:
 @functools.cache
 def _prepare(overlay: Path) -> Path:
     """Return the directory of the package that this process runs."""
-    series, settings = Series(overlay), Settings.from_environment()
-    merged = merge(series, Install.find(), settings)
-    children.inherit_and_pass_on(series, settings, merged)
-    package = merged.install.package
-    if merged.digest is not None:
-        package = cache.acquire(merged, settings.cache) / "vllm"
+    settings, install = Settings.from_environment(), Install.find()
+    stamp = children.stamp(overlay, install.package, settings)
+    inherited = children.parents_tree(stamp)
+    if inherited and cache.hold(inherited[1]):
+        children.pass_on(overlay, settings)
+        summary, package = inherited[0], inherited[1] / "vllm"
+    else:
+        summary, package = _merge(overlay, install, settings, stamp)
     if not (package / _VARIABLES).exists():
         hide_from_stock_vllm()
 
     if os.environ.get("VLLM_LOGGING_LEVEL", "INFO").upper() in ("DEBUG", "INFO"):
-        announce = functools.partial(_announce, _summary(merged))
+        announce = functools.partial(_announce, summary)
         announce()
         os.register_at_fork(after_in_child=announce)
     return package
+
+
+def _merge(
+    overlay: Path, install: Install, settings: Settings, stamp: str
+) -> tuple[str, Path]:
+    """What the first process of a launch does. Its children need not import this."""
+    from vllm_overlay.core.merge import merge
+    from vllm_overlay.core.series import Series
+
+    merged = merge(Series(overlay), install, settings)
+    children.inherit_and_pass_on(Series(overlay), settings, merged)
+    if merged.digest is None:
+        return _summary(merged), install.package
+    tree = cache.acquire(merged, settings.cache)
+    children.share_tree(stamp, _summary(merged), tree)
+    return _summary(merged), tree / "vllm"
 
 
 def _summary(merged: Merge) -> str:

@@ -6,7 +6,15 @@ import sys
 
 import pytest
 
-from tests.sandbox import PATCHES, SERIES, clean_environment, error_of, run
+from tests.sandbox import (
+    PATCHES,
+    SERIES,
+    clean_environment,
+    copy_patch_set,
+    error_of,
+    replace,
+    run,
+)
 from vllm_overlay.commands.cli import parse
 from vllm_overlay.commands.quickstart import names_a_model
 
@@ -26,6 +34,19 @@ def test_run_is_not_hidden_by_a_checkout_in_the_working_directory(sandbox):
     assert done.stdout.strip() == str(SERIES.overlay / "vllm/__init__.py")
 
 
+def test_run_starts_the_program_that_the_shell_would(tmp_path):
+    (tmp_path / "vllm").write_text("#!/bin/sh\necho the shell\\'s\n")
+    (tmp_path / "vllm").chmod(0o755)
+    assert cli("run", "--", "vllm", PATH=tmp_path).stdout == "the shell's\n"
+
+
+def test_run_refuses_a_path_that_pythonpath_cannot_hold(tmp_path):
+    copy_patch_set(tmp_path / "a:b")
+    command = (sys.executable, "-m", "vllm_overlay", "run", "true")
+    done = run(*command, cwd=tmp_path / "a:b/overlay", check=False)
+    assert "Move it to a directory without one" in error_of(done)
+
+
 def test_run_passes_text_and_exit_status_through():
     words = ["two words", "$(id)", "; x", "--", "-h", ""]
     code = "import json, sys; print(json.dumps(sys.argv[1:])); sys.exit(7)"
@@ -37,6 +58,7 @@ def test_run_passes_text_and_exit_status_through():
     ("arguments", "expected"),
     [
         (["run"], "no command given"),
+        (["check", "--only", "moe"], "--only names moe. Choose from"),
         (["run", "--", "no-such-program"], "no such program on PATH"),
         (["bench", "moe", "--json", "/no/such/rows.json"], "cannot write"),
         (["bench", "moe", "--eager", "--retune"], "Leave out --eager"),
@@ -82,6 +104,23 @@ def test_bench_refuses_to_time_a_disabled_patch():
 )
 def test_quickstart_tells_a_model_from_options(arguments, named):
     assert names_a_model(arguments) is named
+
+
+def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
+    sandbox.complete()
+    suite = sandbox.overlay / "vllm_overlay/suites/msa_planner/check.py"
+    crash = '    yield Finding("first", "", "", True)\n    import os\n    os.abort()\n'
+    replace(suite, "    if library.compiler", f"{crash}    if library.compiler")
+    only = ("--only", "msa-planner,topk-mapper-bounds")
+    done = sandbox.cli("check", "--json", *only, check=False)
+    report = json.loads(done.stdout)
+    assert (done.returncode, report["passed"]) == (1, False)
+    first, crashed, *others = (
+        (row["patch"], row["result"]) for row in report["checks"]
+    )
+    assert (first, crashed) == (("msa-planner", "ok"), ("msa-planner", "FAILED"))
+    assert set(others) == {("topk-mapper-bounds", "ok")}
+    assert "Checking topk-mapper-bounds (2/2)" in done.stderr
 
 
 @pytest.mark.full

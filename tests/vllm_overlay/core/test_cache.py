@@ -2,6 +2,7 @@
 """Building, sharing and pruning merged trees."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -9,8 +10,14 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.repos import append
 from tests.sandbox import PATCHES, PAYLOADS, error_of, replace, run, snapshot
+from vllm_overlay.core import cache
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import merge
 from vllm_overlay.core.payload import VENDORED
+from vllm_overlay.core.series import Series
+from vllm_overlay.core.settings import Settings
 from vllm_overlay.core.tree import MANIFEST
 
 # Builds as the shim does, and reports each time that it writes a tree.
@@ -76,12 +83,15 @@ def test_a_disabled_patch_leaves_no_trace(sandbox):
     assert not any("/dispatch/" in path for path in files)
 
 
-def test_only_large_binaries_are_linked_and_times_are_kept(sandbox):
+def test_only_binaries_are_linked_and_times_are_kept(sandbox):
+    """A library in the cache would not load from a noexec mount."""
     (sandbox.site / "vllm/big.so").write_bytes(b"\x7fELF" + bytes(2 << 20))
+    (sandbox.site / "vllm/small.so.1").write_bytes(b"\x7fELF")
     (sandbox.site / "vllm/big.h").write_bytes(b" " * (2 << 20))
     os.utime(sandbox.site / "vllm/big.h", (1000, 1000))
     tree = build(sandbox)
-    assert [path.name for path in tree.rglob("*") if path.is_symlink()] == ["big.so"]
+    links = {path.name for path in tree.rglob("*") if path.is_symlink()}
+    assert links == {"big.so", "small.so.1"}
     assert (tree / "vllm/big.h").stat().st_mtime == 1000
 
 
@@ -125,6 +135,45 @@ def test_a_tree_that_a_cleaner_emptied_is_rebuilt(sandbox):
     assert snapshot(build(sandbox)) == whole
 
 
+def test_lost_and_emptied_files_are_replaced_under_a_running_server(sandbox):
+    with serving(sandbox) as tree:
+        whole = snapshot(tree)
+        for name in ("_version.py", "envs.py"):
+            (tree / "vllm" / name).write_bytes(b"")
+        shutil.rmtree(tree / "vllm/model_executor")
+        assert snapshot(build(sandbox)) == whole
+        assert "kept: in use" in sandbox.cli("prune", "--all").stdout
+
+
+def test_every_source_file_is_synced_before_the_rename(sandbox, monkeypatch):
+    synced = []
+    monkeypatch.setattr(
+        os, "fsync", lambda n: synced.append(os.readlink(f"/proc/self/fd/{n}"))
+    )
+    settings = Settings((), sandbox.cache, False)
+    merged = merge(Series(sandbox.overlay), Install(sandbox.site / "vllm"), settings)
+    files = snapshot(cache.acquire(merged, sandbox.cache))
+    assert set(files) <= {re.sub(r".*/\.partial-\w+/", "", path) for path in synced}
+
+
+def test_a_wheel_that_is_edited_under_the_same_record_is_followed(sandbox):
+    append(sandbox.site / "vllm-0.dist-info/RECORD", "same")
+    file = sandbox.site / "vllm/configs/tuned.json"
+    build(sandbox)
+    for text in ("1", "2", "30"):
+        file.unlink(missing_ok=True)
+        append(file, text)
+        assert (build(sandbox) / "vllm/configs/tuned.json").read_text() == text
+
+
+def test_a_tree_outlives_new_times_on_a_wheels_files(sandbox):
+    append(sandbox.site / "vllm-0.dist-info/RECORD", "same")
+    copy = build(sandbox) / "vllm/_version.py"
+    before = copy.stat().st_ino
+    os.utime(sandbox.site / "vllm/_version.py", (1, 1))
+    assert (build(sandbox) / "vllm/_version.py").stat().st_ino == before
+
+
 def test_prune_spares_running_and_current_trees_and_other_files(sandbox):
     idle = build(sandbox, DISABLE="moe-dispatch")
     notes = sandbox.cache / "notes"
@@ -142,8 +191,8 @@ def test_prune_spares_running_and_current_trees_and_other_files(sandbox):
 
 def test_an_unusable_cache_names_the_variable(sandbox):
     (sandbox.root / "file").touch()
-    for cache in (sandbox.root / "file/cache", sandbox.site / "vllm/cache"):
-        done = sandbox.cli("build", check=False, CACHE=cache)
+    for path in (sandbox.root / "file/cache", sandbox.site / "vllm/cache"):
+        done = sandbox.cli("build", check=False, CACHE=path)
         assert "Set VLLM_OVERLAY_CACHE" in error_of(done)
 
 

@@ -29,7 +29,8 @@ def _tables_digest() -> str:
     for directory in moe_table_directories():
         # A table that cannot be read is reported where it is needed.
         with suppress(OSError):
-            for table in sorted(directory.glob("dispatch-*.json")):
+            tables = [directory] if directory.is_file() else []
+            for table in tables or sorted(directory.glob("dispatch-*.json")):
                 hasher.update(table.read_bytes())
     return hasher.hexdigest()[:16]
 

@@ -14,13 +14,13 @@ from vllm_overlay.carry.repository.journal import Journal
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.private import owners, patch_sets
 from vllm_overlay.core.series import Series
-from vllm_overlay.core.settings import Settings
+from vllm_overlay.core.settings import private_directories
 
 
 def open_sets(series: Series, private: Sequence[Path] | None = None) -> list[Series]:
     """The sets in order, with whatever a killed command left in them undone."""
     if private is None:
-        private = Settings.from_environment().patch_sets
+        private = private_directories()
     for root in (series.root, *private):
         Journal(root).recover()
     return patch_sets(series, private)

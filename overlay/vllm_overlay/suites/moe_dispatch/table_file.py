@@ -19,9 +19,12 @@ from vllm_overlay.core.output import write_atomically
 
 def prepare(directory: Path, device: str) -> None:
     """Fail now if a measurement could not be saved."""
-    _read(table.table_path(directory, device), device)
+    path = table.table_path(directory, device)
+    _read(path, device)
+    directory = path.parent
     try:
-        directory.mkdir(parents=True, exist_ok=True)
+        if not str(directory).startswith("~"):  # There is no home directory.
+            directory.mkdir(parents=True, exist_ok=True)
         writable = os.access(directory, os.W_OK)
     except OSError:
         writable = False
@@ -40,7 +43,7 @@ def save(directory: Path, device: str, shape: MoEShape, window: table.Window) ->
         "measured_with": {name: version(name) for name in ("vllm", "torch", "triton")},
     }
     # Several GPUs of one machine may be calibrating different shapes.
-    with _locked(directory):
+    with _locked(path.parent):
         contents = _read(path, device)
         same = [each for each in contents["entries"] if each["shape"] == entry["shape"]]
         for each in same:

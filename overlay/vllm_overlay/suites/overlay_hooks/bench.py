@@ -14,7 +14,7 @@ from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
 
-BUDGET_MS = {"warm": 50, "cold": 3000}
+BUDGET_MS = {"child": 30, "warm": 150, "cold": 3000}
 _ROUNDS = 9
 # vLLM imports torch either way. Its seconds, and their noise, would drown the shim.
 _PROBE = """
@@ -23,12 +23,16 @@ start = time.perf_counter()
 import vllm
 print(time.perf_counter() - start)
 """
+_PARENT = f"""
+import subprocess, sys, vllm
+sys.exit(subprocess.call([sys.executable, "-c", {_PROBE!r}]))
+"""
 
 
 def bench(output: Path | None) -> None:
     check_writable(output)
     current_merge()  # Report a broken patch set before timing anything.
-    samples: dict[str, list[float]] = {"stock": [], "cold": [], "warm": []}
+    samples: dict[str, list[float]] = {case: [] for case in ("stock", *BUDGET_MS)}
     for _ in range(_ROUNDS):
         with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as cache:
             overlay = launch.environment(VLLM_OVERLAY_CACHE=cache)
@@ -36,6 +40,7 @@ def bench(output: Path | None) -> None:
             samples["stock"].append(_import_time(overlay | {"PYTHONPATH": others}))
             samples["cold"].append(_import_time(overlay))
             samples["warm"].append(_import_time(overlay))
+            samples["child"].append(_import_time(overlay, _PARENT))
 
     stock = statistics.median(samples["stock"])
     rows, lines = [], []
@@ -49,9 +54,9 @@ def bench(output: Path | None) -> None:
     print(format_table(("cache", "stock", "overlay", "added", "budget"), lines))
 
 
-def _import_time(environment: dict[str, str]) -> float:
+def _import_time(environment: dict[str, str], code: str = _PROBE) -> float:
     done = subprocess.run(
-        [sys.executable, "-c", _PROBE], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", code], env=environment, capture_output=True, text=True
     )
     if done.returncode:
         raise OverlayError(f"`import vllm` failed:\n{done.stderr}")

@@ -83,7 +83,8 @@ def test_only_hopper_gets_them(config, capability):
 
 
 @pytest.mark.parametrize(
-    ("text", "most"), [("", 32), (" Auto ", 32), ("64", 64), ("off", 0), ("0", 0)]
+    ("text", "most"),
+    [("", 32), (" Auto ", 32), ("64", 64), ("on", 32), ("off", 0), ("0", 0)],
 )
 def test_the_variable(config, monkeypatch, text, most):
     monkeypatch.setenv(VARIABLE, text)
@@ -91,7 +92,7 @@ def test_the_variable(config, monkeypatch, text, most):
     assert reason(config) == (None if most else f"{VARIABLE} is off")
 
 
-@pytest.mark.parametrize("text", ["-1", "1.5", "on", "1,2"])
+@pytest.mark.parametrize("text", ["-1", "1.5", "all", "1,2"])
 def test_a_bad_value_is_refused_with_the_choices(monkeypatch, text):
     monkeypatch.setenv(VARIABLE, text)
     with pytest.raises(ValueError, match=f"{VARIABLE}.*Use auto, off"):

@@ -16,7 +16,7 @@ logger = init_logger(__name__)
 
 FORMAT_VERSION = 1
 # What reading a file that is no usable table can raise.
-UNUSABLE = (OSError, ValueError, KeyError, TypeError)
+UNUSABLE = (OSError, ValueError, KeyError, TypeError, OverflowError)
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,9 @@ class Window:
 
 
 def table_path(directory: Path, device: str) -> Path:
+    """The user may have named the table itself."""
+    if directory.suffix == ".json" and not directory.is_dir():
+        return directory
     name = re.sub(r"[^\w.-]+", "_", device)
     return directory / f"dispatch-{name}.json"
 
@@ -75,9 +78,7 @@ def parse_table(table: Any, device: str) -> dict[MoEShape, Window]:
         raise ValueError(f"format version {table['version']} is not {FORMAT_VERSION}")
     if table["device"] != device:
         raise ValueError(f"it was measured on {table['device']}, not {device}")
-    return {
-        MoEShape(**entry["shape"]): _parse_window(entry) for entry in table["entries"]
-    }
+    return {_parse_shape(entry): _parse_window(entry) for entry in table["entries"]}
 
 
 def window_fields(window: Window) -> dict[str, Any]:
@@ -87,6 +88,13 @@ def window_fields(window: Window) -> dict[str, Any]:
         "gemv_max_m": {"eager": window.eager, "captured": window.captured},
         "deepgemm_m": {"min": sizes[0], "max": sizes[-1]} if sizes else None,
     }
+
+
+def _parse_shape(entry: Any) -> MoEShape:
+    shape = MoEShape(**entry["shape"])
+    if not all(size == int(size) > 0 for size in entry["shape"].values()):
+        raise ValueError(f"the sizes in {entry['shape']} are not whole numbers above 0")
+    return shape
 
 
 def _parse_window(entry: Any) -> Window:
