@@ -28,6 +28,7 @@ overlay_variables: dict[str, Callable[[], object]] = {
     "VLLM_OVERLAY_CACHE": lambda: None,
     "VLLM_OVERLAY_DISABLE": lambda: None,
     "VLLM_OVERLAY_PATCHES": lambda: None,
+    "VLLM_OVERLAY_REQUIRE": lambda: None,
 } | {
     name: read
     for variable in all_variables()

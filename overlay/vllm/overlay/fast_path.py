@@ -24,19 +24,33 @@ class FastPath:
     # How often this process has taken each of its routes. Python counts, so a call
     # that a CUDA graph has captured counts once however often the graph replays.
     calls: Counter[str] = field(default_factory=Counter)
+    # Each line that it has logged, and whether that one says that it runs.
+    decisions: dict[str, bool] = field(default_factory=dict)
 
     def report(
-        self, choice: str, because: str | None = None, of: object = None
+        self,
+        choice: str,
+        because: str | None = None,
+        of: object = None,
+        on: bool | None = None,
     ) -> None:
         """Log "TITLE for OF: CHOICE, because REASON.", once for each distinct line."""
         subject = self.title if of is None else f"{self.title} for {of}"
-        self.log(f"{subject}: {choice}", because)
+        self.log(f"{subject}: {choice}", because, on=on)
 
-    def log(self, text: str, because: str | None = None, warn: bool = False) -> None:
+    def log(
+        self,
+        text: str,
+        because: str | None = None,
+        warn: bool = False,
+        on: bool | None = None,
+    ) -> None:
+        """Unless `on` says otherwise, a line with a reason is one for not running."""
         from vllm.logger import init_logger
 
         logger = init_logger(__name__)
         line = f"{text}, because {because}." if because else f"{text}."
+        self.decisions[line] = not because if on is None else on
         (logger.warning_once if warn else logger.info_once)("%s", line)
 
 

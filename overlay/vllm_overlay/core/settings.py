@@ -19,11 +19,11 @@ class Settings:
     allow_untested: bool
     # The directories of private patch sets, in the order in which they apply.
     patch_sets: tuple[Path, ...] = ()
+    required: tuple[str, ...] = ()
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        names = {name.strip() for name in _get("DISABLE").split(",")} - {""}
-        names = {"all" if name.lower() == "all" else name for name in names}
+        names = {"all" if n.lower() == "all" else n for n in _names("DISABLE")}
         untested = _get("ALLOW_UNTESTED")
         if untested.lower() not in _FLAGS:
             raise OverlayError(f"{PREFIX}ALLOW_UNTESTED is {untested!r}. Use 1 or 0.")
@@ -40,6 +40,7 @@ class Settings:
             cache=Path(cache).resolve(),
             allow_untested=_FLAGS[untested.lower()],
             patch_sets=private_directories(),
+            required=tuple(sorted(_names("REQUIRE"))),
         )
 
 
@@ -74,6 +75,10 @@ def hide_from_stock_vllm() -> None:
     """
     for name in [name for name in os.environ if name.startswith(PREFIX)]:
         os.environ[f"_{name}"] = os.environ.pop(name)
+
+
+def _names(variable: str) -> set[str]:
+    return {name.strip() for name in _get(variable).split(",")} - {""}
 
 
 def _get(name: str) -> str:

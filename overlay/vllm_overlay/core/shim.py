@@ -80,12 +80,30 @@ def _merge(
     from vllm_overlay.core.series import Series
 
     merged = merge(Series(overlay), install, settings)
+    if settings.required and "all" not in settings.disabled:
+        _require(merged, settings.required)
     children.inherit_and_pass_on(Series(overlay), settings, merged)
     if merged.digest is None:
         return _summary(merged), install.package
     tree = cache.acquire(merged, settings.cache)
     children.share_tree(stamp, _summary(merged), tree)
     return _summary(merged), tree / "vllm"
+
+
+def _require(merged: Merge, names: tuple[str, ...]) -> None:
+    """The patch `readiness` later checks that their fast paths run too."""
+    patches = {patch.name: patch for patch in merged.patches}
+    for name in (*names, "readiness"):
+        if (patch := patches.get(name)) is None:
+            raise OverlayError(
+                f"VLLM_OVERLAY_REQUIRE needs {name}, which is not a patch. Choose from "
+                f"{', '.join(patches)}."
+            )
+        if patch.state not in ("applied", "upstream"):
+            raise OverlayError(
+                f"VLLM_OVERLAY_REQUIRE needs {name}, which is {patch.state} "
+                f"({patch.reason}). Change that, or the variable."
+            )
 
 
 def _summary(merged: Merge) -> str:

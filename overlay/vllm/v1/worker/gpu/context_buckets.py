@@ -103,7 +103,8 @@ class ContextBuckets:
         captured = sorted({*map(_bound_of, twins), model.max_model_len})
         PATH.report(
             f"{len(twins)} more CUDA graphs, for contexts of up to "
-            f"{', '.join(map(str, captured))} tokens"
+            f"{', '.join(map(str, captured))} tokens",
+            on=bool(twins),
         )
 
     def select(self, descriptor: Descriptor, batch: InputBatch) -> Descriptor:

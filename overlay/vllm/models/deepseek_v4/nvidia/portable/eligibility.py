@@ -35,7 +35,7 @@ def portable_attention(vllm_config: VllmConfig) -> Any:
             f"DeepSeek-V4 takes the portable path here, because {reason}. That path "
             f"{refusal}."
         )
-    PATH.log(f"{PATH.title}: experimental portable path", reason, warn=True)
+    PATH.log(f"{PATH.title}: experimental portable path", reason, warn=True, on=True)
     from vllm.models.deepseek_v4.nvidia.portable.attention import PortableAttention
 
     return PortableAttention

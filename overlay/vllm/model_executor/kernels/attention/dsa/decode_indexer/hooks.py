@@ -146,4 +146,4 @@ def _context_bound(metadata: DeepseekV32IndexerMetadata, captured: bool) -> int 
 
 def _note(route: Route) -> None:
     calls[route.name] += 1
-    PATH.report(route.name, route.reason)
+    PATH.report(route.name, route.reason, on=route.name != "upstream")
