@@ -25,6 +25,7 @@ ONE_LAYER = {
     "quantization_config": models.DIMENSIONS["qwen3-30b"]["quantization_config"],
 }
 STEP_GRAPHS = "Step graphs: inputs and sampling of up to 2 requests"
+REQUIRE = "VLLM_OVERLAY_REQUIRE"
 CALIBRATE = """
 import os, sys
 from tests.integration.absent_card import hopper
@@ -56,7 +57,9 @@ def serve(model, variables=None, **options):
 )
 def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared):
     models.write_config(tmp_path, models.DIMENSIONS[name] | ONE_LAYER)
-    result = serve(tmp_path, variables, **options)
+    result = serve(tmp_path, variables | {REQUIRE: "moe-dispatch"}, **options)
+    assert "  moe-dispatch: on\n" in result["log"]
+    assert "  dsv4-indexer: off\n" in result["log"]
     # The routed experts at one token and at two, and the shared expert at one.
     assert result["captured"]["moe_gemv_down"] == 2 + shared
     assert "fused_moe_kernel" not in result["captured"]
@@ -64,9 +67,19 @@ def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared)
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
 
 
+def test_a_required_path_that_does_not_run_stops_the_engine(tmp_path):
+    uncalibrated = {"num_hidden_layers": 1, "num_experts": 16}
+    models.write_config(tmp_path, models.SMALL | uncalibrated)
+    with pytest.raises(
+        AssertionError, match=r"does not run:\n.*off\n.* not calibrated"
+    ):
+        serve(tmp_path, {REQUIRE: "moe-dispatch"})
+
+
 def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)
-    result = serve(tmp_path, max_model_len=4096)
+    required = {REQUIRE: "dsv4-indexer,context-buckets,topk-mapper-bounds"}
+    result = serve(tmp_path, required, max_model_len=4096)
     assert "Decode indexer: fused" in result["log"]
     assert result["bounds"] == [0, 2048]
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")

@@ -5,6 +5,7 @@ A scenario is `workers` or `engines`, then optionally `=DIRECTORY`: what the oth
 machines have at the overlay's path.
 """
 
+import importlib.util
 import json
 import os
 import sys
@@ -31,6 +32,8 @@ def workers():
     executor = object.__new__(Executor.get_class(config))
     try:
         executor.__init__(config)
+        if importlib.util.find_spec("vllm.overlay"):
+            importlib.import_module("vllm.overlay.readiness").report_readiness(executor)
         return executor.collective_rpc("report")
     finally:
         executor.shutdown()

@@ -123,3 +123,21 @@ def test_settings_as_people_type_them(sandbox, name, text, value):
     done = sandbox.python("-c", code, ALLOW_UNTESTED="on", **{name: text})
     assert done.stdout == f"{value}\n"
     assert done.stderr.count("each comma starts another") == (text == "16,384")
+
+
+@pytest.mark.parametrize(
+    ("required", "disabled", "expected"),
+    [
+        ("moe_dispatch", "", "moe_dispatch, which is not a patch"),
+        (
+            "msa-planner, moe-dispatch",
+            "overlay-hooks",
+            "moe-dispatch, which is disabled",
+        ),
+        ("moe-dispatch", "readiness", "readiness, which is disabled"),
+    ],
+)
+def test_a_required_patch_must_be_applied(sandbox, required, disabled, expected):
+    assert expected in sandbox.refusal(REQUIRE=required, DISABLE=disabled)
+    done = sandbox.python("-c", WHO, REQUIRE=required, DISABLE="all")
+    assert done.stdout.startswith(str(sandbox.site))

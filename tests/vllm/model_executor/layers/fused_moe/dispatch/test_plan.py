@@ -79,6 +79,16 @@ def test_a_users_table_comes_before_the_shipped_one(tmp_path, monkeypatch):
     assert table.find_window(device, second) == table.Window(0, 0)
 
 
+def test_a_tables_file_can_be_named_in_place_of_its_directory(tmp_path, monkeypatch):
+    device, file, shape = "NVIDIA H200", tmp_path / "mine.json", SHAPES["qwen3-30b"]
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(file))
+    key = envs.compile_factors()
+    table_file.prepare(file, device)
+    assert table_file.save(file, device, shape, table.Window(0, 1)) == file
+    assert table.find_window(device, shape) == table.Window(0, 1)
+    assert envs.compile_factors() != key
+
+
 def test_tables_but_not_their_location_are_in_the_compile_cache_key(
     calibrate, tmp_path, monkeypatch
 ):
@@ -104,6 +114,7 @@ def test_tables_but_not_their_location_are_in_the_compile_cache_key(
         lambda text: text.replace("null", '{"min": 4, "max": 512}'),
         lambda text: text.replace("null", '{"min": 512}'),
         lambda text: text.replace("null", "512"),
+        lambda text: text.replace('"top_k": 2', '"top_k": 2.5'),
     ],
 )
 def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage):

@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Once the workers are warm, say which fast paths run, and insist on the required."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from vllm.logger import init_logger
+from vllm.overlay.paths import fast_paths
+from vllm.overlay_envs import read_manifest
+
+if TYPE_CHECKING:
+    from vllm.v1.executor.abstract import Executor
+
+logger = init_logger(__name__)
+
+# One rank's `FastPath.decisions`, by the path's name.
+Decisions = dict[str, dict[str, bool]]
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    active: bool
+    lines: list[str]
+
+    def __str__(self) -> str:
+        details = "".join(f"\n    {line}" for line in self.lines)
+        return f"  {self.name}: {'on' if self.active else 'off'}{details}"
+
+
+def report_readiness(executor: "Executor") -> None:
+    states = combine(executor.collective_rpc(own_decisions))
+    logger.info("The overlay's fast paths:\n%s", "\n".join(map(str, states)))
+    require(states)
+
+
+def own_decisions(_worker: object) -> Decisions:
+    return {path.name: path.decisions for path in fast_paths()}
+
+
+def combine(ranks: Sequence[Decisions]) -> list[State]:
+    """A path is active if every rank that has a use for it runs it somewhere.
+
+    A pipeline stage may have no layer of its kind, and then it has decided nothing.
+    """
+    states = []
+    for name in ranks[0]:
+        deciding = {n: rank[name] for n, rank in enumerate(ranks) if rank[name]}
+        off = [n for n, decisions in deciding.items() if not any(decisions.values())]
+        lines = list(dict.fromkeys(line for each in deciding.values() for line in each))
+        if not deciding:
+            lines = ["It is not applied, or no part of this engine has a use for it."]
+        elif 0 < len(off) < len(deciding):
+            lines.append(f"It is off on rank {', '.join(map(str, off))}.")
+        states.append(State(name, bool(deciding) and not off, lines))
+    return states
+
+
+def require(states: list[State]) -> None:
+    listed = os.environ.get("VLLM_OVERLAY_REQUIRE", "").split(",")
+    names = {name.strip() for name in listed} - {""}
+    known = [state.name for state in states]
+    # Under the shim, the other names are patches that it has found to be applied.
+    if not read_manifest() and (unknown := names.difference(known)):
+        raise ValueError(
+            f"VLLM_OVERLAY_REQUIRE names {', '.join(sorted(unknown))}, which is not a "
+            f"fast path of this vLLM. Choose from {', '.join(known)}."
+        )
+    if off := [str(s) for s in states if s.name in names and not s.active]:
+        raise RuntimeError(
+            "VLLM_OVERLAY_REQUIRE names a fast path that does not run:\n"
+            + "\n".join(off)
+            + "\nRemove the cause, or take its name out of the variable."
+        )
