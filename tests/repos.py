@@ -11,6 +11,7 @@ from tests.sandbox import (
     SERIES,
     clean_environment,
     copy_patch_set,
+    replace,
     run,
     snapshot,
 )
@@ -77,6 +78,10 @@ class Project:
             patches = self.root / "patches"
             for file in SERIES.patch_files().values():
                 shutil.copy(file, patches)
+            for name, file in SERIES.file_names().items():
+                if name not in SERIES.patch_files():
+                    (patches / file).unlink(missing_ok=True)
+                    replace(patches / "series", f"{file}\n", "")
             for older in SERIES.releases()[1:]:
                 shutil.rmtree(patches / older, ignore_errors=True)
             (patches / "older-releases").unlink(missing_ok=True)
