@@ -220,3 +220,22 @@ def test_a_renamed_function(tmp_path, code, expected):
 def test_a_stage_that_a_replay_would_skip(problems, old, new, expected):
     ours = "vllm/v1/worker/gpu/step_graphs/stages.py"
     assert problems(ours, "vllm/v1/worker/gpu/model_runner.py", old, new) == expected
+
+
+@pytest.mark.parametrize(
+    ("code", "is_reported"),
+    [
+        ("def f(x): return x.wait_for_all", True),
+        ("import torch; torch.cuda.wait_for_all", False),
+        ("from vllm.triton_utils import tl; tl.extra.wait_for_all", False),
+        ("dict(stock='stock')", False),
+    ],
+)
+def test_a_lost_name_that_means_something_else_here(tmp_path, code, is_reported):
+    append(tmp_path / "base/vllm/gone.py", "stock = 0\nwait_for_all = 0\n")
+    for tree in ("base", "target"):
+        append(tmp_path / tree / "vllm/__init__.py", "")
+        append(tmp_path / tree / "vllm/triton_utils.py", "tl = None\n")
+        append(tmp_path / tree / "vllm/ours.py", f"{code}\n")
+    found = find_problems("vllm/ours.py", tmp_path / "target", tmp_path / "base")
+    assert bool(found) == is_reported

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.repos import MATH, VERSION, append, commit, git, make_repo
-from tests.sandbox import PATCHES, RELEASE, error_of, replace
+from tests.sandbox import RELEASE, error_of, replace
 from tests.vllm_overlay.carry.drift import (
     BASE_TAG,
     HELPER,
@@ -265,7 +265,7 @@ def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     project.script("rebase", *options, "--continue")
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["needs_work"]) == ("0.34.0", False)
-    assert len(report["patches"]) == len(PATCHES) - 1
+    assert len(report["patches"]) == len(series.read_text().split(".patch\n")) - 1
     status = json.loads(project.cli("status", "--json", path=[sdist("0.34.0")]).stdout)
     assert status["vllm_version"] == "0.34.0"
     # A source distribution has no MSA.

@@ -13,7 +13,11 @@ from pathlib import Path
 
 import jedi
 
-from vllm_overlay.carry.rebasing.indirect_names import Vocabulary, spelled_out
+from vllm_overlay.carry.rebasing.indirect_names import (
+    Vocabulary,
+    of_other_libraries,
+    spelled_out,
+)
 from vllm_overlay.carry.rebasing.known_calls import unknown_calls
 from vllm_overlay.carry.rebasing.report import Problem
 
@@ -73,9 +77,11 @@ class Comparison:
                 if _is_gone(node, new, old)
             }
         # Last, for what the analysis of types could not follow.
+        foreign = of_other_libraries(tree)
         found |= {
             (node.lineno, f"vLLM no longer defines {name}")
             for node in nodes
+            if node not in foreign
             for name in self._vocabulary.lost(node)
             if not any(name in message for _, message in found)
         }

@@ -18,6 +18,8 @@ from pathlib import Path
 _PROBE = "_overlay_probe"
 _BY_NAME = ("getattr", "hasattr", "setattr", "patch.object")
 _DOTTED = re.compile(r"vllm(\.\w+)+")
+# `vllm.triton_utils` hands out Triton itself.
+_UPSTREAM = re.compile(r"vllm(?!\.triton_utils$)")
 _DEFINITION = re.compile(
     r"^\s*(?:async )?(?:def|class) (\w+)|^\s*(?:self\.)?(\w+)(?::| =)", re.MULTILINE
 )
@@ -80,6 +82,26 @@ def _members(scope: ast.AST) -> Iterator[tuple[str, ast.stmt | ast.expr]]:
             yield from _members(node)
 
 
+def of_other_libraries(tree: ast.Module) -> set[ast.AST]:
+    """The attributes that start from another library's name, such as `torch.cuda.x`."""
+    imported = {
+        alias.asname or alias.name.partition(".")[0]
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+        if not _UPSTREAM.match(getattr(node, "module", None) or alias.name)
+        and not getattr(node, "level", 0)
+    }
+
+    def is_theirs(node: ast.expr) -> bool:
+        if isinstance(node, ast.Attribute):
+            return is_theirs(node.value)
+        return isinstance(node, ast.Name) and node.id in imported
+
+    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
+    return {node for node in attributes if is_theirs(node)}
+
+
 class Vocabulary:
     """Tells which names the base defines somewhere, and the target nowhere."""
 
@@ -100,7 +122,8 @@ class Vocabulary:
                 yield name
 
     def _is_lost(self, name: str) -> bool:
-        files = self._dropped.get(name)
+        # A plain word, such as "stock", is too likely to mean something else here.
+        files = not re.fullmatch(r"_*[a-z]+", name) and self._dropped.get(name)
         if not files or name in self._defined:
             return False
         return any(name == file.stem or name in _definitions(file) for file in files)
