@@ -228,6 +228,8 @@ def test_a_stage_that_a_replay_would_skip(problems, old, new, expected):
         ("def f(x): return x.wait_for_all", True),
         ("import torch; torch.cuda.wait_for_all", False),
         ("from vllm.triton_utils import tl; tl.extra.wait_for_all", False),
+        ("def f(self): return self.wait_for_all", True),
+        ("def f(self): self.wait_for_all = 1; return self.wait_for_all", False),
         ("dict(stock='stock')", False),
     ],
 )

@@ -262,6 +262,9 @@ def test_real_drift_to_0_34_as_a_release(project, sdist, tmp_path):
     assert not any(row["notes"] for row in rows)
 
     resolve_rocm_import(workspace_of(done))
+    # The one API problem is in a check, which sets what that release does not have.
+    (problem,) = (problem for row in rows for problem in row["problems"])
+    replace(project.root / problem["file"], "_has_foreign_kv_writer=False,", "")
     project.script("rebase", *options, "--continue")
     report = json.loads((tmp_path / "report").read_text())
     assert (report["version"], report["needs_work"]) == ("0.34.0", False)

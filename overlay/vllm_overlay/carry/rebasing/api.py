@@ -15,7 +15,7 @@ import jedi
 
 from vllm_overlay.carry.rebasing.indirect_names import (
     Vocabulary,
-    of_other_libraries,
+    not_upstreams,
     spelled_out,
 )
 from vllm_overlay.carry.rebasing.known_calls import unknown_calls
@@ -77,7 +77,7 @@ class Comparison:
                 if _is_gone(node, new, old)
             }
         # Last, for what the analysis of types could not follow.
-        foreign = of_other_libraries(tree)
+        foreign = not_upstreams(tree)
         found |= {
             (node.lineno, f"vLLM no longer defines {name}")
             for node in nodes

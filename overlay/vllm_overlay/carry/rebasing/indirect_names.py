@@ -82,8 +82,8 @@ def _members(scope: ast.AST) -> Iterator[tuple[str, ast.stmt | ast.expr]]:
             yield from _members(node)
 
 
-def of_other_libraries(tree: ast.Module) -> set[ast.AST]:
-    """The attributes that start from another library's name, such as `torch.cuda.x`."""
+def not_upstreams(tree: ast.Module) -> set[ast.AST]:
+    """The attributes of other libraries, and those that the file sets on `self`."""
     imported = {
         alias.asname or alias.name.partition(".")[0]
         for node in ast.walk(tree)
@@ -98,8 +98,10 @@ def of_other_libraries(tree: ast.Module) -> set[ast.AST]:
             return is_theirs(node.value)
         return isinstance(node, ast.Name) and node.id in imported
 
-    attributes = (node for node in ast.walk(tree) if isinstance(node, ast.Attribute))
-    return {node for node in attributes if is_theirs(node)}
+    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
+    on_self = [node for node in attributes if getattr(node.value, "id", "") == "self"]
+    own = {node.attr for node in on_self if isinstance(node.ctx, ast.Store)}
+    return {*filter(is_theirs, attributes), *(n for n in on_self if n.attr in own)}
 
 
 class Vocabulary:
