@@ -16,6 +16,7 @@ from vllm_overlay.carry.repository.checkout import (
 )
 from vllm_overlay.carry.reverse import plan_reversal
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import check_only
 from vllm_overlay.core.series import Series, in_words
 
 
@@ -79,10 +80,8 @@ def _select(
     known = list(dict.fromkeys(known))
     if only is None:
         return known
+    check_only(only, known, also=upstreamed)
     chosen = set(only)
-    if not chosen or chosen - {*known, *upstreamed}:
-        unknown = ", ".join(sorted(chosen - {*known, *upstreamed})) or "nothing"
-        raise OverlayError(f"--only names {unknown}. Choose from {', '.join(known)}.")
     for entry in entries.values() if reverse else reversed(entries.values()):
         if reverse and chosen & set(entry.patch.requires):
             chosen.add(entry.name)

@@ -80,7 +80,8 @@ def export(
     in_step = [n for n in old | new if n in commits or n not in new]
     synced.record(old, in_step, order=False)  # So that a revert to them is known.
     synced.record(new, in_step, order=True)
-    for line in _left_to_do(releases, load_stacks(sets), release, new):
+    after = load_stacks(sets) if any(plans.values()) else releases
+    for line in _left_to_do(releases, after, release, new):
         print(line)
 
 

@@ -87,7 +87,7 @@ def _merged(
         raise OverlayError("it changes nothing in the vllm package")
     install, read = served.install, changed(served.install, served.changes)
     files = {path: read(path) for path in change.paths}
-    executables = {p for p in files if served.modes.get(p, install.is_executable(p))}
+    executables = set(filter(served.is_executable, files))
     with ScratchRepository.holding(files, executables) as scratch:
         if conflicts := change.merge(scratch):
             raise OverlayError(_how_to_resolve(conflicts, served.vllm_version))

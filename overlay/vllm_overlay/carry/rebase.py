@@ -10,7 +10,6 @@ from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.carry.patch_set import versions, writing
 from vllm_overlay.carry.patch_set.full_patch import (
     FullPatch,
-    load_patches,
     load_releases,
     reuse,
 )
@@ -152,8 +151,9 @@ def _write(state: RebaseState, progress: Progress, plan: Plan, report: Report) -
         )
     owner, changes = assign(commits, plan.moving), {}
     for series in plan.moving:
-        own = load_patches(series)
-        known = [own, *load_releases(series).values()]
+        releases = load_releases(series)
+        own = releases[series.release()]
+        known = [own, *releases.values()]
         new = {
             name: reuse(
                 scratch,

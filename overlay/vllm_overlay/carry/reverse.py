@@ -46,13 +46,9 @@ def _is_only(commit: Commit, name: str) -> bool:
 
 def _revert(scratch: ScratchRepository, git: Git, commit: Commit, name: str) -> None:
     """Revert the commit itself, which may be of an older release of the patch."""
-    current = scratch.text("rev-parse", "HEAD")
-    paths = git.changed(commit.parents[0], commit.id)
-    for revision in (commit.parents[0], commit.id):
-        files = {path: git.blob(revision, path) for path in paths}
-        scratch.write(files, git.executables(revision, paths))
-        copy = scratch.commit(commit.header)
-    scratch.reset(current)
+    parent = commit.parents[0]
+    paths = git.changed(parent, commit.id)
+    copy = scratch.copy_change(git, parent, commit.id, paths, commit.header)
     if not scratch.succeeds("revert", "--no-commit", copy):
         raise OverlayError(
             f"cannot reverse {name}: later commits changed its lines in "

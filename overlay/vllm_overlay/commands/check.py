@@ -16,9 +16,8 @@ from multiprocessing.connection import Connection
 
 from vllm_overlay.commands import discovery
 from vllm_overlay.core import launch
-from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.merge import PatchStatus, current_merge
-from vllm_overlay.core.output import announce, format_table
+from vllm_overlay.core.merge import current_merge
+from vllm_overlay.core.output import announce, check_only, format_table
 from vllm_overlay.core.text import decode
 
 _RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
@@ -35,7 +34,10 @@ class Row:
 
 
 def check(only: list[str] | None = None, as_json: bool = False) -> int:
-    patches = _select(current_merge().patches, only)
+    patches = current_merge().patches
+    if only is not None:
+        check_only(only, [patch.name for patch in patches])
+        patches = tuple(patch for patch in patches if patch.name in only)
     _prepare()
     rows: list[Row] = []
     for number, patch in enumerate(patches, 1):
@@ -55,16 +57,6 @@ def check(only: list[str] | None = None, as_json: bool = False) -> int:
         verdict = "FAIL" if failed else "PASS"
         print(f"\n{verdict}: {ok} ok, {failed} failed, {skipped} skipped.")
     return bool(failed)
-
-
-def _select(
-    patches: tuple[PatchStatus, ...], only: list[str] | None
-) -> list[PatchStatus]:
-    known = [patch.name for patch in patches]
-    if only is not None and (not only or set(only) - set(known)):
-        unknown = ", ".join(sorted(set(only) - set(known))) or "nothing"
-        raise OverlayError(f"--only names {unknown}. Choose from {', '.join(known)}.")
-    return [patch for patch in patches if only is None or patch.name in only]
 
 
 def _prepare() -> None:

@@ -92,19 +92,13 @@ def _build(merge: Merge, tree: Path) -> None:
             if (tree / MANIFEST).exists():
                 return
             _discard(tree)  # Something else, such as a cache cleaner, damaged it.
-        # Not mkdtemp: its mode 0700 would lock other users out of the tree.
-        scratch = _scratch(tree.parent)
         try:
-            scratch.mkdir()
-            write_tree(merge, scratch)
-            sync(scratch)
-            scratch.rename(tree)
+            with _staged(merge, tree.parent) as scratch:
+                scratch.rename(tree)
         except OSError:
             # Without a working lock, another builder may have finished first.
             if not (tree / MANIFEST).exists():
                 raise
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _repair(merge: Merge, tree: Path) -> None:
@@ -112,18 +106,26 @@ def _repair(merge: Merge, tree: Path) -> None:
     with _exclusive(tree.parent):
         if not (tree.exists() and (damaged := damaged_files(merge, tree))):
             return
-        scratch = _scratch(tree.parent)
-        try:
-            scratch.mkdir()
-            write_tree(merge, scratch)
-            sync(scratch)
+        with _staged(merge, tree.parent) as scratch:
             for path in damaged:
                 (tree / path).parent.mkdir(parents=True, exist_ok=True)
                 (scratch / path).replace(tree / path)
                 # Its bytecode could match by size and by whole seconds.
                 Path(cache_from_source(tree / path)).unlink(missing_ok=True)
-        finally:
-            shutil.rmtree(scratch, ignore_errors=True)
+
+
+@contextmanager
+def _staged(merge: Merge, cache: Path) -> Iterator[Path]:
+    """A whole tree on the disk, under a temporary name."""
+    # Not mkdtemp: its mode 0700 would lock other users out of the tree.
+    scratch = _scratch(cache)
+    try:
+        scratch.mkdir()
+        write_tree(merge, scratch)
+        sync(scratch)
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _remove_if_idle(tree: Path) -> str:

@@ -3,6 +3,7 @@
 
 import re
 from collections import deque
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from vllm_overlay.core.diff_header import FILE_HEADER, parse_header, starts_file
@@ -70,6 +71,10 @@ class FileDiff:
             source=self.source and self.path,
             executable=not self.executable if flips else self.executable,
         )
+
+
+def undoing(diffs: Sequence[FileDiff]) -> list[FileDiff]:
+    return [diff.reverse() for diff in reversed(diffs)]
 
 
 def parse_diff(text: str) -> list[FileDiff]:

@@ -42,6 +42,9 @@ class Merge:
     digest: str | None
     modes: Modes = field(default_factory=dict)
 
+    def is_executable(self, path: str) -> bool:
+        return self.modes.get(path, self.install.is_executable(path))
+
     def names(self, state: State) -> list[str]:
         return [patch.name for patch in self.patches if patch.state == state]
 

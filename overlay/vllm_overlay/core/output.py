@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tables for people, and files that are written whole or not at all."""
 
+import fcntl
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from vllm_overlay.core.errors import OverlayError
@@ -33,6 +35,27 @@ def check_writable(path: Path | None, option: str = "--json") -> None:
         raise OverlayError(
             f"cannot write {path}. Give {option} a file in a writable directory."
         )
+
+
+def check_only(only: list[str], choices: list[str], also: Iterable[str] = ()) -> None:
+    """`also` has names that are accepted, but not offered."""
+    unknown = sorted(set(only).difference(choices, also))
+    if unknown or not only:
+        raise OverlayError(
+            f"--only names {', '.join(unknown) or 'nothing'}. Choose from "
+            f"{', '.join(choices)}."
+        )
+
+
+@contextmanager
+def locked(directory: Path) -> Iterator[None]:
+    descriptor = os.open(directory, os.O_RDONLY)
+    try:
+        with suppress(OSError):  # NFS locks no directory. Writes are still atomic.
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
 
 
 def write_atomically(path: Path, data: bytes) -> None:

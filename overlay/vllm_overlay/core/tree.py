@@ -49,7 +49,7 @@ def write_tree(merge: Merge, tree: Path) -> None:
     for path, data in _own_files(merge).items():
         (tree / path).parent.mkdir(parents=True, exist_ok=True)
         (tree / path).write_bytes(data)
-        if merge.modes.get(path, merge.install.is_executable(path)):
+        if merge.is_executable(path):
             os.chmod(tree / path, 0o755)
 
 

@@ -4,6 +4,7 @@
 from contextlib import suppress
 
 from vllm_overlay.core.applier import Changes, Read, apply_diffs, fits
+from vllm_overlay.core.diff import undoing
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.payload import Payload
@@ -23,7 +24,7 @@ def reversible(
     read = changed(install, peeled)
     for name, payload in reversed(payloads.items()):
         proven = _has_files(install, payload)
-        undo = [diff.reverse() for diff in reversed(payload.diffs)]
+        undo = undoing(payload.diffs)
         with suppress(OverlayError):
             # A private patch has not been tested on this vLLM. Its new lines may be
             # those of a similar block elsewhere in the file.

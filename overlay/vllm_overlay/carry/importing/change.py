@@ -112,12 +112,7 @@ def _from_range(git: Git, start: str, end: str) -> Change:
         check_path(path)
 
     def merge(scratch: ScratchRepository) -> list[str]:
-        served = scratch.text("rev-parse", "HEAD")
-        for revision in (old, new):
-            files = {path: git.blob(revision, path) for path in paths}
-            scratch.write(files, git.executables(revision, paths))
-            copy = scratch.commit(Header("Copy"))
-        scratch.reset(served)
+        copy = scratch.copy_change(git, old, new, paths, Header("Copy"))
         if scratch.succeeds("cherry-pick", "--no-commit", copy):
             return []
         return scratch.unmerged() or paths

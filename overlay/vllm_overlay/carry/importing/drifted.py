@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.applier import Changes, apply_diffs, fits, modes_after
-from vllm_overlay.core.diff import FileDiff, Hunk
+from vllm_overlay.core.diff import FileDiff, Hunk, undoing
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.text import decode, encode, is_executable, split_lines
 
@@ -19,8 +19,7 @@ def merge_diffs(diffs: list[FileDiff], scratch: ScratchRepository) -> list[str]:
     """Change the repository's files, and return the conflicts."""
     if not fits(diffs, scratch.read):
         with suppress(OverlayError):
-            undo = [diff.reverse() for diff in reversed(diffs)]
-            apply_diffs(undo, scratch.read, headings=True)
+            apply_diffs(undoing(diffs), scratch.read, headings=True)
             return []  # It is all there already.
     for diff in diffs:
         try:

@@ -13,7 +13,7 @@ from vllm_overlay.carry.patch_set.full_patch import FullPatch, Releases
 from vllm_overlay.carry.repository.checkout import Directory, Repository
 from vllm_overlay.carry.repository.git import Commit, GitError
 from vllm_overlay.core.applier import Read, apply_diffs
-from vllm_overlay.core.diff import FileDiff
+from vllm_overlay.core.diff import FileDiff, undoing
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 
@@ -58,5 +58,5 @@ def _misfits(entries: list[FullPatch], read: Read) -> int:
         return True
 
     for entry in reversed(entries):
-        applies([diff.reverse() for diff in reversed(entry.patch.diffs)])
+        applies(undoing(entry.patch.diffs))
     return sum(not applies(entry.patch.diffs) for entry in entries)

@@ -6,7 +6,7 @@ import re
 from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing.report import Conflict, Outcome
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.core.applier import apply_diffs, apply_to_bytes
+from vllm_overlay.core.applier import apply_to_bytes, fits
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 
@@ -72,12 +72,8 @@ def _fits_bare_base(
     scratch: ScratchRepository, entry: FullPatch, files: set[str]
 ) -> bool:
     """Whether the patch can do without the earlier patches' lines in these files."""
-    try:
-        diffs = (diff for diff in entry.patch.diffs if diff.path in files)
-        apply_diffs(diffs, lambda path: scratch.blob(BASE, path) or b"")
-    except OverlayError:
-        return False
-    return True
+    diffs = (diff for diff in entry.patch.diffs if diff.path in files)
+    return fits(diffs, lambda path: scratch.blob(BASE, path) or b"")
 
 
 def _conflict(scratch: ScratchRepository, entry: FullPatch, path: str) -> Conflict:

@@ -16,7 +16,7 @@ from vllm_overlay.carry.repository.transaction import all_or_nothing, write_file
 from vllm_overlay.core.applier import Changes, Modes
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import is_shim
-from vllm_overlay.core.output import announce
+from vllm_overlay.core.output import announce, locked
 from vllm_overlay.core.text import encode, is_executable, read_if_file
 
 _UNFINISHED = {
@@ -64,7 +64,7 @@ def _recover(git: Git) -> None:
     journal = Journal(_git_directory(git))
     if not journal.directory.exists():
         return
-    with journal.locked():
+    with locked(journal.home):
         if journal.plan.exists():
             _remove_locks(git, journal.plan.stat().st_mtime)
         if journal.note() == git.resolve("HEAD"):

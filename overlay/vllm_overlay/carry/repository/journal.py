@@ -5,17 +5,16 @@ Each is kept as a hard link and put back by a rename, which works on a full disk
 the command is killed, the next one finds the journal and does that.
 """
 
-import fcntl
 import glob
 import hashlib
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 
-from vllm_overlay.core.output import announce, write_atomically
+from vllm_overlay.core.output import announce, locked, write_atomically
 from vllm_overlay.core.series import JOURNAL
 from vllm_overlay.core.text import read_if_file
 
@@ -26,16 +25,6 @@ class Journal:
         self.directory = self.home / JOURNAL
         # No file changes before this one exists, and its removal ends the change.
         self.plan = self.directory / "plan.json"
-
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        descriptor = os.open(self.home, os.O_RDONLY)
-        try:
-            with suppress(OSError):  # NFS locks no directory.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield
-        finally:
-            os.close(descriptor)
 
     def begin(
         self, files: Iterable[Path], contents: Mapping[Path, bytes | None], note: str
@@ -86,7 +75,7 @@ class Journal:
     def recover(self) -> None:
         """Undo what a killed command has left half done here."""
         if self.directory.exists():
-            with self.locked():
+            with locked(self.home):
                 if self.plan.exists():
                     announce(f"Undoing an interrupted change in {self.home}")
                 self.restore()

@@ -3,7 +3,7 @@
 
 import os
 import tempfile
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Collection, Container, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -94,6 +94,21 @@ class ScratchRepository(Git):
             **header.variables(),
         )
         return self.text("rev-parse", "HEAD")
+
+    def copy_change(
+        self, git: Git, old: str, new: str, paths: Collection[str], header: Header
+    ) -> str:
+        """A commit here that does to these paths what `git` does from old to new.
+
+        HEAD and the files stay as they are.
+        """
+        current = self.text("rev-parse", "HEAD")
+        for revision in (old, new):
+            files = {path: git.blob(revision, path) for path in paths}
+            self.write(files, git.executables(revision, paths))
+            copy = self.commit(header)
+        self.reset(current)
+        return copy
 
     def reset(self, revision: str = "HEAD") -> None:
         self.run("reset", "--quiet", "--hard", revision)

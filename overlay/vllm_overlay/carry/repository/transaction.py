@@ -10,7 +10,7 @@ from pathlib import Path
 from vllm_overlay.carry.repository.journal import Journal
 from vllm_overlay.core.applier import Changes, Modes
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import write_atomically
+from vllm_overlay.core.output import locked, write_atomically
 from vllm_overlay.core.text import is_executable, read_if_file
 
 _INTERRUPTS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
@@ -33,7 +33,7 @@ def all_or_nothing(
     with ExitStack() as stack:
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory()))
         journal = Journal(home)
-        stack.enter_context(journal.locked())
+        stack.enter_context(locked(home))
         if journal.directory.exists():
             raise OverlayError(f"another command was just killed in {home}. Try again.")
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)

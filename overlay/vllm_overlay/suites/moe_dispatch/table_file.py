@@ -1,11 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Add entries to a calibration table, and keep everything else that it holds."""
 
-import fcntl
 import json
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from importlib.metadata import version
 from pathlib import Path
@@ -14,7 +11,7 @@ from typing import Any
 from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import write_atomically
+from vllm_overlay.core.output import locked, write_atomically
 
 
 def prepare(directory: Path, device: str) -> None:
@@ -43,7 +40,7 @@ def save(directory: Path, device: str, shape: MoEShape, window: table.Window) ->
         "measured_with": {name: version(name) for name in ("vllm", "torch", "triton")},
     }
     # Several GPUs of one machine may be calibrating different shapes.
-    with _locked(path.parent):
+    with locked(path.parent):
         contents = _read(path, device)
         same = [each for each in contents["entries"] if each["shape"] == entry["shape"]]
         for each in same:
@@ -52,17 +49,6 @@ def save(directory: Path, device: str, shape: MoEShape, window: table.Window) ->
             contents["entries"].append(entry)
         write_atomically(path, f"{json.dumps(contents, indent=2)}\n".encode())
     return path
-
-
-@contextmanager
-def _locked(directory: Path) -> Iterator[None]:
-    descriptor = os.open(directory, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # NFS locks no directory. Writes are still atomic.
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _read(path: Path, device: str) -> dict[str, Any]:
