@@ -93,9 +93,11 @@ class PrivateSet(Series):
 
     def _files_not_in_series(self) -> set[str]:
         series = self.directory / "series"
-        text = read_text(series) if series.exists() else None
-        names = {file.name for file in self._patch_files()}
-        return {name for name in names if text is not None and name not in text}
+        if not series.exists():
+            return set()
+        text, names = read_text(series), {file.name for file in self._patch_files()}
+        whole = r"(?<![^\s#]){}(?![^\s#])".format
+        return {name for name in names if not re.search(whole(re.escape(name)), text)}
 
     def _modules_of_no_patch(self) -> set[str]:
         modules = {

@@ -122,6 +122,8 @@ def test_a_set_that_would_be_skipped_in_silence_stops_start_up(sandbox, mine):
         assert "is not a directory" in sandbox.refusal(PATCHES=path)
     append(mine / "series", "10-two.patch\n")
     assert "does not list 20-three.diff" in sandbox.refusal(PATCHES=mine)
+    (mine / "20-three.diff").rename(mine / "0-two.patch")  # Part of a listed name.
+    assert "does not list 0-two.patch" in sandbox.refusal(PATCHES=mine)
 
 
 def test_a_child_runs_the_same_sets_or_stops(sandbox, mine):
