@@ -131,6 +131,14 @@ def test_a_file_that_git_wrote_only_in_part_leaves_no_trace(tmp_path):
     assert snapshot(tmp_path) == {"file": b"old\n"}
 
 
+def test_with_no_home_a_file_that_was_written_into_is_restored(tmp_path):
+    append(file := tmp_path / "file", "old\n")
+    with pytest.raises(OSError, match="full"), all_or_nothing([file]):
+        append(file, "more")
+        raise OSError("full")
+    assert snapshot(tmp_path) == {"file": b"old\n"}
+
+
 @pytest.mark.parametrize("action", ["kill -KILL 0", "exit 1"])
 @pytest.mark.parametrize("when", ["a file", "prepared", "committed"])
 def test_git_stops_while_it_checks_the_patches_out(drift, action, when):

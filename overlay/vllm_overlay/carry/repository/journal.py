@@ -20,8 +20,9 @@ from vllm_overlay.core.text import read_if_file
 
 
 class Journal:
-    def __init__(self, home: Path) -> None:
-        self.home = home.resolve()
+    def __init__(self, home: Path, links: bool = True) -> None:
+        """Without `links` it keeps copies, which survive a write into the file."""
+        self.home, self._keep = home.resolve(), os.link if links else shutil.copy2
         self.directory = self.home / JOURNAL
         # No file changes before this one exists, and its removal ends the change.
         self.plan = self.directory / "plan.json"
@@ -37,7 +38,7 @@ class Journal:
             absent |= {parent for parent in file.parents if not parent.exists()}
             if file.is_file():
                 try:
-                    os.link(file, backup)
+                    self._keep(file, backup)
                 except OSError:  # Another file system, or one without links.
                     shutil.copy2(file, backup)
             expected = _hash(contents[named]) if named in contents else None

@@ -26,13 +26,14 @@ def all_or_nothing(
 ) -> Iterator[None]:
     """Call `undo` and restore the files, if the block fails or is interrupted.
 
-    The block must replace files, not write into them. The journal goes in `home`.
+    With a `home` for the journal, the block must replace files, not write into them.
     Signals wait until the block has ended. Child processes inherit that, so git is
     never stopped while it holds a lock.
     """
     with ExitStack() as stack:
+        links = home is not None
         home = home or Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        journal = Journal(home)
+        journal = Journal(home, links)
         stack.enter_context(locked(home))
         if journal.directory.exists():
             raise OverlayError(f"another command was just killed in {home}. Try again.")
