@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Configurations of block-FP8 MoE models that need no download."""
+"""Configurations of MoE models that need no download."""
 
 import json
 from pathlib import Path
@@ -92,6 +92,36 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
     },
 }
 
+_INT4 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "ignore": ["lm_head", "re:.*mlp.gate$"],
+    "config_groups": {
+        "linear": {
+            "targets": ["Linear"],
+            "weights": {"num_bits": 4, "strategy": "group", "group_size": 128},
+        }
+    },
+}
+DIMENSIONS |= {
+    "qwen3-30b-int4": DIMENSIONS["qwen3-30b"] | {"quantization_config": _INT4},
+    "qwen3-30b-bf16": DIMENSIONS["qwen3-30b"] | {"quantization_config": None},
+    "gpt-oss-20b": {
+        "architectures": ["GptOssForCausalLM"],
+        "model_type": "gpt_oss",
+        "num_hidden_layers": 24,
+        "hidden_size": 2880,
+        "intermediate_size": 2880,
+        "head_dim": 64,
+        "num_attention_heads": 64,
+        "num_key_value_heads": 8,
+        "num_local_experts": 32,
+        "num_experts_per_tok": 4,
+        "vocab_size": 201088,
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
+}
+
 # Two layers whose experts have the smallest calibrated shape. A token is a byte.
 SMALL: dict[str, Any] = {
     "num_hidden_layers": 2,
@@ -111,6 +141,8 @@ SMALL: dict[str, Any] = {
 
 def write_config(directory: Path, dimensions: dict[str, Any]) -> dict[str, Any]:
     config = _COMMON | dimensions
+    if config["quantization_config"] is None:
+        del config["quantization_config"]
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return config

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The GEMV and DeepGEMM for block-FP8 MoE layers."""
+"""Faster kernels for MoE layers: the fused block, the GEMV and DeepGEMM."""
 
 import hashlib
 import os
@@ -9,7 +9,7 @@ from pathlib import Path
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.variables import Variable, choice
 
-MOE_BACKENDS = ("auto", "gemv", "upstream", "deepgemm")
+MOE_BACKENDS = ("auto", "gemv", "upstream", "deepgemm", "block")
 
 
 def moe_table_directories() -> tuple[Path, Path]:
@@ -44,6 +44,13 @@ PATH = FastPath(
             "VLLM_OVERLAY_MOE_BACKEND",
             MOE_BACKENDS,
             affects_compile_cache=True,
+            ranks_must_agree=True,
+        ),
+        # Whether a first start measures the fused block. Ranks settle on one result.
+        choice(
+            "VLLM_OVERLAY_MOE_CALIBRATE",
+            ("1", "0"),
+            affects_compile_cache=False,
             ranks_must_agree=True,
         ),
         Variable(

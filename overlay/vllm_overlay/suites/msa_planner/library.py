@@ -18,6 +18,7 @@ from vllm_overlay.core import cache
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.settings import Settings
+from vllm_overlay.harness.cpu_cuda import NATIVE
 from vllm_overlay.suites.msa_planner.case import OUTPUTS, Case
 
 MSA = "third_party/fmha_sm100"
@@ -94,7 +95,7 @@ def build(msa: Path, copy: str, target: str) -> Path:
         raise OverlayError(f"the planner has to be compiled. Put {wanted} on PATH.")
     includes = [msa / directory for directory in COPIES[copy]]
     flags = _flags(copy, target)
-    key = _key(program, flags, [_NATIVE, msa / COPIES["main"][0], *includes])
+    key = _key(program, flags, [_NATIVE, NATIVE, msa / COPIES["main"][0], *includes])
     library = Settings.from_environment().cache / "planner" / f"{key}.so"
     if library.exists():
         return library
@@ -105,7 +106,7 @@ def build(msa: Path, copy: str, target: str) -> Path:
             text = (includes[0] / "plan.cuh").read_text()
             text = re.sub(r"(\w+)<<<(.*?)>>>", r"configure(\1, \2)", text)
             Path(work, "plan.cuh").write_text(text)
-            includes = [Path(work), _NATIVE / "cpu", *includes]
+            includes = [Path(work), _NATIVE / "cpu", NATIVE, *includes]
         output = Path(work, library.name)
         command = [program, *flags, *(f"-I{each}" for each in includes)]
         command += [str(_NATIVE / "harness.cu"), "-o", str(output)]

@@ -78,7 +78,7 @@ def parse_table(table: Any, device: str) -> dict[MoEShape, Window]:
         raise ValueError(f"format version {table['version']} is not {FORMAT_VERSION}")
     if table["device"] != device:
         raise ValueError(f"it was measured on {table['device']}, not {device}")
-    return {_parse_shape(entry): _parse_window(entry) for entry in table["entries"]}
+    return {parse_shape(entry): _parse_window(entry) for entry in table["entries"]}
 
 
 def window_fields(window: Window) -> dict[str, Any]:
@@ -90,7 +90,7 @@ def window_fields(window: Window) -> dict[str, Any]:
     }
 
 
-def _parse_shape(entry: Any) -> MoEShape:
+def parse_shape(entry: Any) -> MoEShape:
     shape = MoEShape(**entry["shape"])
     if not all(size == int(size) > 0 for size in entry["shape"].values()):
         raise ValueError(f"the sizes in {entry['shape']} are not whole numbers above 0")

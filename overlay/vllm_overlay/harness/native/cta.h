@@ -16,7 +16,7 @@ inline Extent threadIdx, blockDim;
 
 namespace cta {
 
-constexpr int kMaxThreads = 256;
+constexpr int kMaxThreads = 1024;
 
 struct Thread {
   jmp_buf resume;

@@ -1,0 +1,141 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Find the routed experts' weights, for each backend whose layout is known."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from vllm.model_executor.kernels.gemv import backends
+from vllm.model_executor.kernels.gemv.layouts import Tensors
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.layers.fused_moe.activation import (
+    ApplyMoEActivationConfig,
+    MoEActivation,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    Mlp,
+    Pairing,
+    SwiGlu,
+)
+from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import CutlassExpertsFp8
+from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutedsl_sm90_moe import (
+    FlashInferCuteDSLSm90Experts,
+)
+from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutlass_moe import (
+    FlashInferExperts,
+)
+from vllm.model_executor.layers.fused_moe.experts.fused_humming_moe import (
+    HummingGroupedExperts,
+    HummingIndexedExperts,
+)
+from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe import (
+    OAITritonExperts,
+    OAITritonMxfp4ExpertsMonolithic,
+)
+from vllm.model_executor.layers.fused_moe.experts.triton_cutlass_moe import (
+    TritonOrCutlassExperts,
+)
+from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import (
+    TritonOrDeepGemmExperts,
+)
+from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import triton_weight
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+
+_GPT_OSS = SwiGlu(limit=7.0, alpha=1.702, beta=1.0)
+# Given the layer, its backend, and 1 or 2 for the projection.
+_Reader = Callable[[RoutedExperts, Any, int], Matrix]
+
+
+def _weight(layer: RoutedExperts, n: int) -> Any:
+    return triton_weight(layer, "w13_weight" if n == 1 else "w2_weight")
+
+
+def _row_major(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
+    quant = experts.quant_config
+    refuse_if(getattr(quant, f"w{n}_zp") is not None, "the weights have zero points")
+    return backends.row_major(
+        _weight(layer, n),
+        experts.moe_config.in_dtype,
+        getattr(quant, f"w{n}_scale"),
+        quant.block_shape and list(quant.block_shape),
+        getattr(quant, f"w{n}_bias"),
+    )
+
+
+def _flashinfer(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
+    quant = experts.quant_config
+    refuse_if(
+        quant.w1_bias is not None or (quant.is_quantized and not quant.block_shape),
+        "FlashInfer has biases, or scales that are not for blocks",
+    )
+    return _row_major(layer, experts, n)
+
+
+def _triton_kernels(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
+    quant = experts.quant_config
+    scales = getattr(getattr(quant, f"w{n}_precision"), "weight_scale", None)
+    refuse_if(
+        scales is None or experts.moe_config.in_dtype != torch.bfloat16,
+        "triton_kernels is not vLLM's own copy, or the dtype is not BF16",
+    )
+    biases = getattr(quant, f"w{n}_bias")
+    return backends.triton_kernels(_weight(layer, n), scales, biases)
+
+
+def _humming(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
+    quant = experts.quant_config
+    refuse_if(
+        getattr(quant, f"w{n}_hadamard_block_size") > 1, "Humming rotates the inputs"
+    )
+    names = f"w{n}_scale", f"w{n}_zp", f"g{n}_alphas", f"w{n}_bias"
+    tensors = Tensors(_weight(layer, n), *(getattr(quant, name) for name in names))
+    config = getattr(quant, f"w{n}_humming_config")
+    return backends.humming(config, tensors, experts.moe_config.in_dtype)
+
+
+# Not their subclasses, which may repack the weights or change the arithmetic.
+BACKENDS: dict[type, tuple[_Reader, Pairing]] = {
+    TritonExperts: (_row_major, Pairing.GATE_FIRST),
+    TritonOrDeepGemmExperts: (_row_major, Pairing.GATE_FIRST),
+    TritonOrCutlassExperts: (_row_major, Pairing.GATE_FIRST),
+    CutlassExpertsFp8: (_row_major, Pairing.GATE_FIRST),
+    FlashInferExperts: (_flashinfer, Pairing.UP_FIRST),
+    FlashInferCuteDSLSm90Experts: (_flashinfer, Pairing.UP_FIRST_BY_32),
+    OAITritonExperts: (_triton_kernels, Pairing.GATE_FIRST),
+    OAITritonMxfp4ExpertsMonolithic: (_triton_kernels, Pairing.GATE_FIRST),
+    HummingIndexedExperts: (_humming, Pairing.GATE_FIRST),
+    HummingGroupedExperts: (_humming, Pairing.GATE_FIRST),
+}
+
+
+def routed_mlp(layer: RoutedExperts, experts: Any) -> Mlp:
+    """`experts` is the layer's backend, and its class is in BACKENDS."""
+    read, pairing = BACKENDS[type(experts)]
+    if layer.activation == MoEActivation.SWIGLUOAI:
+        refuse_if(pairing != Pairing.GATE_FIRST, "FlashInfer reorders gpt-oss's rows")
+        pairing = Pairing.INTERLEAVED
+    width = experts.moe_config.intermediate_size_per_partition
+    up, down = read(layer, experts, 1), read(layer, experts, 2)
+    return Mlp(width, up, down, pairing, _activation(layer, experts))
+
+
+def _activation(layer: RoutedExperts, experts: Any) -> SwiGlu:
+    if layer.activation == MoEActivation.SWIGLUOAI:
+        return _GPT_OSS
+    config = ApplyMoEActivationConfig.from_configs(
+        experts.moe_config, experts.quant_config
+    )
+    limit = config.clamp_limit
+    refuse_if(limit is not None and not limit > 0, "the SwiGLU clamp is not positive")
+    refuse_if(
+        type(experts) in (TritonOrDeepGemmExperts, FlashInferExperts)
+        and limit != experts.quant_config.gemm1_clamp_limit,
+        "vLLM's backends disagree on the SwiGLU clamp",
+    )
+    if layer.activation == MoEActivation.SWIGLUOAI_UNINTERLEAVE:
+        return SwiGlu(limit or 0.0, config.alpha, config.beta)
+    if layer.activation == MoEActivation.SILU and (config.alpha, config.beta) == (1, 0):
+        return SwiGlu(limit or 0.0)
+    raise Unsupported(f"the activation is {layer.activation.value}, and not SwiGLU")

@@ -1,0 +1,270 @@
+// SPDX-License-Identifier: Apache-2.0
+// A MoE block on a few tokens, in up to four kernels: gate, plan, up and down.
+//
+// `source.py` declares T, Block, Router, Routed and Shared before this file.
+//
+// The kernels overlap. Each lets the next one start only once all that precedes the block
+// has finished, so `x` is safe to read at once in all but the first. `up` also waits for
+// the routing before it lets `down` start, which therefore plans and fetches at once.
+#pragma once
+
+constexpr bool kHasShared = Shared::kWidth > 0;
+constexpr bool kHasGateKernel = Block::kHasGate || Block::kHasSharedGate;
+// For one token, each block routes for itself, which is quicker than another kernel.
+constexpr bool kHasPlanKernel = Block::kTokens > 1;
+constexpr int kVisitTokens = Block::kTokens < kMmaTokens ? Block::kTokens : kMmaTokens;
+
+struct Plan {
+  int count;
+  Visit visits[Block::kVisits];
+};
+
+inline int token_groups(const Arguments& arguments) {
+  return Block::kTokens <= kMmaTokens ? 1 : (int(arguments.tokens) + 7) / 8;
+}
+
+inline const T* token_row(const Arguments& arguments, int token) {
+  return pointer<T>(arguments.x, token * Block::kHidden);
+}
+
+template <class Layout, int kTileRows, class Logit>
+void gate_rows(const Arguments& arguments, const Matrix& matrix, int tile, int width, void* logits) {
+  __shared__ Rows<Layout, 1, Block::kHidden, Block::kGateWarps, Block::kGateSteps, 0> rows;
+  const int first = blockIdx.y * 8, count = min(int(arguments.tokens) - first, 8);
+  const int index = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
+  const int row = Layout::row(tile, index);
+  const float scale = Layout::row_scale(matrix, 0, row), bias = Layout::bias(matrix, 0, row);
+  const T* x = token_row(arguments, first + min(lane_row(), count - 1));
+  rows.multiply(matrix, 0, {tile}, x, [] { await_previous_kernel(), start_next_kernel(); });
+  __syncthreads();
+  if (token >= count) return;
+  const float logit = rows.sum(0, index, token) * scale + bias;
+  Logit& to = static_cast<Logit*>(logits)[(first + token) * width + row];
+  if constexpr (sizeof(Logit) == 4) to = logit;
+  else to = Logit::round(logit);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * Block::kGateWarps, 1)
+moe_block_gate(const Arguments arguments) {
+  constexpr int kTiles = Block::kHasGate ? Router::kExperts / Block::kGateRows : 0;
+  if (int(blockIdx.x) < kTiles)
+    gate_rows<Block::Gate, Block::kGateRows, Router::Logit>(arguments, arguments.gate, blockIdx.x,
+                                                            Router::kExperts, arguments.logits);
+  else if (Block::kHasSharedGate)
+    gate_rows<Block::SharedGate, 1, float>(arguments, arguments.shared_gate, 0, 1,
+                                           arguments.shared_logits);
+}
+
+extern "C" __global__ void __launch_bounds__(32 * Block::kTokens)
+moe_block_plan(const Arguments arguments) {
+  if constexpr (kHasPlanKernel) {
+    if (!kHasGateKernel) await_previous_kernel();
+    start_next_kernel();
+    Plan& plan = *reinterpret_cast<Plan*>(arguments.plan);
+    Routing<Router>::plan_many(arguments, plan.visits, &plan.count, [] { await_previous_kernel(); });
+  }
+}
+
+template <class Expert>
+float activate(float gate, float up) {
+  if constexpr (Expert::kLimit > 0) {
+    // Not fminf, which would hide a NaN.
+    constexpr float kLimit = Expert::kLimit;
+    gate = gate > kLimit ? kLimit : gate;
+    up = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
+  }
+  return __fdividef(gate, 1 + __expf(-Expert::kAlpha * gate)) * (up + Expert::kBeta);
+}
+
+// Sixteen activations for each token of a visit, from two tiles of the first projection.
+template <class Expert>
+void project_up(const Arguments& arguments, const Mlp& mlp, int number, int slice, int expert,
+                int count, int token, void* memory) {
+  using Up = typename Expert::Up;
+  using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps, Block::kUpAhead>;
+  constexpr Pairing kPairing = Expert::kPairing;
+  constexpr int kSlices = Expert::kWidth ? Expert::kWidth / 16 : 1, kNext = Up::kNextRow;
+  int tiles[2] = {slice, slice + kSlices};
+  if (kPairing == Pairing::kUpFirst) tiles[0] = slice + kSlices, tiles[1] = slice;
+  if (kPairing == Pairing::kUpFirstBy32) tiles[1] = slice / 2 * 2 + slice, tiles[0] = tiles[1] + 2;
+  if (kPairing == Pairing::kInterleaved) tiles[0] = 2 * slice, tiles[1] = 2 * slice + 1;
+
+  // The gate and the up row that this thread will finish.
+  const int own = threadIdx.x % 16;
+  int tile[2] = {0, 1}, index[2] = {own, own}, channel = Up::row(slice, own);
+  if (kPairing == Pairing::kInterleaved) {
+    tile[0] = tile[1] = own / 8;
+    index[0] = own % 8 / kNext * 2 * kNext + own % kNext, index[1] = index[0] + kNext;
+    channel = Up::row(tiles[0] + tile[0], index[0]) / 2;
+  }
+  float scales[2], biases[2];
+  UNROLL for (int n = 0; n < 2; ++n) {
+    const int row = Up::row(tile[n] ? tiles[1] : tiles[0], index[n]);
+    scales[n] = Up::row_scale(mlp.up, expert, row), biases[n] = Up::bias(mlp.up, expert, row);
+  }
+
+  Product& rows = *static_cast<Product*>(memory);
+  rows.multiply(mlp.up, expert, tiles, token_row(arguments, token), [] {});
+  // Keep the memory busy while this kernel hands over to the next.
+  constexpr int kShare = Expert::kDownPrefetchBytes / kSlices / 16 * 16;
+  if (kShare && threadIdx.x == 0)
+    prefetch_to_l2(mlp.down.values + i64(expert) * Expert::kDownBytes + slice * kShare, kShare);
+  __syncthreads();
+
+  T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
+  NO_UNROLL for (int column = threadIdx.x / 16; column < count; column += 2 * Block::kUpWarps) {
+    float values[2];
+    UNROLL for (int n = 0; n < 2; ++n)
+      values[n] = rows.sum(tile[n], index[n], column) * scales[n] + biases[n];
+    inner[(number * kVisitTokens + column) * Expert::kWidth] =
+        T::round(activate<Expert>(values[0], values[1]));
+  }
+}
+
+// The shared expert's blocks come first, because they need no routing.
+extern "C" __global__ void __launch_bounds__(32 * Block::kUpWarps, Block::kUpBlocks)
+moe_block_up(const Arguments arguments) {
+  __shared__ float memory[Block::kUpWarps][2][16][kMmaTokens];
+  if (!kHasGateKernel && !kHasPlanKernel) await_previous_kernel();
+  const int block = blockIdx.x - token_groups(arguments) * (Shared::kWidth / 16);
+  if (kHasShared && block < 0) {
+    constexpr int kSlices = kHasShared ? Shared::kWidth / 16 : 1;
+    start_next_kernel();
+    const int group = blockIdx.x / kSlices, count = min(int(arguments.tokens) - 8 * group, 8);
+    return project_up<Shared>(arguments, arguments.shared, group, blockIdx.x % kSlices, 0, count,
+                              8 * group + min(lane_row(), count - 1), memory);
+  }
+
+  constexpr u32 kSlices = Routed::kWidth / 16;
+  const int number = block / kSlices;
+  // The activations' first use would otherwise wait for the L2.
+  if (!kHasPlanKernel)
+    NO_UNROLL for (int n = threadIdx.x * 16; n < Block::kHidden; n += 512 * Block::kUpWarps)
+      prefetch_to_l1(token_row(arguments, 0) + n);
+  await_previous_kernel();
+  start_next_kernel();
+  int expert, count = 1, token = 0;
+  if constexpr (kHasPlanKernel) {
+    const Plan& plan = *reinterpret_cast<const Plan*>(arguments.plan);
+    // All in one trip to the L2, so before it is known whether the visit exists.
+    const u32 visits = read_once(reinterpret_cast<const u32*>(&plan.count));
+    const Words<4> head = read_once(reinterpret_cast<const Words<4>*>(&plan.visits[number]));
+    __syncwarp();
+    if (number >= visits) return;
+    expert = head.at[0], count = head.at[1];
+    token = pick_bytes(head.at[2], head.at[3], min(lane_row(), count - 1)) & 0xff;
+  } else {
+    __shared__ int chosen;
+    if (threadIdx.x < 32) {
+      const Choice choice = Routing<Router>::choose(arguments, 0);
+      const u32 routed = __ballot_sync(kAllLanes, choice.expert >= 0);
+      const bool is_ours = choice.expert >= 0 && __popc(routed & ((1u << lane()) - 1)) == number;
+      const int found = __reduce_max_sync(kAllLanes, is_ours ? choice.expert + 1u : 0u);
+      if (threadIdx.x == 0) chosen = found - 1;
+    }
+    __syncthreads();
+    if ((expert = chosen) < 0) return;
+  }
+  project_up<Routed>(arguments, arguments.routed, number, block % kSlices, expert, count, token, memory);
+}
+
+using TokenSums = float[Block::kTokens][16];
+
+// One warp's share of a tile of the second projection, over all visits, added to `sums`.
+template <class Expert>
+void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, TokenSums& sums) {
+  using Down = typename Expert::Down;
+  constexpr int kSteps = Expert::kDownSteps;
+  constexpr u32 kBursts = Expert::kWidth / kStepColumns / kSteps;
+  struct Unit {
+    Burst<Down, kSteps> burst;
+    float scales[2], biases[2];
+  };
+  const auto fetch = [&](auto how, int number) {
+    const int expert = visits[number / kBursts].expert;
+    Unit unit;
+    unit.burst.fetch(how, mlp.down, expert, blockIdx.x, number % kBursts);
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int row = Down::row(blockIdx.x, lane_row() + 8 * half);
+      unit.scales[half] = Down::row_scale(mlp.down, expert, row);
+      unit.biases[half] = Down::bias(mlp.down, expert, row);
+    }
+    return unit;
+  };
+  const auto activations = [&](int number) {
+    const int visit = number / kBursts;
+    const int column = kVisitTokens > 1 ? min(lane_row(), visits[visit].count - 1) : 0;
+    const int first = number % kBursts * kSteps * kStepColumns;
+    return pointer<T>(mlp.inner, (visit * kVisitTokens + column) * Expert::kWidth + first);
+  };
+  const auto use = [&](const Unit& unit, int number) {
+    const T* x = activations(number);
+    if (Block::kWarmsL1)
+      UNROLL for (int step = 0; step < kSteps; ++step)
+        prefetch_to_l1(pinned(x + 16 * lane_run()) + step * kStepColumns);
+    float parts[4] = {};
+    UNROLL for (int step = 0; step < kSteps; ++step) {
+      Words<8> values;
+      read_step<Merged<Down>::kRun>(values, x, step);
+      unit.burst.template multiply<T>(step, values, parts);
+    }
+    const Visit& visit = visits[number / kBursts];
+    UNROLL for (int n = 0; n < 4; n += kVisitTokens > 1 ? 1 : 2) {
+      const int column = 2 * lane_run() + n % 2, half = n / 2;
+      if (column >= visit.count) continue;
+      const float value = parts[n] * unit.scales[half] + (number % kBursts ? 0 : unit.biases[half]);
+      sums[visit.tokens[column]][lane_row() + 8 * half] += value * visit.weights[column];
+    }
+  };
+  stream<Block::kDownAhead>(warp, Expert::kDownWarps, count * kBursts, fetch, [] { await_previous_kernel(); }, use);
+}
+
+template <class Expert>
+void store_sums(const Mlp& mlp, const TokenSums* sums, int thread) {
+  const int token = thread / 16, index = thread % 16;
+  float total = 0;
+  UNROLL for (int warp = 0; warp < Expert::kDownWarps; ++warp) total += sums[warp][token][index];
+  reinterpret_cast<T*>(mlp.output)[token * Block::kHidden + Expert::Down::row(blockIdx.x, index)] =
+      T::round(total);
+}
+
+constexpr int kDownWarps = Routed::kDownWarps + Shared::kDownWarps;
+
+// A block computes 16 columns of both outputs. Its last warps are the shared expert's.
+extern "C" __global__ void __launch_bounds__(32 * kDownWarps, Block::kDownBlocks)
+moe_block_down(const Arguments arguments) {
+  __shared__ TokenSums sums[kDownWarps];
+  __shared__ Plan plan;
+  __shared__ Visit shared_visits[(Block::kTokens + 7) / 8];
+  const int warp = threadIdx.x / 32, outputs = (kHasPlanKernel ? int(arguments.tokens) : 1) * 16;
+  NO_UNROLL for (int n = lane(); n < outputs; n += 32) sums[warp][n / 16][n % 16] = 0;
+  if constexpr (kHasPlanKernel) {
+    NO_UNROLL for (int n = threadIdx.x; n < 1 + 3 * int(arguments.visits); n += 32 * kDownWarps)
+      reinterpret_cast<Words<4>*>(&plan)[n] = *pointer<Words<4>>(arguments.plan, n);
+  } else if (warp == 0) {
+    const int count = Routing<Router>::plan_one(arguments, plan.visits);
+    if (lane() == 0) plan.count = count;
+  }
+  if (kHasShared && warp == kDownWarps - 1 && lane() < Block::kTokens) {
+    const int token = lane(), count = min(int(arguments.tokens) - token / 8 * 8, 8);
+    Visit& visit = shared_visits[token / 8];
+    float weight = 1;
+    if (Block::kHasSharedGate && token < arguments.tokens)
+      weight = __fdividef(1, 1 + __expf(-arguments.shared_logits[token]));
+    visit.tokens[token % 8] = token, visit.weights[token % 8] = weight;
+    if (token % 8 == 0) visit.expert = 0, visit.count = count;
+  }
+  __syncthreads();
+
+  if (warp < Routed::kDownWarps)
+    project_down<Routed>(arguments.routed, plan.visits, plan.count, warp, sums[warp]);
+  else if constexpr (kHasShared)
+    project_down<Shared>(arguments.shared, shared_visits, token_groups(arguments),
+                         warp - Routed::kDownWarps, sums[warp]);
+  __syncthreads();
+
+  NO_UNROLL for (int n = threadIdx.x; n < (1 + kHasShared) * outputs; n += 32 * kDownWarps) {
+    if (n < outputs) store_sums<Routed>(arguments.routed, sums, n);
+    else store_sums<Shared>(arguments.shared, sums + Routed::kDownWarps, n - outputs);
+  }
+}

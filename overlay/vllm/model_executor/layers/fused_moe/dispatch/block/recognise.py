@@ -1,0 +1,192 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Which parts of a layer the block kernels compute, and why not the others."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import torch
+
+import vllm.envs as envs
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
+    BACKENDS,
+    routed_mlp,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    Mlp,
+    Parts,
+    Router,
+    RouterKind,
+    Scoring,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.router import (
+    gate_weights,
+    known_router,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.shared import shared_mlp
+from vllm.model_executor.layers.fused_moe.dispatch.block.source import GATE_ROWS
+from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import STEP
+from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
+    MoEPrepareAndFinalizeNoDPEPModular,
+    MoEPrepareAndFinalizeNoDPEPMonolithic,
+)
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay.fast_path import Checks, predicate
+from vllm.platforms import current_platform
+
+_Part = TypeVar("_Part")
+_LOCAL = (MoEPrepareAndFinalizeNoDPEPModular, MoEPrepareAndFinalizeNoDPEPMonolithic)
+# What the kernels' shared memory holds.
+_MAX_EXPERTS, _MAX_TOP_K = 1024, 10
+
+
+@predicate
+def why_not_engine(config: VllmConfig) -> Checks:
+    backend = envs.VLLM_OVERLAY_MOE_BACKEND
+    yield backend not in ("auto", "block"), f"VLLM_OVERLAY_MOE_BACKEND is {backend}"
+    yield (
+        not (current_platform.is_cuda() and current_platform.is_device_capability(90)),
+        "it needs a Hopper GPU",
+    )
+    yield config.lora_config is not None, "LoRA is enabled"
+    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
+    offload = config.offload_config
+    yield (
+        offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        "weights are offloaded",
+    )
+    parallel = config.parallel_config
+    yield parallel.enable_eplb, "EPLB is enabled"
+    yield parallel.use_ubatching, "microbatching is enabled"
+    yield parallel.data_parallel_size > 1, "data parallelism is enabled"
+
+
+@predicate
+def why_not_layer(runner: MoERunner) -> Checks:
+    config, layer = runner.moe_config, runner.routed_experts
+    yield type(runner) is not MoERunner, f"the runner is a {type(runner).__name__}"
+    yield (
+        any(
+            getattr(type(layer), name) is not getattr(RoutedExperts, name)
+            for name in ("forward_modular", "forward_monolithic")
+        ),
+        f"the experts are {type(layer).__name__}",
+    )
+    kernel = getattr(layer.quant_method, "moe_kernel", None)
+    yield kernel is None, f"vLLM chose {type(layer.quant_method).__name__}"
+    assert kernel is not None
+    experts = kernel.fused_experts
+    yield type(experts) not in BACKENDS, f"vLLM chose {type(experts).__name__}"
+    yield (
+        type(kernel.prepare_finalize) not in _LOCAL
+        or config.is_sequence_parallel
+        or config.dp_size * config.pcp_size > 1,
+        "tokens move between ranks",
+    )
+    yield (
+        config.in_dtype not in (torch.bfloat16, torch.float16),
+        "the dtype is not 16-bit",
+    )
+    yield layer.apply_router_weight_on_input, "router weights apply to the input"
+    yield (
+        config.use_deferred_moe_finalize
+        or getattr(experts, "defer_finalize", False)
+        or getattr(experts, "post_gemm2_hook", None) is not None,
+        "the model sums the experts itself",
+    )
+    yield (
+        runner._fse_fuse_gate or getattr(runner.router, "num_fused_shared_experts", 0),
+        "the shared expert is among the routed ones",
+    )
+    yield layer.quant_method.has_unpadded_output, "the backend trims its output"
+    yield (
+        config.num_experts > _MAX_EXPERTS or config.experts_per_token > _MAX_TOP_K,
+        f"there are over {_MAX_EXPERTS} experts, or top-k is over {_MAX_TOP_K}",
+    )
+
+
+def recognise(runner: MoERunner) -> tuple[Parts, dict[str, str]]:
+    """Also return why vLLM keeps a part, by its name. Raises `Unsupported`."""
+    if reason := why_not_layer(runner):
+        raise Unsupported(reason)
+    config, layer = runner.moe_config, runner.routed_experts
+    dtype, hidden = config.in_dtype, config.hidden_dim
+    routed = routed_mlp(layer, layer.quant_method.moe_kernel.fused_experts)
+    _check_sizes(routed, hidden)
+    expert_map = layer.expert_map
+    refuse_if(
+        expert_map is not None and expert_map.dtype != torch.int32,
+        "the expert map is not INT32",
+    )
+    left: dict[str, str] = {}
+
+    def optional(name: str, find: Callable[[], _Part]) -> _Part | None:
+        try:
+            return find()
+        except Unsupported as reason:
+            left[name] = str(reason)
+            return None
+
+    given = RouterKind(
+        config.num_experts, config.experts_per_token, logit=_logit_dtype(runner)
+    )
+    router = optional("top-k", lambda: known_router(runner.router, given))
+    if runner.is_monolithic:
+        router = _as_triton_kernels(router, left)
+    gate = None
+    if router and runner.gate is not None:
+        gate = optional(
+            "router's GEMM", lambda: gate_weights(runner.gate, dtype, GATE_ROWS)
+        )
+    shared, shared_gate = None, None
+    if runner.shared_experts is not None:
+        found = optional("shared expert", lambda: _shared(runner))
+        shared, shared_gate = found or (None, None)
+    router = router or Router(given)
+    parts = Parts(dtype, hidden, router, routed, gate, shared, shared_gate, expert_map)
+    refuse_if(
+        gate and gate.stored.layout.columns != hidden, "the router's input is narrower"
+    )
+    return parts, left
+
+
+def _logit_dtype(runner: MoERunner) -> torch.dtype:
+    config = runner.moe_config
+    if runner.gate is None:
+        return config.router_logits_dtype or config.in_dtype
+    return getattr(runner.gate, "out_dtype", None) or config.in_dtype
+
+
+def _as_triton_kernels(router: Router | None, left: dict[str, str]) -> Router:
+    """That backend routes for itself, and compares the logits."""
+    if router is None:
+        raise Unsupported(left["top-k"])
+    refuse_if(
+        router.kind.scoring != Scoring.SOFTMAX or not router.kind.renormalizes,
+        "triton_kernels does not renormalise",
+    )
+    return replace(router, kind=replace(router.kind, scoring=Scoring.LOGIT))
+
+
+def _shared(runner: MoERunner) -> tuple[Mlp, Matrix | None]:
+    refuse_if(runner.routed_input_transform is not None, "it has another input")
+    mlp, gate = shared_mlp(runner.shared_experts._layer, runner.moe_config.in_dtype)
+    _check_sizes(mlp, runner.moe_config.hidden_dim)
+    return mlp, gate
+
+
+def _check_sizes(mlp: Mlp, hidden: int) -> None:
+    refuse_if(mlp.width % STEP or hidden % STEP, f"N or K is not a multiple of {STEP}")
+    up, down = mlp.up.stored.layout, mlp.down.stored.layout
+    # Humming pads the ends of rows and columns. Other padding moves the up rows.
+    refuse_if(
+        up.rows < 2 * mlp.width
+        or up.columns < hidden
+        or down.rows < hidden
+        or down.columns < mlp.width
+        or (up.bits > 4 and (up.rows, up.columns) != (2 * mlp.width, hidden)),
+        "the weights are padded",
+    )

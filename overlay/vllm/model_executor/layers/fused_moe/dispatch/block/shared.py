@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Recognise a layer's shared expert."""
+
+import torch
+
+from vllm.model_executor.kernels.gemv.linear import linear_weights
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, SwiGlu
+from vllm.model_executor.layers.fused_moe.dispatch.block.router import gate_weights
+
+# Their forward is down(act(gate_up(x))), times sigmoid(expert_gate(x)) if they have one.
+# By name, since importing a model takes seconds.
+_MLPS = (
+    "vllm.model_executor.models.deepseek_v2.DeepseekV2MLP",
+    "vllm.model_executor.models.glm4_moe.Glm4MoeMLP",
+    "vllm.model_executor.models.qwen3_moe.Qwen3MoeMLP",
+    "vllm.models.deepseek_v4.nvidia.model.DeepseekV4MLP",
+    "vllm.models.glm5next.common.model.Glm5NextMLP",
+)
+
+
+def shared_mlp(mlp: torch.nn.Module, dtype: torch.dtype) -> tuple[Mlp, Matrix | None]:
+    """Its weights, and those of its gate."""
+    kind = type(mlp)
+    refuse_if(
+        f"{kind.__module__}.{kind.__name__}" not in _MLPS, f"it is a {kind.__name__}"
+    )
+    refuse_if(mlp.down_proj.reduce_results, "it reduces its own output")
+    refuse_if(mlp.down_proj.bias is not None, "it has biases")
+    up, down = (
+        linear_weights(each, dtype) for each in (mlp.gate_up_proj, mlp.down_proj)
+    )
+    width = mlp.down_proj.input_size_per_partition
+    gate = getattr(mlp, "expert_gate", None)
+    return (
+        Mlp(width, up, down, activation=_activation(mlp.act_fn)),
+        None if gate is None else gate_weights(gate, dtype, 1),
+    )
+
+
+def _activation(function: torch.nn.Module) -> SwiGlu:
+    if type(function) is SiluAndMul:
+        return SwiGlu()
+    if type(function) is SiluAndMulWithClamp and function.swiglu_limit > 0:
+        return SwiGlu(function.swiglu_limit, function.alpha, function.beta)
+    raise Unsupported(f"its activation is {type(function).__name__}")

@@ -1,0 +1,150 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Give each MoE layer its block, before vLLM captures its CUDA graphs."""
+
+import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+import vllm.envs as envs
+from vllm.config import VllmConfig
+from vllm.distributed import get_tp_group
+from vllm.model_executor.kernels.gemv.matrix import Unsupported
+from vllm.model_executor.layers.fused_moe.dispatch.block import table, timing
+from vllm.model_executor.layers.fused_moe.dispatch.block.accuracy import (
+    why_not_accurate,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
+    compiled,
+    source_for,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import MAX_TOKENS, Kind
+from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import (
+    recognise,
+    why_not_engine,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import CAPACITIES
+from vllm.model_executor.layers.fused_moe.dispatch.block.trial import trying
+from vllm.model_executor.layers.fused_moe.dispatch.plan import device_name
+from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay.paths.moe_dispatch import PATH
+
+_EVERY_SIZE = range(1, MAX_TOKENS + 1)
+_OFF = "no fused block"
+
+
+def prepare_moe_blocks(config: VllmConfig) -> None:
+    """Every rank of a tensor-parallel group has to call this."""
+    if not (runners := moe_runners(config)):
+        return
+    if reason := why_not_engine(config):
+        PATH.report(_OFF, reason)
+        return
+    kinds = find_blocks(runners)
+    with trying(config):
+        own = {kind: _sizes(blocks) for kind, blocks in kinds.items()}
+    layers = {b.runner.layer_name: own[b.kind] for each in kinds.values() for b in each}
+    agreed = _agree(layers)
+    for kind, blocks in kinds.items():
+        for block in blocks:
+            block.sizes = sizes = agreed[block.runner.layer_name]
+            block.runner.block = block if sizes else None
+            if sizes:
+                PATH.report(f"fused block from M={sizes[0]} to M={sizes[-1]}", of=kind)
+            elif own[kind]:
+                PATH.report(_OFF, "another rank does not run it", of=kind)
+
+
+def moe_runners(config: VllmConfig) -> list[MoERunner]:
+    """A drafter's layers are among them."""
+    layers = config.compilation_config.static_forward_context.values()
+    return [each for each in layers if isinstance(each, MoERunner)]
+
+
+def find_blocks(runners: list[MoERunner]) -> dict[Kind, list[MoEBlock]]:
+    """By kind. They take every size, and no runner calls them yet."""
+    kinds = defaultdict(list)
+    for runner in runners:
+        try:
+            parts, left = recognise(runner)
+        except Unsupported as reason:
+            PATH.report(_OFF, str(reason))
+            continue
+        kinds[parts.kind].append(MoEBlock(runner, parts, _EVERY_SIZE))
+        for part, because in left.items():
+            PATH.report(f"the block leaves the {part} to vLLM", because, of=parts.kind)
+    return dict(kinds)
+
+
+def compile_block(kind: Kind) -> None:
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(compiled, [source_for(kind, each) for each in CAPACITIES]))
+
+
+def table_key(block: MoEBlock) -> table.Key:
+    return table.Key(
+        block.kind.format, block.kind.shape, block.runner.moe_config.ep_size
+    )
+
+
+def _sizes(blocks: list[MoEBlock]) -> range:
+    """The token counts at which the block is right and wins on this rank."""
+    kind, device = blocks[0].kind, device_name()
+    forced = envs.VLLM_OVERLAY_MOE_BACKEND == "block"
+    entry = None if forced else table.find(device, table_key(blocks[0]))
+    if not (forced or entry or envs.VLLM_OVERLAY_MOE_CALIBRATE == "1"):
+        reason = (
+            f"it is not calibrated for {device}, and VLLM_OVERLAY_MOE_CALIBRATE is 0"
+        )
+        PATH.report(_OFF, reason, of=kind)
+        return range(0)
+    if entry and (others := entry.other_versions()):
+        advice = "To measure again, run `vllm-overlay calibrate`"
+        PATH.report(f"its table entry is from {others}. {advice}", of=kind, on=False)
+    sizes = _EVERY_SIZE if entry is None else entry.sizes
+    if sizes:
+        try:
+            compile_block(kind)
+            if inaccuracy := why_not_accurate(blocks[0]):
+                PATH.log(f"{PATH.title} for {kind}: {_OFF}", inaccuracy, warn=True)
+                return range(0)
+            if not (forced or entry):
+                sizes = _calibrate(blocks, device)
+        except torch.OutOfMemoryError:
+            PATH.report(_OFF, "too little GPU memory is free to check it", of=kind)
+            return range(0)
+    if not sizes:
+        PATH.report(_OFF, f"it gains nothing on {device}", of=kind)
+    return sizes
+
+
+def _calibrate(blocks: list[MoEBlock], device: str) -> range:
+    start = time.perf_counter()
+    speedups = timing.speedups(blocks)
+    sizes = timing.winning_sizes(speedups)
+    try:
+        outcome = (
+            f"saved in {table.save(device, table_key(blocks[0]), sizes, speedups)}"
+        )
+    except UNUSABLE as error:
+        outcome = f"not saved ({error}). Set VLLM_OVERLAY_MOE_TABLES to keep it"
+    took = f"calibrated in {time.perf_counter() - start:.1f} s"
+    PATH.report(f"{took}, and {outcome}", of=blocks[0].kind, on=False)
+    return sizes
+
+
+def _agree(own: dict[str, range]) -> dict[str, range]:
+    """Ranks that computed the logits in different ways could choose different experts."""
+    group = get_tp_group()
+    if group.world_size == 1:
+        return own
+    ranks: list[dict[str, range]] = [{} for _ in range(group.world_size)]
+    torch.distributed.all_gather_object(ranks, own, group.cpu_group)
+    everywhere = {name: [each.get(name, range(0)) for each in ranks] for name in own}
+    return {
+        name: range(max(s.start for s in sizes), min(s.stop for s in sizes))
+        for name, sizes in everywhere.items()
+    }

@@ -1,0 +1,39 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Load a model as a worker would, with random weights and without an engine."""
+
+import functools
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.engine.arg_utils import EngineArgs
+from vllm.model_executor.model_loader import get_model
+from vllm.v1.worker.workspace import init_workspace_manager
+from vllm_overlay.harness.random_weights import LOAD_FORMAT
+
+
+def load_model(model: Path | str, **options: Any) -> VllmConfig:
+    """The layers are in its `static_forward_context`. `options` are `vllm.LLM`'s."""
+    defaults = {
+        "skip_tokenizer_init": True,
+        "load_format": LOAD_FORMAT,
+        "max_model_len": 1024,
+        "max_num_seqs": 32,
+    }
+    config = EngineArgs(str(model), **defaults | options).create_engine_config()
+    with set_current_vllm_config(config):
+        _start_worker()
+        get_model(vllm_config=config)
+    return config
+
+
+@functools.cache
+def _start_worker() -> None:
+    store = Path(tempfile.mkdtemp(), "store")
+    init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+    initialize_model_parallel()
+    init_workspace_manager(torch.device("cuda:0"))

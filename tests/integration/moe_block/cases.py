@@ -1,0 +1,191 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A small model for each format, backend and router."""
+
+from dataclasses import dataclass, field
+
+from vllm_overlay.harness import models
+from vllm_overlay.suites.moe_dispatch.block_models import write_model
+
+SMALL = {"hidden_size": 256, "moe_intermediate_size": 128, "intermediate_size": 128}
+QWEN = SMALL | {"num_experts": 12, "num_experts_per_tok": 3}
+WITH_SHARED = QWEN | {"shared_expert_intermediate_size": 256}
+DEEPSEEK = SMALL | {"n_routed_experts": 16, "first_k_dense_replace": 0}
+GROUPED = {
+    "architectures": ["DeepseekV3ForCausalLM"],
+    "model_type": "deepseek_v3",
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+    "norm_topk_prob": True,
+    "routed_scaling_factor": 2.5,
+    "n_group": 4,
+    "topk_group": 2,
+}
+FP8 = models.DIMENSIONS["qwen3-30b"]["quantization_config"]
+NOT_QUANTIZED = ["lm_head", "re:.*gate$", "re:.*self_attn.*"]
+
+
+def compressed(format, weights, activations=None):
+    group = {
+        "targets": ["Linear"],
+        "weights": weights,
+        "input_activations": activations,
+    }
+    return {
+        "quant_method": "compressed-tensors",
+        "format": format,
+        "ignore": NOT_QUANTIZED,
+        "config_groups": {"linear": group},
+    }
+
+
+def quantized(dimensions, config):
+    return dimensions | {"quantization_config": config}
+
+
+@dataclass(frozen=True)
+class Case:
+    model: str
+    changes: dict
+    format: str
+    # vLLM's choice on a Hopper card, and the parts that the kernels take besides.
+    backend: str
+    parts: str = "gate top-k"
+    options: dict = field(default_factory=dict)
+    # Whether INT4 weights stay above -8, which Humming then stores in another way.
+    is_narrow: bool = False
+
+    def write(self, directory):
+        return write_model(directory, self.model, 1, **self.changes) | self.options
+
+
+E4M3 = {"num_bits": 8, "type": "float"}
+E2M1 = {"num_bits": 4, "type": "float"}
+HUMMING = "HummingIndexedExperts"
+CASES = {
+    "fp8-block": Case(
+        "qwen3.5-35b",
+        WITH_SHARED,
+        "fp8-block",
+        "TritonExperts",
+        "gate top-k shared shared-gate",
+    ),
+    "fp8-block-64": Case(
+        "qwen3-30b",
+        quantized(
+            QWEN | {"moe_intermediate_size": 192}, FP8 | {"weight_block_size": [64, 64]}
+        ),
+        "fp8-block",
+        "TritonExperts",
+        options={"dtype": "float16"},
+    ),
+    "fp8-channel": Case(
+        "qwen3-30b",
+        quantized(
+            WITH_SHARED,
+            compressed(
+                "float-quantized",
+                E4M3 | {"strategy": "channel"},
+                E4M3 | {"strategy": "token", "dynamic": True},
+            ),
+        ),
+        "fp8-channel",
+        "TritonOrCutlassExperts",
+        "gate top-k shared shared-gate",
+    ),
+    "fp8-flashinfer": Case(
+        "qwen3-30b",
+        QWEN,
+        "fp8-block",
+        "FlashInferExperts",
+        options={"moe_backend": "flashinfer_cutlass"},
+    ),
+    "bf16": Case("qwen3-30b-bf16", QWEN, "bf16", "FlashInferCuteDSLSm90Experts"),
+    "fp16": Case(
+        "v2-lite",
+        quantized(DEEPSEEK, None),
+        "bf16",
+        "TritonExperts",
+        "gate top-k shared",
+        {"dtype": "float16", "moe_backend": "triton"},
+    ),
+    "grouped": Case(
+        "v2-lite",
+        quantized(DEEPSEEK | GROUPED, FP8),
+        "fp8-block",
+        "TritonExperts",
+        "gate top-k shared",
+    ),
+    "gpt-oss": Case(
+        "gpt-oss-20b",
+        {"hidden_size": 320, "intermediate_size": 192, "num_local_experts": 8},
+        "mxfp4",
+        "OAITritonMxfp4ExpertsMonolithic",
+        "top-k",
+    ),
+    "gpt-oss-humming": Case(
+        "gpt-oss-20b",
+        {"hidden_size": 320, "intermediate_size": 192, "num_local_experts": 8},
+        "mxfp4",
+        HUMMING,
+        "top-k",
+        {"moe_backend": "humming"},
+    ),
+    "v4": Case(
+        "v4-flash",
+        SMALL | {"n_routed_experts": 16, "swiglu_limit": 0.5},
+        "mxfp4",
+        HUMMING,
+        "gate top-k shared",
+    ),
+    "v4-hash": Case(
+        "v4-flash",
+        SMALL | {"n_routed_experts": 16, "num_hash_layers": 1},
+        "mxfp4",
+        HUMMING,
+        "gate top-k shared",
+    ),
+    "int4": Case(
+        "qwen3-30b",
+        quantized(
+            QWEN,
+            compressed(
+                "pack-quantized", {"num_bits": 4, "strategy": "group", "group_size": 32}
+            ),
+        ),
+        "int4",
+        HUMMING,
+    ),
+    "gptq": Case(
+        "qwen3-30b",
+        quantized(
+            QWEN,
+            {"quant_method": "gptq", "bits": 4, "group_size": 128}
+            | {"sym": True, "desc_act": False}
+            | {"dynamic": {"-:.*self_attn.*": {}, "-:.*mlp.gate$": {}}},
+        ),
+        "int4",
+        HUMMING,
+        is_narrow=True,
+    ),
+    "awq": Case(
+        "qwen3-30b",
+        quantized(
+            QWEN,
+            {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
+            | {"modules_to_not_convert": ["mlp.gate", "self_attn"]},
+        ),
+        "int4",
+        HUMMING,
+        options={"dtype": "float16"},
+    ),
+    "nvfp4": Case(
+        "qwen3-30b",
+        quantized(
+            QWEN,
+            {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+            | {"ignore": ["lm_head", "*mlp.gate", "*self_attn*"]},
+        ),
+        "nvfp4",
+        HUMMING,
+    ),
+}

@@ -1,0 +1,65 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Load a case as vLLM would on a Hopper card, which need not be there."""
+
+import os
+import tempfile
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+from vllm_overlay.harness.gpu import gpu_name
+
+# Asked now, because the absent card will answer too.
+HAS_CARD = gpu_name() is not None
+
+
+def prepare_card():
+    """Call this before vLLM is imported. With no card, only our kernels compute."""
+    os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # Or vLLM asks NVIDIA's server.
+    if not HAS_CARD:
+        _install_absent_card()
+    from vllm.model_executor.models import registry
+
+    # It would import vLLM again for each architecture.
+    registry._run_in_subprocess = lambda function: function()
+
+
+def _install_absent_card():
+    from tests.integration.absent_card import hopper, humming, routers
+    from vllm_overlay.harness.cpu_cuda import CpuProgram
+
+    hopper.install(90)
+    humming.install()
+    routers.install()
+    from vllm.model_executor.kernels.gemv import nvrtc
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+
+    nvrtc.Program = CpuProgram
+    ll_bf16.ll_bf16_gemm = lambda x, weight: x.float() @ weight.float().T
+
+
+def load(case):
+    """vLLM's config, and each MoE parameter as it was before the backend converted it."""
+    from vllm_overlay.harness.loading import load_model
+    from vllm_overlay.harness.random_weights import RandomLoader
+
+    fill, checkpoint = RandomLoader.load_weights, {}
+
+    def fill_and_keep(loader, model, config):
+        fill(loader, model, config)
+        for name, parameter in model.named_parameters():
+            if case.is_narrow and name.endswith("qweight"):
+                codes = parameter.data.view(torch.uint8)
+                codes.copy_((codes & 15).clamp(min=1) | (codes & 240).clamp(min=16))
+            if "shared" in name and name.endswith("scale_inv"):
+                # vLLM would requantise a linear layer to such scales, for DeepGEMM.
+                parameter.data.copy_(parameter.data.float().log2().round().exp2())
+            if "expert" in name:
+                checkpoint[name] = parameter.data.clone()
+
+    with (
+        tempfile.TemporaryDirectory() as work,
+        mock.patch.object(RandomLoader, "load_weights", fill_and_keep),
+    ):
+        return load_model(work, **case.write(Path(work))), checkpoint
