@@ -4,6 +4,9 @@
 import pytest
 
 from vllm_overlay.core.merge import current_merge
+from vllm_overlay.suites.moe_dispatch.block_models import has_block
+
+needs_block = pytest.mark.skipif(not has_block(), reason="this vLLM has no fused block")
 
 
 def full(*values):

@@ -79,7 +79,8 @@ def test_it_times_both_arms_and_resumes(tmp_path, absent_gpu, monkeypatch, capsy
 
 
 @pytest.mark.gpu
-def test_an_uncalibrated_shape_is_served_by_stock_kernels(tmp_path):
+def test_an_uncalibrated_shape_is_served_by_stock_kernels(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_CALIBRATE", "0")
     changes = {"num_experts": 24, "max_position_embeddings": 8192}
     models.write_config(tmp_path / "model", models.SMALL | changes)
     options = ["--load-format=dummy", "--kv-cache-memory-bytes=64M"]

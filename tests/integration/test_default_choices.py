@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from tests.marks import full, is_offered
+from tests.marks import full, is_offered, needs_block
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness import models
@@ -26,6 +26,7 @@ ONE_LAYER = {
 }
 STEP_GRAPHS = "Step graphs: inputs and sampling of up to 2 requests"
 REQUIRE = "VLLM_OVERLAY_REQUIRE"
+NO_BLOCK = {"VLLM_OVERLAY_MOE_CALIBRATE": "0"}
 CALIBRATE = """
 import os, sys
 from tests.integration.absent_card import hopper
@@ -41,7 +42,9 @@ for options in ([], ["--moe-backend", "triton"]):
 
 def serve(model, variables=None, **options):
     command = ("-m", "tests.integration.absent_card.hopper", model, json.dumps(options))
-    done = run(sys.executable, *command, env=absent_card_environment(**variables or {}))
+    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
+    env = absent_card_environment(**tables | (variables or {}))
+    done = run(sys.executable, *command, env=env)
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
 
 
@@ -57,7 +60,9 @@ def serve(model, variables=None, **options):
 )
 def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared):
     models.write_config(tmp_path, models.DIMENSIONS[name] | ONE_LAYER)
-    result = serve(tmp_path, variables | {REQUIRE: "moe-dispatch"}, **options)
+    result = serve(
+        tmp_path, variables | NO_BLOCK | {REQUIRE: "moe-dispatch"}, **options
+    )
     assert "  moe-dispatch: on\n" in result["log"]
     assert "  dsv4-indexer: off\n" in result["log"]
     # The routed experts at one token and at two, and the shared expert at one.
@@ -73,7 +78,7 @@ def test_a_required_path_that_does_not_run_stops_the_engine(tmp_path):
     with pytest.raises(
         AssertionError, match=r"does not run:\n.*off\n.* not calibrated"
     ):
-        serve(tmp_path, {REQUIRE: "moe-dispatch"})
+        serve(tmp_path, NO_BLOCK | {REQUIRE: "moe-dispatch"})
 
 
 def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
@@ -89,9 +94,22 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):
     write_model(tmp_path, shared=256)
-    result = serve(tmp_path)
+    result = serve(tmp_path, NO_BLOCK)
     assert result["captured"]["moe_gemv_down"] == 6
     assert result["kept"] and result["freed"] == []
+
+
+@needs_block
+def test_a_first_start_calibrates_and_captures_the_block_where_it_wins(tmp_path):
+    write_model(tmp_path, shared=256)
+    result = serve(tmp_path, {REQUIRE: "moe-dispatch"}, winning=[2, 4, 16])
+    assert "top-k=8: fused block from M=2 to M=4." in result["log"]
+    # In each of two layers: the block at two tokens, and both GEMVs at one.
+    assert result["captured"]["moe_block_down"] == 2
+    assert result["captured"]["moe_gemv_down"] == 4
+    assert result["kept"] and result["freed"] == []
+    table = json.loads((tmp_path / "tables/dispatch2-NVIDIA_H200.json").read_text())
+    assert [entry["block_m"] for entry in table["entries"]] == [{"min": 2, "max": 4}]
 
 
 @pytest.mark.full

@@ -14,6 +14,7 @@ from vllm_overlay.core import launch
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4.model import distance
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
+from vllm_overlay.suites.moe_dispatch.block_models import has_block
 
 pytestmark = pytest.mark.gpu
 SCRIPT = Path(__file__).with_name("reloading.py")
@@ -39,11 +40,19 @@ ARMS = {
         },
         "GEMV for the shared expert",
     ),
+    "block": (
+        partial(write_model, shared=256),
+        MOE,
+        {"VLLM_OVERLAY_MOE_BACKEND": "block"},
+        "fused block from M=1",
+    ),
     "v4": (write_checkpoint, V4, {}, "Decode indexer: fused"),
     "portable": (write_checkpoint, V4, {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}, "portable"),
 }
-# The GEMV repeats itself bitwise. For DeepSeek-V4, see test_dsv4.py.
-TOLERANCES = {"moe": 0, "v4": 0.12, "portable": 0.12}
+# The MoE kernels repeat themselves bitwise. For DeepSeek-V4, see test_dsv4.py.
+TOLERANCES = {"moe": 0, "block": 0, "v4": 0.12, "portable": 0.12}
+if not has_block():
+    del ARMS["block"]
 
 
 @pytest.fixture(scope="module")

@@ -14,13 +14,15 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.integration.absent_card import card, compilers, libraries
+from vllm_overlay.suites.moe_dispatch.block_models import has_block
 
-OURS = ("moe_gemv", "indexer_", "portable_")
+OURS = ("moe_block", "moe_gemv", "indexer_", "portable_")
 captured = Counter()
 # The memory that each captured launch of our kernels points at.
 pointed_at = []
@@ -36,6 +38,30 @@ def install(capability):
         from vllm.v1.worker.gpu.step_graphs import capture
 
         capture._verify = lambda *_: None  # It replays, and nothing was recorded.
+
+
+def skip_moe_block(winning):
+    """Build and check nothing. The block is timed as the faster at `winning` sizes."""
+    from vllm.model_executor.layers.fused_moe.dispatch.block import (
+        launch,
+        start,
+        timing,
+    )
+
+    def addresses(*tensors):
+        note("moe_block_argument", tensors)
+        return real_addresses(*tensors)
+
+    def sample(blocks, tokens, arms):
+        for arm in arms:
+            arm(timing.trials(blocks, tokens)[0])
+        return [[2.0], [1.0 if tokens in winning else 3.0]]
+
+    program = SimpleNamespace(launch=lambda name, *_: note(name, ()))
+    launch.nvrtc.Program = lambda *_: program
+    real_addresses, launch._addresses = launch._addresses, addresses
+    start.why_not_accurate = lambda _: None
+    timing.sample = sample
 
 
 def note(name, arguments):
@@ -55,6 +81,8 @@ def alive():
 
 def main(model, options):
     install(options.pop("capability", 90))
+    if has_block():
+        skip_moe_block(options.pop("winning", range(1, 33)))
     from vllm import LLM, SamplingParams
 
     has_weights = Path(model, "model.safetensors").exists()

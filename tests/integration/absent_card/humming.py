@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Let Humming convert weights on the absent card, with its own CUDA source on the CPU."""
+"""Let Humming convert weights on the absent card, by its own CUDA source."""
 
 import re
 from pathlib import Path

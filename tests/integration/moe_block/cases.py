@@ -54,6 +54,11 @@ class Case:
     # Whether INT4 weights stay above -8, which Humming then stores in another way.
     is_narrow: bool = False
 
+    @property
+    def has_stock(self):
+        """FlashInfer would have to download or build its kernels."""
+        return not self.backend.startswith("FlashInfer")
+
     def write(self, directory):
         return write_model(directory, self.model, 1, **self.changes) | self.options
 

@@ -2,16 +2,26 @@
 """Load a case as vLLM would on a Hopper card, which need not be there."""
 
 import os
+import sys
 import tempfile
 from pathlib import Path
 from unittest import mock
 
 import torch
 
+from tests.sandbox import run
+from tests.targets import absent_card_environment
 from vllm_overlay.harness.gpu import gpu_name
 
 # Asked now, because the absent card will answer too.
 HAS_CARD = gpu_name() is not None
+
+
+def run_module(module, *arguments, wrapper=(), **variables):
+    env = absent_card_environment(**variables)
+    if HAS_CARD:
+        del env["CUDA_VISIBLE_DEVICES"]
+    return run(*wrapper, sys.executable, "-m", module, *arguments, env=env)
 
 
 def prepare_card():
@@ -40,7 +50,7 @@ def _install_absent_card():
 
 
 def load(case):
-    """vLLM's config, and each MoE parameter as it was before the backend converted it."""
+    """vLLM's config, and each MoE parameter as a checkpoint would have it."""
     from vllm_overlay.harness.loading import load_model
     from vllm_overlay.harness.random_weights import RandomLoader
 

@@ -18,6 +18,8 @@ from tests.integration.moe_block import cases, checkpoint, loading
 SIZES = (1, 2, 8, 9, 16, 19, 32) if loading.HAS_CARD else (1, 19)
 # Large enough for gpt-oss's clamp to matter.
 GAIN = 10
+# For compute-sanitizer, which has no use for CUDA graphs or for stock's kernels.
+ON_GPU = loading.HAS_CARD and "ONLY_FUSED" not in os.environ
 
 
 def measure(case):
@@ -55,27 +57,21 @@ def measure(case):
             "reference": error(accuracy.reference(trial)),
             "repeats": all(_repeats(trial[:m], accuracy.stacked) for m in SIZES),
         }
-        if loading.HAS_CARD:
+        if ON_GPU and case.has_stock:
             result["stock"] = [error(trial[:m].unfused()) for m in SIZES]
             result["inaccuracy"] = accuracy.why_not_accurate(block)
     return result
 
 
 def _shares(trial):
-    runner = trial.block.runner
-    logits = trial.logits if runner.gate is None else runner.gate(trial.x)[0]
-    weights, ids = runner.router.select_experts(
-        trial.x, logits, torch.int32, input_ids=trial.token_ids
-    )
-    return torch.zeros_like(logits, dtype=torch.float32).scatter_add(
-        1, ids.long(), weights
-    )
+    weights, ids = trial.stock_routes()
+    return torch.zeros_like(trial.logits).float().scatter_add(1, ids.long(), weights)
 
 
 def _repeats(trial, stacked):
     """With no GPU, threads take their turns in the other order each time."""
     first = stacked(trial.fused())
-    if not loading.HAS_CARD:
+    if not ON_GPU:
         return torch.equal(first, stacked(trial.fused()))
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
@@ -92,7 +88,8 @@ def main(path, *names):
         except Exception:
             results[name] = {"failure": traceback.format_exc()}
         Path(path).write_text(json.dumps(results))
-    os._exit(0)  # vLLM's shutdown asks the driver.
+    if not loading.HAS_CARD:
+        os._exit(0)  # vLLM's shutdown asks the driver.
 
 
 if __name__ == "__main__":

@@ -35,6 +35,13 @@ def _tables_digest() -> str:
     return hasher.hexdigest()[:16]
 
 
+# Whether a first start measures the fused block. The ranks settle on one result.
+CALIBRATE = choice(
+    "VLLM_OVERLAY_MOE_CALIBRATE",
+    ("1", "0"),
+    affects_compile_cache=False,
+    ranks_must_agree=True,
+)
 PATH = FastPath(
     "moe-dispatch",
     "MoE dispatch",
@@ -46,13 +53,7 @@ PATH = FastPath(
             affects_compile_cache=True,
             ranks_must_agree=True,
         ),
-        # Whether a first start measures the fused block. Ranks settle on one result.
-        choice(
-            "VLLM_OVERLAY_MOE_CALIBRATE",
-            ("1", "0"),
-            affects_compile_cache=False,
-            ranks_must_agree=True,
-        ),
+        CALIBRATE,
         Variable(
             name="VLLM_OVERLAY_MOE_TABLES",
             read=_tables_digest,

@@ -123,7 +123,6 @@ Value read_once(const Value* from) {
 
 auto pinned(auto pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
-inline void prefetch_to_l2(const void*, u32 = 0) {}
 inline void await_previous_kernel() {}
 inline void start_next_kernel() {}
 

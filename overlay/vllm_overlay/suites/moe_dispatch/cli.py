@@ -2,6 +2,7 @@
 """The commands of this suite."""
 
 from vllm_overlay.harness.arguments import Commands, flag, plot_option, positive
+from vllm_overlay.suites.moe_dispatch.block_models import MODELS
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
@@ -30,7 +31,17 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
     flag(bench, "--eager", "time eager calls, as in prefill, not CUDA graphs")
     flag(bench, "--retune", "give stock the best of a sweep over its tile sizes")
 
-    for parser in (calibrate, bench):
+    block = benchmarks.add(
+        "moe-block", f"{__package__}.block_bench:bench", "a whole MoE block"
+    )
+    block.add_argument(
+        "--model", dest="models", nargs="+", choices=MODELS, help="default: all six"
+    )
+    block.add_argument(
+        "--m", dest="sizes", nargs="+", type=positive, help="token counts"
+    )
+
+    for parser in (calibrate, bench, block):
         summary = "as you give it to `vllm serve`; default: auto"
         parser.add_argument(
             "--moe-backend", default="auto", metavar="NAME", help=summary

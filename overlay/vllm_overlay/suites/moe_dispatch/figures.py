@@ -15,6 +15,7 @@ from vllm_overlay.harness.tables import (
     for_each_run,
     newest_run,
 )
+from vllm_overlay.suites.moe_dispatch import block_bench
 
 
 def _moe(area: str, rows: list[Row]) -> str:
@@ -35,7 +36,8 @@ def _shipped(_: list[Row]) -> str:
     """The GEMV's largest M, and DeepGEMM's smallest, in the shipped tables."""
     configs = Series.default().overlay / "vllm/model_executor/layers/fused_moe/configs"
     tables = [
-        json.loads(path.read_bytes()) for path in sorted(configs.glob("dispatch-*"))
+        json.loads(path.read_bytes())
+        for path in sorted(configs.glob("dispatch-*.json"))
     ]
     cells: dict[str, dict[str, str]] = {}
     for table in tables:
@@ -80,6 +82,7 @@ def draw(rows: list[Row]) -> bytes:
 
 TABLES = {
     "moe-shapes": _shipped,
+    "moe-block": for_each_run(block_bench.describe, "moe-block"),
     **{
         area: for_each_run(partial(_moe, area), area)
         for area in ("moe", "moe-eager", "moe-retuned")

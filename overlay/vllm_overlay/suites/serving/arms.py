@@ -3,11 +3,13 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vllm_overlay.core import launch
 from vllm_overlay.harness import models
 from vllm_overlay.harness.profiling import profiler_option
 from vllm_overlay.harness.server import ARMS, Server
+from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
 
 _MIB = 1 << 20
@@ -16,6 +18,18 @@ _MEMORY = {
     "qwen3-30b": (33000, 485),
     "qwen3.5-35b": (37500, 200),
     "v2-lite": (19000, 155),
+    "qwen3-30b-int4": (20000, 485),
+    "qwen3-30b-bf16": (61500, 485),
+    "gpt-oss-20b": (17000, 250),
+    "v4-flash": (49000, 400),
+}
+# vLLM's dummy loader leaves packed integers as it finds them.
+_PACKED = ("qwen3-30b-int4", "gpt-oss-20b", "v4-flash")
+# As many as let both servers share an H200.
+_V4: dict[str, Any] = {
+    "n_routed_experts": 64,
+    "expert_dtype": "fp4",
+    "vocab_size": 129280,
 }
 
 
@@ -28,11 +42,13 @@ class Setup:
 
     @property
     def random_weights(self) -> bool:
-        return self.model in models.DIMENSIONS
+        return self.model in _MEMORY
 
     @property
     def vocabulary(self) -> int:
         """How many token ids a prompt may use."""
+        if self.model == "v4-flash":
+            return int(_V4["vocab_size"])
         return int(models.DIMENSIONS.get(self.model, {}).get("vocab_size", 256))
 
     def shifts(self, free_bytes: int) -> list[list[str]]:
@@ -65,10 +81,15 @@ class Setup:
         )
 
     def _random_model(self, directory: Path) -> list[str]:
-        models.write_config(directory, models.DIMENSIONS[self.model])
+        options = []
+        if self.model == "v4-flash":
+            deepseek_v4.write_config(directory, deepseek_v4.FLASH, **_V4)
+            options = ["--kv-cache-dtype=fp8"]
+        else:
+            models.write_config(directory, models.DIMENSIONS[self.model])
         return [
-            str(directory),
-            "--load-format=dummy",
+            *(str(directory), *options),
+            f"--load-format={'random' if self.model in _PACKED else 'dummy'}",
             "--skip-tokenizer-init",
             "--worker-extension-cls=vllm_overlay.suites.serving.probe.RoutingProbe",
             # A fixed size: memory profiling would count the other server's memory.

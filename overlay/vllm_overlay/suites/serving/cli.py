@@ -9,9 +9,8 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
     bench = benchmarks.add(
         "serve", f"{__package__}.bench:bench", "`vllm serve`, off and on"
     )
-    bench.add_argument(
-        "model", help=f"a model, or for random weights one of {', '.join(DIMENSIONS)}"
-    )
+    names = ", ".join((*DIMENSIONS, "v4-flash"))
+    bench.add_argument("model", help=f"a model, or for random weights one of {names}")
     bench.add_argument(
         "--batch",
         dest="batches",

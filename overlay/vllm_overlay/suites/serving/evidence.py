@@ -18,6 +18,7 @@ from vllm_overlay.suites.serving.client import Texts, complete
 PROFILED_STEPS = 8
 # A kernel of each path, and how many times one MoE call launches it.
 _KERNELS = {
+    "moe_block_down": ("block", 1),
     "moe_gemv_down": ("gemv", 1),
     "_fwd_kernel_ep_gather": ("deepgemm", 1),
     "fused_moe_kernel": ("triton", 2),

@@ -18,12 +18,12 @@ def _serve(rows: list[Row]) -> str:
             pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
             pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
             f"{overlay['experts_touched']:.0f}",
-            overlay["moe_calls"].get("gemv", 0),
+            sum(overlay["moe_calls"].get(path, 0) for path in ("block", "gemv")),
         )
 
     header = (
         *("model", "batch", "tokens a second", "gain", "ms a token"),
-        *("first token, ms", "GPU busy, %", "experts a step", "GEMV calls"),
+        *("first token, ms", "GPU busy, %", "experts a step", "our MoE calls"),
     )
     return format_table(header, map(line, rows))
 

@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """A vLLM worker extension for models with random weights, in either arm."""
 
+from functools import partial
 from typing import Any
 
 import torch
 
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm_overlay.harness import random_weights  # noqa: F401 (registers a load format)
 
 # Far more than all the layers add to a token.
 _EMBEDDING_SIZE = 1e4
@@ -35,11 +37,21 @@ class RoutingProbe:
         self._routes = {each: [] for each in modules if isinstance(each, MoERunner)}
         for layer, calls in self._routes.items():
             layer.router.set_capture_fn(lambda ids, to=calls: to.append(ids.clone()))
+            if layer.is_monolithic:  # It shows the router its logits, and no routes.
+                layer.router.prepare_monolithic_logits = partial(_route, layer, calls)
 
     def recorded_routing(self, tokens: str) -> dict[str, Any]:
         """Stop recording, and give each layer's routes for the last `tokens` tokens."""
         routes = []
         for layer, calls in self._routes.items():
             layer.router.set_capture_fn(None)
+            vars(layer.router).pop("prepare_monolithic_logits", None)
             routes.append(torch.cat(calls)[-int(tokens) :].tolist())
         return {"experts": layer.moe_config.num_experts, "routes": routes}
+
+
+def _route(
+    layer: MoERunner, to: list[torch.Tensor], logits: torch.Tensor
+) -> torch.Tensor:
+    to.append(logits.topk(layer.moe_config.experts_per_token).indices)
+    return logits

@@ -38,21 +38,6 @@ const Value* pointer(const u8* base, i64 index) {
   return reinterpret_cast<const Value*>(base) + index;
 }
 
-// The two ways to fetch: into registers, or only as far as the L2.
-struct Load {
-  template <class Value>
-  static Value weights(const Value* from) { return read_once(from); }
-  template <class Value>
-  static Value scales(const Value* from) { return *from; }
-};
-
-struct Prefetch {
-  template <class Value>
-  static Value weights(const Value* from) { return prefetch_to_l2(from), Value{}; }
-  template <class Value>
-  static Value scales(const Value* from) { return weights(from); }
-};
-
 struct E8m0 {
   u8 bits;
   explicit operator float() const { return __uint_as_float(bits << 23); }
@@ -84,12 +69,11 @@ struct RowMajor {
   static int row(int tile, int index) { return tile * kTileRows + index % kTileRows; }
 
   // `first` and `n` count 64 bytes of each row.
-  template <class Fetch>
   static void fetch_line(Words<4> (&to)[2], const Matrix& matrix, int expert, int tile, int first, int n) {
     const i64 line = i64(expert * kRows + row(tile, lane_row())) * (kRowBytes / 16);
     const auto words = pinned(pointer<Words<4>>(matrix.values, line + (4 * first + lane_run())));
-    to[0] = Fetch::weights(words + 4 * n);
-    to[1] = kTileRows > 8 ? Fetch::weights(words + 4 * n + kRowBytes / 2) : to[0];
+    to[0] = read_once(words + 4 * n);
+    to[1] = kTileRows > 8 ? read_once(words + 4 * n + kRowBytes / 2) : to[0];
   }
 };
 
@@ -100,11 +84,10 @@ struct Unquantized : RowMajor<kRows, 2 * kColumns, kTileRows> {
     Words<4> lines[2][2];
   };
 
-  template <class Fetch>
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
     Step to;
     UNROLL for (int i = 0; i < 2; ++i)
-      Unquantized::template fetch_line<Fetch>(to.lines[i], matrix, expert, tile, 2 * first, 2 * n + i);
+      Unquantized::fetch_line(to.lines[i], matrix, expert, tile, 2 * first, 2 * n + i);
     return to;
   }
 
@@ -126,16 +109,15 @@ struct Fp8 : RowMajor<kRows, kColumns, kTileRows> {
     Scale scale;
   };
 
-  template <class Fetch>
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
     Step to;
-    Fp8::template fetch_line<Fetch>(to.rows, matrix, expert, tile, first, n);
+    Fp8::fetch_line(to.rows, matrix, expert, tile, first, n);
     if constexpr (kBlock > 0) {
       constexpr int kHigh = (kRows + kBlock - 1) / kBlock, kWide = (kColumns + kBlock - 1) / kBlock;
       const int line = (expert * kHigh + u32(tile) * kTileRows / kBlock) * kWide;
       const int group = group_of<kBlock>(first);
       const auto scales = pinned(pointer<Scale>(matrix.scales, line + group));
-      to.scale = Fetch::scales(scales + (group_of<kBlock>(first + n) - group));
+      to.scale = scales[group_of<kBlock>(first + n) - group];
     }
     return to;
   }
@@ -163,14 +145,13 @@ struct SwizzledMxfp4 : AdjacentRows {
     u32 scales;
   };
 
-  template <class Fetch>
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
     constexpr int kScaleRows = (kRows + 255) / 256 * 8, kScaleWords = (kColumns + 127) / 128 * 32;
     const i64 line = i64(expert * (kRows / 4) + tile * 4 + lane() / 8) * (kColumns / 8);
     const int scale_line = (expert * kScaleRows + u32(tile) / 16 * 8 + tile % 8u) * kScaleWords;
     const auto words = pointer<Words<4>>(matrix.values, line + (first * 8 + lane() % 8));
     const auto scales = pointer<u32>(matrix.scales, scale_line + first * 16 + (tile & 8) + lane_row());
-    return {Fetch::weights(pinned(words) + n * 8), Fetch::scales(pinned(scales) + n * 16)};
+    return {read_once(pinned(words) + n * 8), pinned(scales)[n * 16]};
   }
 
   static Words<4> operand(const Step& step, int mma) {
@@ -210,20 +191,19 @@ struct Humming {
     return tile / 4 * 64 + index % 4 * 16 + index / 8 * 8 + tile % 4 * 2 + index % 8 / 4;
   }
 
-  template <class Fetch>
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
     Step to;
     const int word = tile * 32 + lane() / 16 * 16 + lane_run() * 4 + lane_row() % 4;
     const i64 line = i64(expert * (kColumns / 64) + first) * (8 * kRows);
     const auto words = pinned(pointer<u32>(matrix.values, line + word)) + n * 8 * kRows;
-    UNROLL for (int i = 0; i < 4; ++i) to.words[i] = Fetch::weights(words + i * 2 * kRows);
+    UNROLL for (int i = 0; i < 4; ++i) to.words[i] = read_once(words + i * 2 * kRows);
     const int group = group_of<kGroup>(first);
     const i64 pair = i64(expert * (kColumns / kGroup) + group) * (kRows / 2) + (tile * 8 + lane_row());
     UNROLL for (int i = 0; i < kGroups; ++i) {
       const int offset = (group_of<kGroup>(first + n) - group + i) * (kRows / 2);
-      to.scales[i] = Fetch::scales(pinned(pointer<Pair<Scale>>(matrix.scales, pair)) + offset);
+      to.scales[i] = pinned(pointer<Pair<Scale>>(matrix.scales, pair))[offset];
       if constexpr (kNibbles == Nibbles::kZeroPoints)
-        to.zero_points[i] = Fetch::scales(pinned(matrix.zero_points + pair) + offset);
+        to.zero_points[i] = pinned(matrix.zero_points + pair)[offset];
     }
     return to;
   }
@@ -265,13 +245,12 @@ struct HummingForFp8 : AdjacentRows {
     u16 exponents[2];
   };
 
-  template <class Fetch>
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
     const i64 line = i64(expert * (kColumns / 64) + first) * kRows;
     const auto words = pinned(pointer<Words<4>>(matrix.values, 2 * line + (tile * 32 + lane())));
     const int pair = u32(tile) / 4 * 32 + tile % 4u + lane_row() * 4;
     const auto pairs = pinned(pointer<u16>(matrix.scales, line + pair)) + n * kRows;
-    return {Fetch::weights(words + n * 2 * kRows), {Fetch::scales(pairs), Fetch::scales(pairs + kRows / 2)}};
+    return {read_once(words + n * 2 * kRows), {pairs[0], pairs[kRows / 2]}};
   }
 
   static Words<4> operand(const Step& step, int mma) {

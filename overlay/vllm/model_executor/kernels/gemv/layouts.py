@@ -240,7 +240,7 @@ def _e2m1(codes: torch.Tensor) -> torch.Tensor:
 
 
 def _by_row(flat: torch.Tensor, rows: int) -> torch.Tensor:
-    """Humming stores a value for each group and row, with each 8 x 8 rows transposed."""
+    """Humming has a value for each group and row, with each 8 x 8 rows transposed."""
     return flat.view(-1, rows // 64, 8, 8).mT.reshape(-1, rows).T
 
 

@@ -36,10 +36,9 @@ template <class Layout, int kSteps>
 struct Burst {
   typename Layout::Step steps[kSteps];
 
-  template <class Fetch>
-  void fetch(Fetch, const Matrix& matrix, int expert, int tile, int index) {
+  void fetch(const Matrix& matrix, int expert, int tile, int index) {
     UNROLL for (int n = 0; n < kSteps; ++n)
-      steps[n] = Layout::template fetch<Fetch>(matrix, expert, tile, index * kSteps, n);
+      steps[n] = Layout::fetch(matrix, expert, tile, index * kSteps, n);
   }
 
   template <class T>
@@ -55,16 +54,12 @@ struct Burst {
 };
 
 // Work through the units `unit`, `unit + stride`, ... below `end`. Each is fetched
-// before `ready` is called, and kAhead more are kept on their way to the L2.
-template <int kAhead, class Fetcher, class Ready, class User>
+// before `ready` is called.
+template <class Fetcher, class Ready, class User>
 void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use) {
   if (unit >= end) return ready();
-  int ahead = unit + stride;
   NO_UNROLL do {
-    const auto fetched = fetch(Load{}, unit);
-    if constexpr (kAhead > 0)
-      NO_UNROLL for (; ahead < end && ahead <= unit + kAhead * stride; ahead += stride)
-        fetch(Prefetch{}, ahead);
+    const auto fetched = fetch(unit);
     ready();
     // Or ptxas would save registers by issuing each load just before its use.
     __syncwarp();
@@ -73,7 +68,7 @@ void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use)
 }
 
 // Whole rows of kTiles tiles times `x`, split among a block's warps by columns.
-template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps, int kAhead>
+template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps>
 struct Rows {
   float parts[kWarps][kTiles][16][kMmaTokens];
 
@@ -86,9 +81,9 @@ struct Rows {
     const int warp = threadIdx.x / 32;
     __builtin_assume(warp < kWarps);
     float sums[kTiles][4] = {};
-    const auto fetch = [&](auto how, int index) {
+    const auto fetch = [&](int index) {
       Unit unit;
-      UNROLL for (int n = 0; n < kTiles; ++n) unit.tiles[n].fetch(how, matrix, expert, tiles[n], index);
+      UNROLL for (int n = 0; n < kTiles; ++n) unit.tiles[n].fetch(matrix, expert, tiles[n], index);
       return unit;
     };
     const auto use = [&](const Unit& unit, int index) {
@@ -98,7 +93,7 @@ struct Rows {
         UNROLL for (int n = 0; n < kTiles; ++n) unit.tiles[n].template multiply<T>(step, values, sums[n]);
       }
     };
-    stream<kAhead>(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
+    stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
     UNROLL for (int n = 0; n < kTiles; ++n)
       UNROLL for (int i = 0; i < 4; ++i)
         parts[warp][n][lane_row() + i / 2 * 8][2 * lane_run() + i % 2] = sums[n][i];

@@ -93,10 +93,6 @@ const Value* pinned(const Value* pointer) {
 }
 
 inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
-inline void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
-inline void prefetch_to_l2(const void* at, u32 bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
-}
 
 // Programmatic dependent launch.
 inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

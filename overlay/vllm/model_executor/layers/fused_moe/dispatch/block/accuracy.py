@@ -10,7 +10,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
 from vllm.overlay.fast_path import Checks, predicate
 
 _TOKENS = 6
-# Stock is this close to FP32 unless we have misread the layout. FP8 activations give 0.05.
+# Stock is this close to FP32 unless we misread the layout. FP8 activations give 0.05.
 _STOCK_ERROR = 0.2
 _ERROR_RATIO, _ROUNDING = 1.1, 2.0**-8
 
@@ -50,11 +50,8 @@ def errors(output: Output, expected: torch.Tensor) -> torch.Tensor:
 
 def reference(trial: Trial) -> torch.Tensor:
     """The outputs that the kernels compute, in FP32 and with vLLM's routing."""
-    runner, parts, x = trial.block.runner, trial.block.parts, trial.x.float()
-    logits = trial.logits if runner.gate is None else runner.gate(trial.x)[0]
-    weights, ids = runner.router.select_experts(
-        trial.x, logits, torch.int32, input_ids=trial.token_ids
-    )
+    parts, x = trial.block.parts, trial.x.float()
+    weights, ids = trial.stock_routes()
     if parts.expert_map is not None:
         ids = parts.expert_map[ids.long()].where(ids >= 0, -1)
     routed = torch.zeros_like(x)
@@ -86,7 +83,7 @@ def _mlp(mlp: Mlp, x: torch.Tensor, expert: int) -> torch.Tensor:
 
 
 def _gain(block: MoEBlock) -> float:
-    """Trainers start from dummy weights, so small that stock would round all to zero."""
+    """Trainers start from dummy weights, for which stock would round all to zero."""
     x = Trial.make(block, 1, seed=0).x.float()
     size = block.parts.routed.up.apply(x).std().nan_to_num(1)
     return float(

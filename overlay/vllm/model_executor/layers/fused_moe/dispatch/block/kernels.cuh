@@ -29,7 +29,7 @@ inline const T* token_row(const Arguments& arguments, int token) {
 
 template <class Layout, int kTileRows, class Logit>
 void gate_rows(const Arguments& arguments, const Matrix& matrix, int tile, int width, void* logits) {
-  __shared__ Rows<Layout, 1, Block::kHidden, Block::kGateWarps, Block::kGateSteps, 0> rows;
+  __shared__ Rows<Layout, 1, Block::kHidden, Block::kGateWarps, Block::kGateSteps> rows;
   const int first = blockIdx.y * 8, count = min(int(arguments.tokens) - first, 8);
   const int index = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
   const int row = Layout::row(tile, index);
@@ -81,9 +81,9 @@ template <class Expert>
 void project_up(const Arguments& arguments, const Mlp& mlp, int number, int slice, int expert,
                 int count, int token, void* memory) {
   using Up = typename Expert::Up;
-  using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps, Block::kUpAhead>;
+  using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps>;
   constexpr Pairing kPairing = Expert::kPairing;
-  constexpr int kSlices = Expert::kWidth ? Expert::kWidth / 16 : 1, kNext = Up::kNextRow;
+  constexpr int kSlices = Expert::kWidth / 16, kNext = Up::kNextRow;
   int tiles[2] = {slice, slice + kSlices};
   if (kPairing == Pairing::kUpFirst) tiles[0] = slice + kSlices, tiles[1] = slice;
   if (kPairing == Pairing::kUpFirstBy32) tiles[1] = slice / 2 * 2 + slice, tiles[0] = tiles[1] + 2;
@@ -105,10 +105,6 @@ void project_up(const Arguments& arguments, const Mlp& mlp, int number, int slic
 
   Product& rows = *static_cast<Product*>(memory);
   rows.multiply(mlp.up, expert, tiles, token_row(arguments, token), [] {});
-  // Keep the memory busy while this kernel hands over to the next.
-  constexpr int kShare = Expert::kDownPrefetchBytes / kSlices / 16 * 16;
-  if (kShare && threadIdx.x == 0)
-    prefetch_to_l2(mlp.down.values + i64(expert) * Expert::kDownBytes + slice * kShare, kShare);
   __syncthreads();
 
   T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
@@ -180,10 +176,10 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
     Burst<Down, kSteps> burst;
     float scales[2], biases[2];
   };
-  const auto fetch = [&](auto how, int number) {
+  const auto fetch = [&](int number) {
     const int expert = visits[number / kBursts].expert;
     Unit unit;
-    unit.burst.fetch(how, mlp.down, expert, blockIdx.x, number % kBursts);
+    unit.burst.fetch(mlp.down, expert, blockIdx.x, number % kBursts);
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = Down::row(blockIdx.x, lane_row() + 8 * half);
       unit.scales[half] = Down::row_scale(mlp.down, expert, row);
@@ -199,9 +195,6 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
   };
   const auto use = [&](const Unit& unit, int number) {
     const T* x = activations(number);
-    if (Block::kWarmsL1)
-      UNROLL for (int step = 0; step < kSteps; ++step)
-        prefetch_to_l1(pinned(x + 16 * lane_run()) + step * kStepColumns);
     float parts[4] = {};
     UNROLL for (int step = 0; step < kSteps; ++step) {
       Words<8> values;
@@ -216,7 +209,7 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
       sums[visit.tokens[column]][lane_row() + 8 * half] += value * visit.weights[column];
     }
   };
-  stream<Block::kDownAhead>(warp, Expert::kDownWarps, count * kBursts, fetch, [] { await_previous_kernel(); }, use);
+  stream(warp, Expert::kDownWarps, count * kBursts, fetch, [] { await_previous_kernel(); }, use);
 }
 
 template <class Expert>

@@ -98,7 +98,7 @@ def run_block(
     )
     launch("moe_block_up", (widths // 16, 1), 32 * source.up_warps, words)
     launch(
-        "moe_block_down", (kind.hidden // 16, 1), 32 * source.tiling.down_warps, words
+        "moe_block_down", (kind.hidden // 16, 1), 32 * source.tiling.down.warps, words
     )
     return shared[1], routed[1]
 

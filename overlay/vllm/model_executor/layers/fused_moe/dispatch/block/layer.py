@@ -2,6 +2,7 @@
 """What `MoERunner` calls: the block kernels, around the parts that vLLM keeps."""
 
 from dataclasses import replace
+from typing import TypeAlias
 
 import torch
 
@@ -24,11 +25,11 @@ from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
 from vllm.overlay.fast_path import Checks, predicate
 from vllm.overlay.paths.moe_dispatch import PATH
 
-Output = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
 
 
 class MoEBlock:
-    """Owns no memory, so a CUDA graph points only at vLLM's weights and its own pool."""
+    """Owns no memory: a CUDA graph points only at vLLM's weights and its own pool."""
 
     def __init__(self, runner: MoERunner, parts: Parts, sizes: range) -> None:
         self.runner, self.parts, self.kind, self.sizes = (
@@ -133,7 +134,7 @@ class MoEBlock:
         return [each.data_ptr() for each in parameters if each is not None]
 
     def _follow_reload(self) -> bool:
-        """vLLM reloads in place. A trainer that runs eagerly may replace the tensors."""
+        """vLLM reloads in place. A trainer that runs eagerly may replace tensors."""
         if (addresses := self._current_addresses()) != self._addresses:
             try:
                 parts, _ = recognise(self.runner)

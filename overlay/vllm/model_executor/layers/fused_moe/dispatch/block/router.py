@@ -49,10 +49,8 @@ def known_router(router: FusedMoERouter, given: RouterKind) -> Router:
         raise Unsupported(f"the router is a {type(router).__name__}")
     scoring = _SCORINGS.get(router.scoring_func)
     biases = getattr(router, "e_score_correction_bias", None)
-    refuse_if(
-        scoring is None or (scoring == Scoring.SOFTMAX and biases is not None),
-        f"the router scores with {router.scoring_func} in a way that is not known",
-    )
+    if scoring is None or (scoring == Scoring.SOFTMAX and biases is not None):
+        raise Unsupported(f"the router scores by {router.scoring_func} with a bias")
     refuse_if(
         biases is not None and not _is_dense(biases, torch.float32),
         "the router's bias is not FP32",

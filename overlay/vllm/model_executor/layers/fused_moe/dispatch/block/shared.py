@@ -9,7 +9,7 @@ from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClam
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, SwiGlu
 from vllm.model_executor.layers.fused_moe.dispatch.block.router import gate_weights
 
-# Their forward is down(act(gate_up(x))), times sigmoid(expert_gate(x)) if they have one.
+# Their forward is down(act(gate_up(x))), times sigmoid(expert_gate(x)) if it exists.
 # By name, since importing a model takes seconds.
 _MLPS = (
     "vllm.model_executor.models.deepseek_v2.DeepseekV2MLP",

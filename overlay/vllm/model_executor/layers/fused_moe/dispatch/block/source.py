@@ -47,12 +47,12 @@ class Source:
     def up_warps(self) -> int:
         """No more than get an equal number of bursts."""
         bursts = self.kind.hidden // STEP // self._up_steps(self.kind.routed)
-        rounds = -(-bursts // self.tiling.up_warps)
+        rounds = -(-bursts // self.tiling.up.warps)
         return -(-bursts // rounds)
 
     def __str__(self) -> str:
         kind, tiling = self.kind, self.tiling
-        shared = shared_warps(kind, self.capacity, tiling.down_warps)
+        shared = shared_warps(kind, self.capacity, tiling.down.warps)
         absent = replace(kind.routed, width=0)
         return "\n".join(
             (
@@ -60,7 +60,7 @@ class Source:
                 f"using T = {CPP_TYPES[kind.dtype]};",
                 self._block(),
                 self._router(),
-                self._mlp("Routed", kind.routed, tiling.down_warps - shared),
+                self._mlp("Routed", kind.routed, tiling.down.warps - shared),
                 self._mlp("Shared", kind.shared or absent, shared),
                 *map(_include, ("routing", "kernels")),
             )
@@ -82,11 +82,8 @@ class Source:
             kGateWarps=self.gate_warps,
             kGateSteps=self.gate_steps,
             kUpWarps=self.up_warps,
-            kUpBlocks=_blocks(self.up_warps, tiling.up_registers),
-            kUpAhead=tiling.up_ahead,
-            kDownBlocks=_blocks(tiling.down_warps, tiling.down_registers),
-            kDownAhead=tiling.down_ahead,
-            kWarmsL1=tiling.warms_l1,
+            kUpBlocks=_blocks(self.up_warps, tiling.up.registers),
+            kDownBlocks=_blocks(tiling.down.warps, tiling.down.registers),
         )
 
     def _router(self) -> str:
@@ -108,7 +105,6 @@ class Source:
 
     def _mlp(self, name: str, mlp: MlpKind, down_warps: int) -> str:
         down = mlp.down.layout
-        handover = self.tiling.handover // self.visits(self.capacity)
         return _struct(
             name,
             Up=mlp.up.cpp(),
@@ -119,15 +115,13 @@ class Source:
             kAlpha=float(mlp.activation.alpha),
             kBeta=float(mlp.activation.beta),
             kUpSteps=self._up_steps(mlp),
-            kDownSteps=steps(mlp.width, down.bits, self.tiling.down_burst),
+            kDownSteps=steps(mlp.width, down.bits, self.tiling.down.burst),
             kDownWarps=down_warps,
-            kDownBytes=down.value_bytes,
-            kDownPrefetchBytes=min(handover, down.value_bytes),
         )
 
     def _up_steps(self, mlp: MlpKind) -> int:
         # A burst has a gate tile and an up tile.
-        return steps(self.kind.hidden, mlp.up.layout.bits, self.tiling.up_burst // 2)
+        return steps(self.kind.hidden, mlp.up.layout.bits, self.tiling.up.burst // 2)
 
 
 def _include(name: str) -> str:
@@ -135,7 +129,7 @@ def _include(name: str) -> str:
 
 
 def _blocks(warps: int, registers: int) -> int:
-    """The blocks an SM must hold, which is how the compiler is told a register limit."""
+    """The blocks an SM must hold, which is how to give ptxas a register limit."""
     return min(max(_REGISTERS // (32 * warps * registers), 1), 32)
 
 

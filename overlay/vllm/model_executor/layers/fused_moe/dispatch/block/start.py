@@ -11,6 +11,7 @@ import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.kernels.gemv.matrix import Unsupported
+from vllm.model_executor.kernels.gemv.nvrtc import CannotCompile
 from vllm.model_executor.layers.fused_moe.dispatch.block import table, timing
 from vllm.model_executor.layers.fused_moe.dispatch.block.accuracy import (
     why_not_accurate,
@@ -30,7 +31,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import trying
 from vllm.model_executor.layers.fused_moe.dispatch.plan import device_name
 from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.paths.moe_dispatch import CALIBRATE, PATH
 
 _EVERY_SIZE = range(1, MAX_TOKENS + 1)
 _OFF = "no fused block"
@@ -95,7 +96,7 @@ def _sizes(blocks: list[MoEBlock]) -> range:
     kind, device = blocks[0].kind, device_name()
     forced = envs.VLLM_OVERLAY_MOE_BACKEND == "block"
     entry = None if forced else table.find(device, table_key(blocks[0]))
-    if not (forced or entry or envs.VLLM_OVERLAY_MOE_CALIBRATE == "1"):
+    if not (forced or entry or CALIBRATE.read() == "1"):
         reason = (
             f"it is not calibrated for {device}, and VLLM_OVERLAY_MOE_CALIBRATE is 0"
         )
@@ -115,6 +116,9 @@ def _sizes(blocks: list[MoEBlock]) -> range:
                 sizes = _calibrate(blocks, device)
         except torch.OutOfMemoryError:
             PATH.report(_OFF, "too little GPU memory is free to check it", of=kind)
+            return range(0)
+        except CannotCompile as error:
+            PATH.log(f"{PATH.title} for {kind}: {_OFF}", str(error), warn=True)
             return range(0)
     if not sizes:
         PATH.report(_OFF, f"it gains nothing on {device}", of=kind)
@@ -137,7 +141,7 @@ def _calibrate(blocks: list[MoEBlock], device: str) -> range:
 
 
 def _agree(own: dict[str, range]) -> dict[str, range]:
-    """Ranks that computed the logits in different ways could choose different experts."""
+    """Ranks that computed the logits differently could choose different experts."""
     group = get_tp_group()
     if group.world_size == 1:
         return own

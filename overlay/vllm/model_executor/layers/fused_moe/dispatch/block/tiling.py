@@ -3,33 +3,52 @@
 
 from dataclasses import dataclass
 
+from vllm.model_executor.kernels.gemv.layouts import SwizzledMxfp4
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
 from vllm.utils.math_utils import cdiv
 
 # The kernels are compiled for each of these largest token counts.
 CAPACITIES = (1, 16, 32)
 STEP = 64
+_SMS = 132
+
+
+@dataclass(frozen=True)
+class Shape:
+    """Of one kernel's blocks."""
+
+    warps: int
+    # The bytes of weights that a warp fetches at once.
+    burst: int
+    registers: int
 
 
 @dataclass(frozen=True)
 class Tiling:
-    up_warps: int = 8
-    # The bytes of weights that a warp fetches at once.
-    up_burst: int = 4096
-    # How many more bursts it keeps on their way to the L2.
-    up_ahead: int = 0
-    up_registers: int = 80
-    down_warps: int = 16
-    down_burst: int = 3072
-    down_ahead: int = 0
-    down_registers: int = 64
-    warms_l1: bool = True
-    # The bytes of the second projection that the first brings to the L2.
-    handover: int = 0
+    up: Shape
+    down: Shape
 
 
 def tiling(kind: Kind, capacity: int) -> Tiling:
-    return Tiling()
+    """From sweeps over the models of `bench moe-block`, on an H100."""
+    return Tiling(_up(kind, capacity), _down(kind, capacity))
+
+
+def _up(kind: Kind, capacity: int) -> Shape:
+    layout = kind.routed.up.layout
+    if layout.bits == 16 or (capacity == 1 and isinstance(layout, SwizzledMxfp4)):
+        return Shape(8, 4096, 80)
+    if capacity == 1 and kind.shared:
+        return Shape(8, 2048, 64)
+    return Shape(4, 4096, 128)
+
+
+def _down(kind: Kind, capacity: int) -> Shape:
+    # With more blocks than SMs, two have to fit on one.
+    if capacity == 1 or kind.hidden // 16 > _SMS:
+        return Shape(16, 3072, 64)
+    # Each warp has sums for every token in shared memory.
+    return Shape(24, 2048, 80) if capacity <= 16 else Shape(16, 6144, 128)
 
 
 def steps(columns: int, bits: int, burst: int) -> int:

@@ -2,7 +2,6 @@
 """Time layers with and without their blocks, in CUDA graphs and from a cold L2."""
 
 import itertools
-import statistics
 from collections.abc import Callable, Sequence
 
 import torch
@@ -19,13 +18,18 @@ _LAUNCH_CYCLES = 500_000
 Arm = Callable[[Trial], object]
 
 
-def microseconds(
-    blocks: Sequence[MoEBlock], tokens: int, arms: Sequence[Arm], rounds: int = _ROUNDS
-) -> list[float]:
-    """Each arm's time for one call. The calls go through the layers, as a step does."""
+def trials(blocks: Sequence[MoEBlock], tokens: int) -> list[Trial]:
+    """They go through the layers, as a step does."""
     layers = itertools.islice(itertools.cycle(blocks), _CALLS)
-    trials = [Trial.make(block, tokens, seed) for seed, block in enumerate(layers)]
-    graphs = [_capture(arm, trials) for arm in arms]
+    return [Trial.make(block, tokens, seed) for seed, block in enumerate(layers)]
+
+
+def sample(
+    blocks: Sequence[MoEBlock], tokens: int, arms: Sequence[Arm], rounds: int = _ROUNDS
+) -> list[list[float]]:
+    """Each arm's microseconds for one call, in each round."""
+    calls = trials(blocks, tokens)
+    graphs = [_capture(arm, calls) for arm in arms]
     l2_bytes = torch.cuda.get_device_properties().L2_cache_size
     other_data = torch.ones(l2_bytes // 2, dtype=torch.int32, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
@@ -40,12 +44,13 @@ def microseconds(
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1000 / _CALLS)
-    return [statistics.median(times) for times in samples]
+    return samples
 
 
 def speedups(blocks: Sequence[MoEBlock]) -> dict[int, float]:
-    times = {m: microseconds(blocks, m, (Trial.unfused, Trial.fused)) for m in SIZES}
-    return {m: unfused / fused for m, (unfused, fused) in times.items()}
+    """The fastest round counts, since other work on the GPU only ever adds."""
+    times = {m: sample(blocks, m, (Trial.unfused, Trial.fused)) for m in SIZES}
+    return {m: min(unfused) / min(fused) for m, (unfused, fused) in times.items()}
 
 
 def winning_sizes(speedups: dict[int, float]) -> range:

@@ -36,6 +36,15 @@ class Trial:
     def __getitem__(self, rows: slice) -> "Trial":
         return Trial(self.block, self.x[rows], self.logits[rows], self.token_ids[rows])
 
+    def stock_routes(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """The weights and the experts that vLLM's router gives each token."""
+        runner = self.block.runner
+        logits = self.logits if runner.gate is None else runner.gate(self.x)[0]
+        weights, ids = runner.router.select_experts(
+            self.x, logits, torch.int32, input_ids=self.token_ids
+        )
+        return weights, ids
+
     def fused(self) -> Output:
         return self._call(self.block)
 

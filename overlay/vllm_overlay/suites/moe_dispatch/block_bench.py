@@ -1,0 +1,89 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench moe-block`: a model's router, experts and shared expert, stock and fused."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from vllm_overlay.core import launch
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import engine, results
+from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.suites.moe_dispatch.block_models import (
+    MODELS,
+    require_block,
+    write_model,
+)
+
+SIZES = (1, 2, 4, 8, 16, 32)
+
+
+class Engine(engine.Engine):
+    probe = f"{__package__}.block_probe:Probe"
+
+
+def bench(
+    output: Path | None,
+    models: list[str] | None = None,
+    sizes: list[int] | None = None,
+    moe_backend: str = "auto",
+) -> None:
+    sizes = list(dict.fromkeys(sizes or SIZES))
+    if max(sizes) > SIZES[-1]:
+        raise OverlayError(
+            f"the fused block takes up to {SIZES[-1]} tokens. Lower --m."
+        )
+    check_writable(output)
+    launch.enable("moe-dispatch")
+    gpu = require_gpu()
+    require_block()
+    rows = []
+    for model in dict.fromkeys(models or MODELS):
+        print(f"Loading {model}.", flush=True)
+        with (
+            tempfile.TemporaryDirectory() as work,
+            start(model, Path(work), moe_backend) as running,
+        ):
+            running("prepare", sizes)
+            for row in measure(gpu, model, running, sizes):
+                rows.append(row)
+                results.save(output, rows)
+    print(f"{gpu}, microseconds a block: stock → fused, and the memory's floor.")
+    print(describe(rows))
+
+
+def start(model: str, work: Path, moe_backend: str) -> Engine:
+    options = write_model(work / model, model) | {"moe_backend": moe_backend}
+    # Without its block, a layer is then stock's.
+    variables = {"VLLM_OVERLAY_MOE_BACKEND": "upstream"}
+    return Engine(work / model, work / f"{model}.log", variables, **options)
+
+
+def measure(
+    gpu: str, model: str, running: Engine, sizes: list[int]
+) -> Iterator[results.Row]:
+    for m in sizes:
+        details = running("measure", m)
+        stock, fused = details.pop("us")
+        case: dict[str, str | int] = {"model": model, "m": m}
+        yield results.Row("moe-block", case, gpu, stock, fused, details)
+
+
+def describe(rows: list[results.Row]) -> str:
+    def cell(row: results.Row) -> str:
+        floor = row.details["floor_us"]
+        return f"{results.pair(row.stock_us, row.overlay_us)} ({floor:.0f})"
+
+    def line(model: object) -> tuple[object, ...]:
+        return model, *map(cell, results.select(rows, "moe-block", model=model))
+
+    sizes = list(dict.fromkeys(row.case["m"] for row in rows))
+    means = (
+        results.mean_speedup(results.select(rows, "moe-block", m=m)) for m in sizes
+    )
+    lines = map(line, dict.fromkeys(row.case["model"] for row in rows))
+    return format_table(
+        ("model", *(f"M={m}" for m in sizes)),
+        [*lines, ("speed-up", *(f"{mean:.2f}x" for mean in means))],
+    )

@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Each format, converted by vLLM's default backend, against its checkpoint in FP32.
+
+With no GPU, the kernels' CUDA source runs on the CPU, and so does Humming's.
+"""
+
+import json
+import shutil
+
+import pytest
+
+from tests.integration.moe_block.cases import CASES
+from tests.integration.moe_block.loading import HAS_CARD, run_module
+from tests.marks import needs_block
+
+pytestmark = needs_block
+# Rounding the activations and the output to BF16 gives 0.003.
+TOLERANCE = 0.005
+QUICK = ("fp8-block", "bf16", "grouped", "gpt-oss", "v4-hash", "gptq", "awq", "nvfp4")
+
+
+def measure(work, names, *wrapper, **variables):
+    module = "tests.integration.moe_block.measure"
+    done = run_module(
+        module, work / "results.json", *names, wrapper=wrapper, **variables
+    )
+    return json.loads((work / "results.json").read_text()), done
+
+
+def check(name, result):
+    assert "failure" not in result, result["failure"]
+    case = CASES[name]
+    assert (result["format"], result["backend"]) == (case.format, case.backend)
+    assert result["parts"] == case.parts
+    assert ("kSignAndSize" in result["layout"]) == case.is_narrow
+    assert result["calls"] == len(result["errors"])
+    assert max(result["errors"]) < TOLERANCE
+    assert result["reference"] < 1e-5
+    assert result["repeats"]
+    if HAS_CARD and case.has_stock:
+        assert result["inaccuracy"] is None
+        for ours, stock in zip(result["errors"], result["stock"], strict=True):
+            assert ours <= 1.1 * stock
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        pytest.param(QUICK, id="common"),
+        pytest.param(sorted(CASES.keys() - QUICK), id="others", marks=pytest.mark.full),
+    ],
+)
+def test_the_block_computes_what_the_checkpoint_says(tmp_path, names):
+    results, _ = measure(tmp_path, names)
+    for name in names:
+        print(name, results[name])
+        check(name, results[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(tmp_path, tool):
+    if not (sanitizer := shutil.which("compute-sanitizer")):
+        pytest.skip("needs compute-sanitizer")
+    wrapper = (sanitizer, f"--tool={tool}", "--kernel-name=kns=moe_block")
+    variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "ONLY_FUSED": "1"}
+    results, done = measure(tmp_path, CASES, *wrapper, **variables)
+    assert all(max(each["errors"]) < TOLERANCE for each in results.values())
+    assert " 0 errors" in done.stdout.splitlines()[-1].replace("(", " ")
