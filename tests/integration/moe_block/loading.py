@@ -45,7 +45,8 @@ def _install_absent_card():
     from vllm.model_executor.kernels.gemv import nvrtc
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
 
-    nvrtc.Program = CpuProgram
+    for_the_card = nvrtc.Program
+    nvrtc.Program = lambda *source: for_the_card(*source) and CpuProgram(*source)
     ll_bf16.ll_bf16_gemm = lambda x, weight: x.float() @ weight.float().T
 
 

@@ -63,6 +63,7 @@ def test_compute_sanitizer_finds_nothing(tmp_path, tool):
     if not (sanitizer := shutil.which("compute-sanitizer")):
         pytest.skip("needs compute-sanitizer")
     wrapper = (sanitizer, f"--tool={tool}", "--kernel-name=kns=moe_block")
+    wrapper += ("--report-api-errors=no",)  # cuda.bindings asks for newer functions.
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "ONLY_FUSED": "1"}
     results, done = measure(tmp_path, CASES, *wrapper, **variables)
     assert all(max(each["errors"]) < TOLERANCE for each in results.values())

@@ -87,9 +87,10 @@ inline u32 read_once(const u32* from) {
 // The same pointer, which the compiler keeps whole and only adds constants to.
 template <class Value>
 const Value* pinned(const Value* pointer) {
-  asm("" : "+l"(pointer));
-  __builtin_assume(__isGlobal(pointer));
-  return pointer;
+  const u8* bytes = reinterpret_cast<const u8*>(pointer);
+  asm("" : "+l"(bytes));
+  __builtin_assume(__isGlobal(bytes));
+  return reinterpret_cast<const Value*>(bytes);
 }
 
 inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
