@@ -2,22 +2,29 @@
 """Load a model as a worker would, with random weights and without an engine."""
 
 import functools
-import tempfile
+import os
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import init_distributed_environment, initialize_model_parallel
+from vllm.distributed import (
+    get_tp_group,
+    init_distributed_environment,
+    initialize_model_parallel,
+)
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
 from vllm.v1.worker.workspace import init_workspace_manager
 from vllm_overlay.harness.random_weights import LOAD_FORMAT
 
 
-def load_model(model: Path | str, **options: Any) -> VllmConfig:
-    """The layers are in its `static_forward_context`. `options` are `vllm.LLM`'s."""
+def load_model(model: Path | str, ranks: int = 1, **options: Any) -> VllmConfig:
+    """The layers are in its `static_forward_context`. `options` are `vllm.LLM`'s.
+
+    With several tensor-parallel ranks it is the first one's share, and cannot reduce.
+    """
     defaults = {
         "skip_tokenizer_init": True,
         "load_format": LOAD_FORMAT,
@@ -27,13 +34,16 @@ def load_model(model: Path | str, **options: Any) -> VllmConfig:
     config = EngineArgs(str(model), **defaults | options).create_engine_config()
     with set_current_vllm_config(config):
         _start_worker()
+        config.parallel_config.tensor_parallel_size = get_tp_group().world_size = ranks
         get_model(vllm_config=config)
     return config
 
 
 @functools.cache
 def _start_worker() -> None:
-    store = Path(tempfile.mkdtemp(), "store")
-    init_distributed_environment(1, 0, store.as_uri(), 0, "gloo")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    store = torch.distributed.HashStore()
+    torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
+    init_distributed_environment(1, 0, local_rank=0, backend="gloo")
     initialize_model_parallel()
     init_workspace_manager(torch.device("cuda:0"))

@@ -140,9 +140,11 @@ SMALL: dict[str, Any] = {
 
 
 def write_config(directory: Path, dimensions: dict[str, Any]) -> dict[str, Any]:
+    """A quantisation or a number of experts that is None is left out."""
     config = _COMMON | dimensions
-    if config["quantization_config"] is None:
-        del config["quantization_config"]
+    for name in ("quantization_config", "num_experts", "num_experts_per_tok"):
+        if config.get(name) is None:
+            config.pop(name, None)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return config

@@ -16,22 +16,22 @@ def _choose(weights, ids, scores, renormalize, bias=None, factor=1.0, chosen=Non
     ids.copy_(chosen)
 
 
-def _softmax(weights, ids, _rows, logits, renormalize, bias=None, *_):
+def softmax(weights, ids, _rows, logits, renormalize, bias=None, *_):
     _choose(weights, ids, logits.float().softmax(1), renormalize, bias)
 
 
-def _sigmoid(weights, ids, _rows, logits, renormalize, bias=None, factor=1.0, *_):
+def sigmoid(weights, ids, _rows, logits, renormalize, bias=None, factor=1.0, *_):
     _choose(weights, ids, logits.float().sigmoid(), renormalize, bias, factor)
 
 
-def _softplus(weights, ids, _rows, logits, renormalize, factor, bias=None, *hashing):
+def softplus(weights, ids, _rows, logits, renormalize, factor, bias=None, *hashing):
     scores = torch.nn.functional.softplus(logits.float()).sqrt()
     tokens, table = (*hashing, None, None)[:2]
     chosen = None if table is None else table[tokens.long()]
     _choose(weights, ids, scores, renormalize, bias, factor, chosen)
 
 
-def _grouped(logits, groups, kept, top_k, renormalize, factor, bias, *_):
+def grouped(logits, groups, kept, top_k, renormalize, factor, bias, *_):
     scores = logits.float().sigmoid()
     keys = (scores + bias).unflatten(1, (groups, -1))
     allowed = torch.zeros(keys.shape[:2], dtype=torch.bool)
@@ -47,10 +47,10 @@ def install():
 
     fused_topk_bias_router.can_use_dsv4_topk = lambda *_: False
     operators = {
-        "topk_softmax": _softmax,
-        "topk_sigmoid": _sigmoid,
-        "topk_softplus_sqrt": _softplus,
-        "grouped_topk": _grouped,
+        "topk_softmax": softmax,
+        "topk_sigmoid": sigmoid,
+        "topk_softplus_sqrt": softplus,
+        "grouped_topk": grouped,
     }
     for name, operator in operators.items():
         torch.library.impl(f"_moe_C::{name}", "CPU", operator)

@@ -10,8 +10,8 @@ from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gpu import require_gpu
-from vllm_overlay.suites.moe_dispatch import crossover, plot
-from vllm_overlay.suites.moe_dispatch.model_config import model_shape
+from vllm_overlay.suites.moe_dispatch import crossover, layers, plot
+from vllm_overlay.suites.moe_dispatch.model_config import read_config
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window
@@ -26,13 +26,14 @@ def calibrate(
     shapes: list[str] | None,
     plot_file: Path | None,
     moe_backend: str = "auto",
+    enable_expert_parallel: bool = False,
 ) -> None:
-    if tensor_parallel_size and not model:
+    if (tensor_parallel_size or enable_expert_parallel) and not model:
         raise OverlayError("--tensor-parallel-size needs a MODEL; --shape is per rank.")
     wanted = [_parse_shape(text) for text in shapes or ()]
     if model:
-        wanted.insert(0, model_shape(model, tensor_parallel_size or 1))
-    if not wanted:
+        read_config(model)  # Report a bad name before vLLM is imported.
+    elif not wanted:
         raise OverlayError("give a MODEL, or --shape EXPERTS,N,K,TOP_K.")
     if plot_file:
         plot.check_plot(plot_file)
@@ -47,6 +48,13 @@ def calibrate(
 
     directory = moe_table_directories()[0]
     table_file.prepare(directory, device)
+    if model:
+        ranks = tensor_parallel_size or 1
+        options = {
+            "moe_backend": moe_backend,
+            "enable_expert_parallel": enable_expert_parallel,
+        }
+        wanted[:0] = layers.calibrate_model(model, ranks, options)
     sweeps, prefills = {}, {}
     for dimensions in dict.fromkeys(wanted):
         shape = MoEShape(*dimensions)

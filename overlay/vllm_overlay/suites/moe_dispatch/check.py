@@ -1,18 +1,51 @@
 # SPDX-License-Identifier: Apache-2.0
 """The rows of `vllm-overlay check` for `moe-dispatch`."""
 
+import shutil
 from collections.abc import Iterator
 
 import torch
 
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.harness.finding import Finding
+from vllm_overlay.suites.moe_dispatch.block_models import has_block
 from vllm_overlay.suites.moe_dispatch.inputs import make_batch, make_weights
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
 from vllm_overlay.suites.moe_dispatch.oracle import accurate, reference, relative_error
 
 
 def findings() -> Iterator[Finding]:
+    yield from _gemv()
+    if has_block():
+        yield from _block()
+
+
+def _block() -> Iterator[Finding]:
+    """Its CUDA source, compiled by g++."""
+    from vllm.model_executor.layers.fused_moe.dispatch.block import parts
+    from vllm_overlay.suites.moe_dispatch.block_routes import shares
+
+    if not shutil.which("g++"):
+        yield Finding("fused block: needs g++", "", "", None)
+        return
+    logits = torch.arange(3.0 * 16).view(3, 16).remainder(5)
+    ours = shares(
+        parts.Router(parts.RouterKind(16, 2, parts.Scoring.SOFTMAX)),
+        3,
+        "cpu",
+        logits=logits,
+    )
+    weights, ids = logits.softmax(1).sort(descending=True, stable=True)
+    expected = torch.zeros_like(logits).scatter(1, ids[:, :2], weights[:, :2])
+    yield Finding(
+        "fused block, tied logits",
+        f"experts {expected[0].nonzero().flatten().tolist()}",
+        f"experts {ours[0].nonzero().flatten().tolist()}",
+        torch.allclose(ours, expected, rtol=2**-8),
+    )
+
+
+def _gemv() -> Iterator[Finding]:
     weights = make_weights(MoEShape(16, 128, 256, 2), "cpu")
     for what, backend, dtype, clamp in (
         ("GEMV, bf16", "gemv", torch.bfloat16, None),

@@ -12,6 +12,7 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
         "model", metavar="MODEL", nargs="?", help="only its config is read"
     )
     calibrate.add_argument("--tensor-parallel-size", "-tp", type=positive, metavar="N")
+    flag(calibrate, "--enable-expert-parallel", "as you give it to `vllm serve`")
     calibrate.add_argument(
         "--shape",
         dest="shapes",

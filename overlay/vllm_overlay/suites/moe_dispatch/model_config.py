@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Work out a MoE layer's per-rank shape from a model's `config.json` alone."""
+"""Read a model's `config.json`, and guess its MoE shape where vLLM cannot build it."""
 
 import json
 from pathlib import Path
@@ -30,8 +30,9 @@ _ASK_VLLM = "Start `vllm serve` with the overlay, and run the command that it lo
 
 def model_shape(model: str, tensor_parallel_size: int) -> tuple[int, int, int, int]:
     """Experts, N, K and top-k. MODEL is a directory, a file or a name on the Hub."""
-    config = _read_config(model)
-    text = config | (config.get("text_config") or {})
+    config = read_config(model)
+    outer = config.get("thinker_config") or config
+    text = config | (outer.get("text_config") or {})
     experts, intermediate, hidden, top_k = (
         _field(text, names, model) for names in _FIELDS.values()
     )
@@ -48,7 +49,7 @@ def model_shape(model: str, tensor_parallel_size: int) -> tuple[int, int, int, i
     return experts, intermediate // tensor_parallel_size, hidden, top_k
 
 
-def _read_config(model: str) -> dict[str, Any]:
+def read_config(model: str) -> dict[str, Any]:
     path = Path(model).expanduser()
     if path.is_dir():
         path /= "config.json"

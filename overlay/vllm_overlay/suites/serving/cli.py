@@ -1,11 +1,32 @@
 # SPDX-License-Identifier: Apache-2.0
 """The commands of this suite."""
 
-from vllm_overlay.harness.arguments import Commands, positives
+from pathlib import Path
+
+from vllm_overlay.harness.arguments import Commands, positive, positives
 from vllm_overlay.harness.models import DIMENSIONS
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
+    summary = "compare a model's predictions, stock and overlay"
+    compare = commands.add("compare", f"{__package__}.compare:compare", summary)
+    compare.add_argument("model", metavar="MODEL", help="as for `vllm serve`")
+    compare.add_argument(
+        "--text", type=Path, metavar="FILE", help="default: Python's reference manual"
+    )
+    compare.add_argument(
+        "--tokens", type=positive, default=4096, help="at most; default: 4096"
+    )
+    compare.add_argument(
+        "--batch", type=positive, default=1, help="requests at once; default: 1"
+    )
+    compare.add_argument(
+        "--json", dest="output", type=Path, metavar="FILE", help="save the result"
+    )
+    compare.add_argument(
+        "options", nargs="*", metavar="-- OPTION", help="vLLM's engine options"
+    )
+
     bench = benchmarks.add(
         "serve", f"{__package__}.bench:bench", "`vllm serve`, off and on"
     )

@@ -9,6 +9,7 @@ from vllm_overlay.harness.tables import card, for_each_run
 def _serve(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
         stock, overlay = row.details["stock"], row.details["overlay"]
+        calls = overlay.get("moe_calls", {}).items()
         gain = overlay["tokens_per_second"] / stock["tokens_per_second"] - 1
         return (
             *row.case.values(),
@@ -18,7 +19,7 @@ def _serve(rows: list[Row]) -> str:
             pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
             pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
             f"{overlay['experts_touched']:.0f}",
-            sum(overlay["moe_calls"].get(path, 0) for path in ("block", "gemv")),
+            ", ".join(f"{n} {path}" for path, n in calls if path in ("block", "gemv")),
         )
 
     header = (

@@ -11,7 +11,13 @@ from vllm.model_executor.layers.fused_moe.dispatch import plan, table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.commands import cli
 from vllm_overlay.harness import models, timing
-from vllm_overlay.suites.moe_dispatch import calibrate, crossover, table_file, workload
+from vllm_overlay.suites.moe_dispatch import (
+    calibrate,
+    crossover,
+    layers,
+    table_file,
+    workload,
+)
 from vllm_overlay.suites.moe_dispatch.crossover import Point
 from vllm_overlay.suites.moe_dispatch.inputs import make_weights
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
@@ -48,13 +54,17 @@ def absent_gpu(monkeypatch, device):
     monkeypatch.setattr(timing, "sample_eager", lambda arms: sample(arms, 5.0))
 
 
-def test_the_next_layer_uses_what_was_measured(path, absent_gpu, device, capsys):
+def test_the_next_layer_uses_what_was_measured(
+    path, absent_gpu, device, capsys, monkeypatch
+):
+    monkeypatch.setattr(layers.Engine, "probe", "builtins:divmod")  # It cannot start.
     tiny = {"num_experts": 4, "num_experts_per_tok": 1, "hidden_size": 128}
     work = path.parent.parent
     models.write_config(work, tiny | {"moe_intermediate_size": 256})
     arguments = [str(work), "-tp", "2", "--plot", str(work / "plot.svg")]
     assert cli.main(["calibrate", *arguments]) == 0
     output = capsys.readouterr().out
+    assert "vLLM cannot build" in output
     assert "| 1 | 2.00x gemv     | 2.00x gemv  |" in output
     assert "| 2 | 1.01x stock    | 2.00x stock |" in output
     assert "DeepGEMM is not measured, because" in output

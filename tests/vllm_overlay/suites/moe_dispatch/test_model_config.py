@@ -43,6 +43,12 @@ def test_splits_the_experts_over_the_ranks(shape, encoding):
 def test_reads_the_text_part_of_a_multimodal_model(shape):
     text = {key: value for key, value in DEEPSEEK.items() if key not in FP8}
     assert shape(FP8 | {"hidden_size": 1, "text_config": text}) == (256, 2048, 4096, 6)
+    assert shape(FP8 | {"thinker_config": {"text_config": text}}) == (
+        256,
+        2048,
+        4096,
+        6,
+    )
 
 
 def test_reads_compressed_tensors(shape):

@@ -12,10 +12,6 @@ from cuda.bindings import driver, nvrtc
 _OPTIONS = ("--gpu-architecture=sm_90", "--std=c++20", "-default-device")
 
 
-class CannotCompile(RuntimeError):
-    """Its text is the reason, to follow "because"."""
-
-
 class Program:
     """Each kernel takes one struct of 64-bit words, and may overlap the one before it.
 
@@ -65,7 +61,7 @@ def _compile(source: str, directories: Sequence[Path]) -> bytes:
         if failed:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
-            raise CannotCompile(f"NVRTC failed:\n{log[:-1].decode(errors='replace')}")
+            raise RuntimeError(f"NVRTC failed:\n{log[:-1].decode(errors='replace')}")
         binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
         _checked(nvrtc.nvrtcGetCUBIN(program, binary))
         return bytes(binary)

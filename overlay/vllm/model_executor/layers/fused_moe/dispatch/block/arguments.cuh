@@ -17,7 +17,8 @@ struct Mlp {
 
 // Every field is eight bytes wide, or a struct of such. `launch.py` fills them in order.
 struct Arguments {
-  const u8* x;
+  // torch.compile may give the shared expert its own copy of the tokens.
+  const u8 *x, *shared_x;
   // `visits` is the most that the tokens can make.
   i64 tokens, visits, token_id_bytes;
   Matrix gate, shared_gate;

@@ -23,18 +23,17 @@ inline int token_groups(const Arguments& arguments) {
   return Block::kTokens <= kMmaTokens ? 1 : (int(arguments.tokens) + 7) / 8;
 }
 
-inline const T* token_row(const Arguments& arguments, int token) {
-  return pointer<T>(arguments.x, token * Block::kHidden);
-}
+inline const T* token_row(const u8* x, int token) { return pointer<T>(x, token * Block::kHidden); }
 
 template <class Layout, int kTileRows, class Logit>
-void gate_rows(const Arguments& arguments, const Matrix& matrix, int tile, int width, void* logits) {
+void gate_rows(const Arguments& arguments, const u8* tokens, const Matrix& matrix, int tile, int width,
+               void* logits) {
   __shared__ Rows<Layout, 1, Block::kHidden, Block::kGateWarps, Block::kGateSteps> rows;
   const int first = blockIdx.y * 8, count = min(int(arguments.tokens) - first, 8);
   const int index = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
   const int row = Layout::row(tile, index);
   const float scale = Layout::row_scale(matrix, 0, row), bias = Layout::bias(matrix, 0, row);
-  const T* x = token_row(arguments, first + min(lane_row(), count - 1));
+  const T* x = token_row(tokens, first + min(lane_row(), count - 1));
   rows.multiply(matrix, 0, {tile}, x, [] { await_previous_kernel(), start_next_kernel(); });
   __syncthreads();
   if (token >= count) return;
@@ -48,10 +47,10 @@ extern "C" __global__ void __launch_bounds__(32 * Block::kGateWarps, 1)
 moe_block_gate(const Arguments arguments) {
   constexpr int kTiles = Block::kHasGate ? Router::kExperts / Block::kGateRows : 0;
   if (int(blockIdx.x) < kTiles)
-    gate_rows<Block::Gate, Block::kGateRows, Router::Logit>(arguments, arguments.gate, blockIdx.x,
-                                                            Router::kExperts, arguments.logits);
+    gate_rows<Block::Gate, Block::kGateRows, Router::Logit>(
+        arguments, arguments.x, arguments.gate, blockIdx.x, Router::kExperts, arguments.logits);
   else if (Block::kHasSharedGate)
-    gate_rows<Block::SharedGate, 1, float>(arguments, arguments.shared_gate, 0, 1,
+    gate_rows<Block::SharedGate, 1, float>(arguments, arguments.shared_x, arguments.shared_gate, 0, 1,
                                            arguments.shared_logits);
 }
 
@@ -78,8 +77,7 @@ float activate(float gate, float up) {
 
 // Sixteen activations for each token of a visit, from two tiles of the first projection.
 template <class Expert>
-void project_up(const Arguments& arguments, const Mlp& mlp, int number, int slice, int expert,
-                int count, int token, void* memory) {
+void project_up(const Mlp& mlp, int number, int slice, int expert, int count, const T* x, void* memory) {
   using Up = typename Expert::Up;
   using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps>;
   constexpr Pairing kPairing = Expert::kPairing;
@@ -104,7 +102,7 @@ void project_up(const Arguments& arguments, const Mlp& mlp, int number, int slic
   }
 
   Product& rows = *static_cast<Product*>(memory);
-  rows.multiply(mlp.up, expert, tiles, token_row(arguments, token), [] {});
+  rows.multiply(mlp.up, expert, tiles, x, [] {});
   __syncthreads();
 
   T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
@@ -127,8 +125,8 @@ moe_block_up(const Arguments arguments) {
     constexpr int kSlices = kHasShared ? Shared::kWidth / 16 : 1;
     start_next_kernel();
     const int group = blockIdx.x / kSlices, count = min(int(arguments.tokens) - 8 * group, 8);
-    return project_up<Shared>(arguments, arguments.shared, group, blockIdx.x % kSlices, 0, count,
-                              8 * group + min(lane_row(), count - 1), memory);
+    const T* x = token_row(arguments.shared_x, 8 * group + min(lane_row(), count - 1));
+    return project_up<Shared>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory);
   }
 
   constexpr u32 kSlices = Routed::kWidth / 16;
@@ -136,7 +134,7 @@ moe_block_up(const Arguments arguments) {
   // The activations' first use would otherwise wait for the L2.
   if (!kHasPlanKernel)
     NO_UNROLL for (int n = threadIdx.x * 16; n < Block::kHidden; n += 512 * Block::kUpWarps)
-      prefetch_to_l1(token_row(arguments, 0) + n);
+      prefetch_to_l1(token_row(arguments.x, 0) + n);
   await_previous_kernel();
   start_next_kernel();
   int expert, count = 1, token = 0;
@@ -161,7 +159,8 @@ moe_block_up(const Arguments arguments) {
     __syncthreads();
     if ((expert = chosen) < 0) return;
   }
-  project_up<Routed>(arguments, arguments.routed, number, block % kSlices, expert, count, token, memory);
+  const T* x = token_row(arguments.x, token);
+  project_up<Routed>(arguments.routed, number, block % kSlices, expert, count, x, memory);
 }
 
 using TokenSums = float[Block::kTokens][16];

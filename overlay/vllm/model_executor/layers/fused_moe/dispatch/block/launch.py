@@ -27,9 +27,10 @@ _VISIT_BYTES, _COUNT_BYTES = 48, 16
 
 @dataclass(frozen=True)
 class Call:
-    """Dense tensors. Which of the last four a block needs depends on its kind."""
+    """Dense tensors. Which of them a block needs depends on its kind."""
 
     x: torch.Tensor
+    shared_x: torch.Tensor | None = None
     is_padding: torch.Tensor | None = None
     logits: torch.Tensor | None = None
     token_ids: torch.Tensor | None = None
@@ -75,7 +76,8 @@ def run_block(
     ids = router.hash_table if kind.router.is_hashed else call.expert_ids
     words = np.array(
         [
-            *(x.data_ptr(), tokens, visits),
+            *_addresses(x, call.shared_x),
+            *(tokens, visits),
             call.token_ids.itemsize if call.token_ids is not None else 0,
             *_matrix(parts.gate),
             *_matrix(parts.shared_gate),

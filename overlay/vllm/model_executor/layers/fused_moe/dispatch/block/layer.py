@@ -61,8 +61,8 @@ class MoEBlock:
         overlaps = stock_shared is not None and stock_shared.maybe_forward_async(
             shared_input
         )
-        source = source_for(self.kind, len(x))
-        shared, routed = run_block(source, self.parts, self.route(x, logits, token_ids))
+        call = replace(self.route(x, logits, token_ids), shared_x=shared_input)
+        shared, routed = run_block(source_for(self.kind, len(x)), self.parts, call)
         if stock_shared is not None:
             stock_shared(shared_input, SharedExpertsOrder.NO_OVERLAP)
             if overlaps:
@@ -82,7 +82,7 @@ class MoEBlock:
                 x, logits, router.id, input_ids=token_ids
             )
             return Call(x, expert_ids=ids, expert_weights=weights.float())
-        call = Call(x, get_moe_padding_mask(len(x)), token_ids=token_ids)
+        call = Call(x, is_padding=get_moe_padding_mask(len(x)), token_ids=token_ids)
         if self.kind.gate:
             return call
         return replace(call, logits=logits.to(router.logit).contiguous())
@@ -98,16 +98,14 @@ class MoEBlock:
         kind, router = self.kind, self.kind.router
         yield not self._follow_reload(), "a reload changed the weights' layout"
         yield (
-            x.shape[1:] != (kind.hidden,)
-            or x.dtype != kind.dtype
-            or not x.is_contiguous()
-            or x.data_ptr() % 16,
+            any(
+                each is None
+                or (each.shape, each.dtype) != ((len(x), kind.hidden), kind.dtype)
+                or not each.is_contiguous()
+                or each.data_ptr() % 16
+                for each in ((x, shared_input) if kind.shared else (x,))
+            ),
             "the input is not a dense [M, K] tensor of the layer's dtype",
-        )
-        yield (
-            kind.shared
-            and (shared_input is None or shared_input.data_ptr() != x.data_ptr()),
-            "the shared expert has another input",
         )
         if router.scoring == Scoring.GIVEN:
             return

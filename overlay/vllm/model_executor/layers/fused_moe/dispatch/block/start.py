@@ -3,6 +3,7 @@
 
 import time
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -11,7 +12,6 @@ import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.distributed import get_tp_group
 from vllm.model_executor.kernels.gemv.matrix import Unsupported
-from vllm.model_executor.kernels.gemv.nvrtc import CannotCompile
 from vllm.model_executor.layers.fused_moe.dispatch.block import table, timing
 from vllm.model_executor.layers.fused_moe.dispatch.block.accuracy import (
     why_not_accurate,
@@ -91,6 +91,18 @@ def table_key(block: MoEBlock) -> table.Key:
     )
 
 
+def recalibrate(config: VllmConfig) -> Iterator[tuple[Kind, dict[int, float] | str]]:
+    """Measure and save each kind anew. Give its speed-ups, or why it has none."""
+    for kind, blocks in find_blocks(moe_runners(config)).items():
+        compile_block(kind)
+        with trying(config):
+            outcome = why_not_accurate(blocks[0]) or timing.speedups(blocks)
+        if not isinstance(outcome, str):
+            sizes = timing.winning_sizes(outcome)
+            table.save(device_name(), table_key(blocks[0]), sizes, outcome)
+        yield kind, outcome
+
+
 def _sizes(blocks: list[MoEBlock]) -> range:
     """The token counts at which the block is right and wins on this rank."""
     kind, device = blocks[0].kind, device_name()
@@ -114,11 +126,10 @@ def _sizes(blocks: list[MoEBlock]) -> range:
                 return range(0)
             if not (forced or entry):
                 sizes = _calibrate(blocks, device)
-        except torch.OutOfMemoryError:
-            PATH.report(_OFF, "too little GPU memory is free to check it", of=kind)
-            return range(0)
-        except CannotCompile as error:
-            PATH.log(f"{PATH.title} for {kind}: {_OFF}", str(error), warn=True)
+        # Such as too little free memory, or no NVRTC. The layer works without a block.
+        except Exception as error:
+            failure = f"its trial failed ({type(error).__name__}: {error})"
+            PATH.log(f"{PATH.title} for {kind}: {_OFF}", failure, warn=True)
             return range(0)
     if not sizes:
         PATH.report(_OFF, f"it gains nothing on {device}", of=kind)

@@ -19,6 +19,7 @@ class Trial:
     x: torch.Tensor
     logits: torch.Tensor
     token_ids: torch.Tensor
+    shared_x: torch.Tensor
 
     @classmethod
     def make(cls, block: MoEBlock, tokens: int, seed: int, gain: float = 1) -> "Trial":
@@ -31,10 +32,11 @@ class Trial:
             1 if table is None else len(table), (tokens,), generator=random
         )
         x, logits = x.to(device, kind.dtype), logits.to(device, kind.router.logit)
-        return cls(block, x, logits, ids.to(device, torch.int32))
+        return cls(block, x, logits, ids.to(device, torch.int32), x.clone())
 
     def __getitem__(self, rows: slice) -> "Trial":
-        return Trial(self.block, self.x[rows], self.logits[rows], self.token_ids[rows])
+        tensors = self.x, self.logits, self.token_ids, self.shared_x
+        return Trial(self.block, *(each[rows] for each in tensors))
 
     def stock_routes(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the experts that vLLM's router gives each token."""
@@ -55,7 +57,7 @@ class Trial:
     def _call(self, block: MoEBlock | None) -> Output:
         runner = self.block.runner
         before, runner.block = runner.block, block
-        shared = None if runner.shared_experts is None else self.x
+        shared = None if runner.shared_experts is None else self.shared_x
         try:
             output: Output = runner._forward_impl(
                 self.x, self.logits, shared, self.token_ids
@@ -63,6 +65,10 @@ class Trial:
             return output
         finally:
             runner.block = before
+            if (
+                runner.shared_experts is not None
+            ):  # A call that failed leaves one there.
+                runner.shared_experts._output = [None, None]
 
 
 @contextmanager

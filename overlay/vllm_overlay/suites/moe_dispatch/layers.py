@@ -1,0 +1,69 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`calibrate MODEL`: have vLLM build the MoE layers, and measure their block."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import engine
+from vllm_overlay.suites.moe_dispatch.model_config import model_shape, read_config
+
+
+class Engine(engine.Engine):
+    probe = f"{__package__}.layers_probe:Probe"
+
+
+def calibrate_model(
+    model: str, ranks: int, options: dict[str, Any]
+) -> list[tuple[int, ...]]:
+    """Return the shapes that the GEMV can run, which are yet to be measured."""
+    print(f"Building the first layers of {model}.", flush=True)
+    with tempfile.TemporaryDirectory() as directory:
+        work = Path(directory)
+        staged = _staged(model, work / "model")
+        with Engine(staged, work / "model.log", {}, ranks=ranks, **options) as running:
+            try:
+                layers = running("layers")
+            except OverlayError as error:
+                cause = (
+                    str(error).partition("\nIts log")[0].strip('"\n').splitlines()[-1]
+                )
+                print(f"vLLM cannot build it ({cause}), so its config has to do.")
+                return [model_shape(model, ranks)]
+            if not layers:
+                raise OverlayError(f"vLLM finds no MoE layer in {model}.")
+            print(describe(layers), flush=True)
+            if any(layer["no_block"] is None for layer in layers):
+                for line in running("calibrate"):
+                    print(line)
+    return [layer["shape"] for layer in layers if layer["no_gemv"] is None]
+
+
+def describe(layers: list[dict[str, Any]]) -> str:
+    def line(layer: dict[str, Any]) -> tuple[str, ...]:
+        reasons = layer["no_block"], layer["no_gemv"]
+        return (
+            ",".join(map(str, layer["shape"])),
+            layer["format"] or "",
+            layer["backend"],
+            *(f"no: {reason}" if reason else "yes" for reason in reasons),
+        )
+
+    header = ("experts,N,K,top-k", "format", "vLLM's backend", "fused block", "GEMV")
+    return format_table(header, map(line, layers))
+
+
+def _staged(model: str, directory: Path) -> Path:
+    """vLLM takes only a directory, and only plain UTF-8."""
+    path = Path(model).expanduser()
+    if not path.exists():
+        return Path(model)  # A name on the Hub.
+    directory.mkdir()
+    (directory / "config.json").write_text(json.dumps(read_config(model)))
+    for each in (path if path.is_dir() else path.parent).iterdir():
+        if each.name != "config.json":
+            (directory / each.name).symlink_to(each.resolve())
+    return directory

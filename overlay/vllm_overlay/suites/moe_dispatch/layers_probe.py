@@ -1,0 +1,82 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A model's first layers in a process of their own, for `calibrate MODEL`."""
+
+from dataclasses import astuple
+from pathlib import Path
+from typing import Any
+
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import why_not_layer
+from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm_overlay.harness.loading import load_model
+from vllm_overlay.suites.moe_dispatch.block_models import has_block
+
+# Enough to get past the dense layers that many models begin with.
+_LAYERS = 6
+
+
+class Probe:
+    def __init__(self, model: Path, options: dict[str, Any]) -> None:
+        self._config = load_model(model, hf_overrides=_cut, **options)
+
+    def layers(self) -> list[dict[str, Any]]:
+        """Each kind of MoE layer once."""
+        modules = self._config.compilation_config.static_forward_context.values()
+        layers = [self._describe(m) for m in modules if isinstance(m, MoERunner)]
+        return [each for n, each in enumerate(layers) if each not in layers[:n]]
+
+    def calibrate(self) -> list[str]:
+        from vllm.model_executor.layers.fused_moe.dispatch.block import start, timing
+
+        lines = []
+        for kind, outcome in start.recalibrate(self._config):
+            if isinstance(outcome, str):
+                lines.append(f"{kind}: no fused block, because {outcome}.")
+                continue
+            sizes = timing.winning_sizes(outcome)
+            choice = (
+                f"runs from M={sizes[0]} to M={sizes[-1]}" if sizes else "stays off"
+            )
+            cells = ", ".join(f"{each:.2f}x at M={m}" for m, each in outcome.items())
+            lines.append(f"{kind}: {cells}. Saved: the fused block {choice}.")
+        return lines
+
+    def _describe(self, runner: MoERunner) -> dict[str, Any]:
+        config, method = runner.moe_config, runner.routed_experts.quant_method
+        shape = MoEShape(
+            config.num_local_experts,
+            config.intermediate_size_per_partition,
+            config.hidden_dim,
+            config.experts_per_token,
+        )
+        kernel = getattr(method, "moe_kernel", None)
+        backend = type(kernel.fused_experts if kernel else method).__name__
+        name, no_block = self._block(runner)
+        no_gemv = why_not_layer(kernel, shape) if kernel else f"vLLM chose {backend}"
+        return {
+            "shape": astuple(shape),
+            "format": name or (None if no_gemv else "fp8-block"),
+            "backend": backend,
+            "no_block": no_block,
+            "no_gemv": no_gemv,
+        }
+
+    def _block(self, runner: MoERunner) -> tuple[str | None, str | None]:
+        """The experts' format if it is known, and why there is no block."""
+        if not has_block():
+            return None, "this vLLM is too old"
+        from vllm.model_executor.kernels.gemv.matrix import Unsupported
+        from vllm.model_executor.layers.fused_moe.dispatch.block import recognise
+
+        try:
+            parts, _ = recognise.recognise(runner)
+        except Unsupported as reason:
+            return None, str(reason)
+        return parts.kind.format, recognise.why_not_engine(self._config)
+
+
+def _cut(config: Any) -> Any:
+    text = config.get_text_config()
+    if getattr(text, "num_hidden_layers", 0) > _LAYERS:
+        text.num_hidden_layers = _LAYERS
+    return config
