@@ -57,9 +57,9 @@ def _shipped(_: list[Row]) -> str:
 
 
 def headline(rows: list[Row]) -> Headline:
-    rows = newest_run(select(rows, "moe", m=1))
-    gain = f"{mean_speedup(rows):.2f}x a one-token MoE call ({card(rows)})"
-    return Headline("Block-FP8 MoE", "H100, H200", gain)
+    rows = newest_run(select(rows, "moe-block", m=1))
+    gain = f"{mean_speedup(rows):.2f}x a one-token MoE block ({card(rows)})"
+    return Headline("MoE", "Hopper", gain)
 
 
 def draw(rows: list[Row]) -> bytes:
