@@ -21,6 +21,8 @@ def is_left_out(path: str) -> bool:
 def check_path(path: str, edited: bool = False) -> None:
     """New files go in the package. With `edited`, an edit may also be to its build."""
     top, *rest = path.split("/")
+    if edited and path == "setup.py":
+        return
     allowed = top == "vllm" or (edited and top == "cmake")
     if (
         allowed

@@ -23,12 +23,16 @@ ON_GPU = loading.HAS_CARD and "ONLY_FUSED" not in os.environ
 
 
 def measure(case):
-    from vllm.model_executor.layers.fused_moe.dispatch.block import accuracy, start
+    from vllm.model_executor.layers.fused_moe.dispatch.block import (
+        accuracy,
+        hook,
+        start,
+    )
     from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial, trying
     from vllm.overlay.paths.moe_dispatch import PATH
 
     config, tensors = loading.load(case)
-    (runner,) = start.moe_runners(config)
+    (runner,) = hook.moe_runners(config)
     ((block,),) = start.find_blocks([runner]).values()
     kind = block.kind
     taken = {

@@ -162,7 +162,7 @@ def test_a_change_that_was_reverted_here_is_not_brought_back(project, moe_on_top
         (MATH, "New\n\nRequires: nothing", "requires nothing"),
         (MATH, "New\n\nOverlay-Patch: ../up", "another patch name"),
         (MATH, "New\n\nAbove\n---\nbelow", "start of a diff"),
-        ("setup.py", "New", "'setup.py' is outside the vllm package"),
+        ("README.md", "New", "'README.md' is outside the vllm package"),
     ],
 )
 def test_what_cannot_be_a_patch_is_refused(project, applied, path, message, expected):

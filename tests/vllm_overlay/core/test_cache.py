@@ -63,7 +63,7 @@ def test_tree_is_what_git_would_make_and_the_install_is_untouched(sandbox):
     assert snapshot(sandbox.site) == before
 
     for patch in PATCHES:
-        options = ("--exclude=cmake/*", sandbox.patch(patch.name))
+        options = ("--exclude=cmake/*", "--exclude=setup.py", sandbox.patch(patch.name))
         run("git", "apply", *options, cwd=sandbox.site)
     for nested in sorted(sandbox.overlay.glob(f"{VENDORED}/patches/*/*.patch")):
         run("git", "apply", nested, cwd=sandbox.site / VENDORED / nested.parent.name)

@@ -46,7 +46,7 @@ def test_refuses_a_patch_cut_at_any_byte(load):
 
 @pytest.mark.parametrize(
     "path",
-    ["vllm/../torch/x.py", "../x.py", "/etc/x", "setup.py", "vllm2/x.py", "vllm"],
+    ["vllm/../torch/x.py", "../x.py", "/etc/x", "CMakeLists.txt", "vllm2/x.py", "vllm"],
 )
 def test_refuses_paths_outside_the_package(load, path):
     for old in (MOE.diffs[0].path, MOE.ships[0]):

@@ -15,7 +15,7 @@ from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 
-_PATCHED = ("vllm", "cmake")
+_PATCHED = ("vllm", "cmake", "setup.py")
 # A file that the first patch ships.
 _HOOKS = "vllm/overlay_envs.py"
 # What building vLLM leaves in its source tree.
@@ -75,7 +75,7 @@ def find_base(version: str, target: Source) -> Source:
 
 
 def import_source(scratch: ScratchRepository, source: Source) -> str:
-    """Return a parentless commit that holds the source's `vllm` and `cmake`."""
+    """Return a parentless commit that holds the source's package and build files."""
     if source.revision:
         # With the user's configuration, for its proxies and credentials.
         fetch = ("fetch", "--quiet", "--depth=1", "--no-tags", "--")
@@ -90,7 +90,7 @@ def import_source(scratch: ScratchRepository, source: Source) -> str:
         directory = ScratchRepository(Path(source.location))
         where = (f"--git-dir={scratch.root / '.git'}", "--work-tree=.")
         scratch.run("read-tree", "--empty", GIT_INDEX_FILE=index)
-        tops = (top for top in _PATCHED if (directory.root / top).is_dir())
+        tops = (top for top in _PATCHED if (directory.root / top).exists())
         directory.run(
             *where, "add", "--force", "--", *tops, *_BUILT, GIT_INDEX_FILE=index
         )

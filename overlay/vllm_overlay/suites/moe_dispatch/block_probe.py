@@ -6,7 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from vllm.model_executor.kernels.gemv.matrix import Stored, Unsupported
-from vllm.model_executor.layers.fused_moe.dispatch.block import accuracy, start, timing
+from vllm.model_executor.layers.fused_moe.dispatch.block import (
+    accuracy,
+    hook,
+    start,
+    timing,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import MlpKind
 from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import recognise
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial, trying
@@ -20,7 +25,7 @@ _ROUNDS = 31
 class Probe:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
         self._config = load_model(model, **options)
-        runners = start.moe_runners(self._config)
+        runners = hook.moe_runners(self._config)
         try:
             recognise(runners[0])
         except Unsupported as reason:

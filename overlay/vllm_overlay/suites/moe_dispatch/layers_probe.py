@@ -26,10 +26,16 @@ class Probe:
         return [each for n, each in enumerate(layers) if each not in layers[:n]]
 
     def calibrate(self) -> list[str]:
-        from vllm.model_executor.layers.fused_moe.dispatch.block import start, timing
+        from vllm.model_executor.layers.fused_moe.dispatch.block import (
+            hook,
+            start,
+            timing,
+        )
 
         lines = []
-        for kind, outcome in start.recalibrate(self._config):
+        for kind, outcome in start.recalibrate(
+            self._config, hook.moe_runners(self._config)
+        ):
             if isinstance(outcome, str):
                 lines.append(f"{kind}: no fused block, because {outcome}.")
                 continue
@@ -66,13 +72,13 @@ class Probe:
         if not has_block():
             return None, "this vLLM is too old"
         from vllm.model_executor.kernels.gemv.matrix import Unsupported
-        from vllm.model_executor.layers.fused_moe.dispatch.block import recognise
+        from vllm.model_executor.layers.fused_moe.dispatch.block import hook, recognise
 
         try:
             parts, _ = recognise.recognise(runner)
         except Unsupported as reason:
             return None, str(reason)
-        return parts.kind.format, recognise.why_not_engine(self._config)
+        return parts.kind.format, hook.why_not_engine(self._config)
 
 
 def _cut(config: Any) -> Any:

@@ -2,6 +2,7 @@
 """The fused block's table, and what a start does with and without an entry."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from types import SimpleNamespace
@@ -12,12 +13,18 @@ import torch
 from tests.marks import has_block
 from vllm.model_executor.layers.fused_moe.dispatch import table as old_table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.overlay.paths import moe_dispatch
 
 if not has_block():
     pytest.skip("this vLLM has no fused block", allow_module_level=True)
 
-from vllm.model_executor.layers.fused_moe.dispatch.block import start, table, timing
+from vllm.model_executor.layers.fused_moe.dispatch.block import (
+    hook,
+    start,
+    table,
+    timing,
+)
 
 CARD = "NVIDIA H20"
 KEY = table.Key("int4", MoEShape(128, 768, 2048, 8), 1)
@@ -144,3 +151,15 @@ def test_ranks_settle_on_the_sizes_that_all_of_them_have(monkeypatch):
     monkeypatch.setattr(start, "get_tp_group", lambda: group)
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     assert start._agree(own) == {"a": range(2, 17), "b": range(0), "c": range(0)}
+
+
+def test_another_platform_imports_nothing_that_needs_cuda(monkeypatch):
+    layers = {"layer": MoERunner.__new__(MoERunner)}
+    compilation = SimpleNamespace(static_forward_context=layers)
+    monkeypatch.setattr(
+        hook, "current_platform", SimpleNamespace(is_cuda=lambda: False)
+    )
+    monkeypatch.setitem(sys.modules, start.__name__, None)
+    hook.prepare_moe_blocks(SimpleNamespace(compilation_config=compilation))
+    assert said("no fused block, because it needs a Hopper GPU")
+    assert not any(hasattr(hook, name) for name in ("start", "attach_blocks"))

@@ -32,12 +32,8 @@ class MoEBlock:
     """Owns no memory: a CUDA graph points only at vLLM's weights and its own pool."""
 
     def __init__(self, runner: MoERunner, parts: Parts, sizes: range) -> None:
-        self.runner, self.parts, self.kind, self.sizes = (
-            runner,
-            parts,
-            parts.kind,
-            sizes,
-        )
+        self.runner, self.sizes = runner, sizes
+        self.parts, self.kind = parts, parts.kind
         self._modules = list(runner.modules())
         self._addresses = self._current_addresses()
 

@@ -7,8 +7,6 @@ from typing import TypeVar
 
 import torch
 
-import vllm.envs as envs
-from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
     BACKENDS,
@@ -35,33 +33,11 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.overlay.fast_path import Checks, predicate
-from vllm.platforms import current_platform
 
 _Part = TypeVar("_Part")
 _LOCAL = (MoEPrepareAndFinalizeNoDPEPModular, MoEPrepareAndFinalizeNoDPEPMonolithic)
 # What the kernels' shared memory holds.
 _MAX_EXPERTS, _MAX_TOP_K = 1024, 10
-
-
-@predicate
-def why_not_engine(config: VllmConfig) -> Checks:
-    backend = envs.VLLM_OVERLAY_MOE_BACKEND
-    yield backend not in ("auto", "block"), f"VLLM_OVERLAY_MOE_BACKEND is {backend}"
-    yield (
-        not (current_platform.is_cuda() and current_platform.is_device_capability(90)),
-        "it needs a Hopper GPU",
-    )
-    yield config.lora_config is not None, "LoRA is enabled"
-    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
-    offload = config.offload_config
-    yield (
-        offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
-        "weights are offloaded",
-    )
-    parallel = config.parallel_config
-    yield parallel.enable_eplb, "EPLB is enabled"
-    yield parallel.use_ubatching, "microbatching is enabled"
-    yield parallel.data_parallel_size > 1, "data parallelism is enabled"
 
 
 @predicate

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Give each MoE layer its block, before vLLM captures its CUDA graphs."""
+"""Check and calibrate each kind of MoE layer, and give the layers their blocks."""
 
 import time
 from collections import defaultdict
@@ -22,10 +22,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import MAX_TOKENS, Kind
-from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import (
-    recognise,
-    why_not_engine,
-)
+from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import recognise
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import CAPACITIES
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import trying
 from vllm.model_executor.layers.fused_moe.dispatch.plan import device_name
@@ -37,13 +34,7 @@ _EVERY_SIZE = range(1, MAX_TOKENS + 1)
 _OFF = "no fused block"
 
 
-def prepare_moe_blocks(config: VllmConfig) -> None:
-    """Every rank of a tensor-parallel group has to call this."""
-    if not (runners := moe_runners(config)):
-        return
-    if reason := why_not_engine(config):
-        PATH.report(_OFF, reason)
-        return
+def attach_blocks(config: VllmConfig, runners: list[MoERunner]) -> None:
     kinds = find_blocks(runners)
     with trying(config):
         own = {kind: _sizes(blocks) for kind, blocks in kinds.items()}
@@ -57,12 +48,6 @@ def prepare_moe_blocks(config: VllmConfig) -> None:
                 PATH.report(f"fused block from M={sizes[0]} to M={sizes[-1]}", of=kind)
             elif own[kind]:
                 PATH.report(_OFF, "another rank does not run it", of=kind)
-
-
-def moe_runners(config: VllmConfig) -> list[MoERunner]:
-    """A drafter's layers are among them."""
-    layers = config.compilation_config.static_forward_context.values()
-    return [each for each in layers if isinstance(each, MoERunner)]
 
 
 def find_blocks(runners: list[MoERunner]) -> dict[Kind, list[MoEBlock]]:
@@ -91,9 +76,11 @@ def table_key(block: MoEBlock) -> table.Key:
     )
 
 
-def recalibrate(config: VllmConfig) -> Iterator[tuple[Kind, dict[int, float] | str]]:
+def recalibrate(
+    config: VllmConfig, runners: list[MoERunner]
+) -> Iterator[tuple[Kind, dict[int, float] | str]]:
     """Measure and save each kind anew. Give its speed-ups, or why it has none."""
-    for kind, blocks in find_blocks(moe_runners(config)).items():
+    for kind, blocks in find_blocks(runners).items():
         compile_block(kind)
         with trying(config):
             outcome = why_not_accurate(blocks[0]) or timing.speedups(blocks)

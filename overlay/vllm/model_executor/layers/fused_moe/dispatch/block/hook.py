@@ -1,0 +1,51 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What every GPU worker calls before it captures graphs. It needs nothing of CUDA's."""
+
+import vllm.envs as envs
+from vllm.config import VllmConfig
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.platforms import current_platform
+
+
+def prepare_moe_blocks(config: VllmConfig) -> None:
+    """Every rank of a tensor-parallel group has to call this."""
+    # vLLM's own tests of the worker give it a configuration without layers.
+    if not hasattr(config.compilation_config, "static_forward_context"):
+        return
+    if not (runners := moe_runners(config)):
+        return
+    if reason := why_not_engine(config):
+        PATH.report("no fused block", reason)
+        return
+    from vllm.model_executor.layers.fused_moe.dispatch.block.start import attach_blocks
+
+    attach_blocks(config, runners)
+
+
+def moe_runners(config: VllmConfig) -> list[MoERunner]:
+    """A drafter's layers are among them."""
+    layers = config.compilation_config.static_forward_context.values()
+    return [each for each in layers if isinstance(each, MoERunner)]
+
+
+@predicate
+def why_not_engine(config: VllmConfig) -> Checks:
+    backend = envs.VLLM_OVERLAY_MOE_BACKEND
+    yield backend not in ("auto", "block"), f"VLLM_OVERLAY_MOE_BACKEND is {backend}"
+    yield (
+        not (current_platform.is_cuda() and current_platform.is_device_capability(90)),
+        "it needs a Hopper GPU",
+    )
+    yield config.lora_config is not None, "LoRA is enabled"
+    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
+    offload = config.offload_config
+    yield (
+        offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
+        "weights are offloaded",
+    )
+    parallel = config.parallel_config
+    yield parallel.enable_eplb, "EPLB is enabled"
+    yield parallel.use_ubatching, "microbatching is enabled"
+    yield parallel.data_parallel_size > 1, "data parallelism is enabled"
