@@ -121,7 +121,7 @@ class FullPatch:
         changed = filterfalse(is_left_out, git.changed(parent, commit.id))
         return (
             set(changed) <= set(expected)
-            and all(git.blob(commit.id, p) == data for p, data in expected.items())
+            and git.blobs(commit.id, expected) == expected
             and all(
                 modes.get(path, path in before) == (path in after)
                 for path, data in edited.items()
@@ -244,11 +244,13 @@ def _from_commit(
         raise OverlayError("it must have exactly one parent")
     parent = commit.parents[0]
     before, after, ships = {}, {}, {}
-    for path in changed_files(git, parent, commit.id):
+    paths = changed_files(git, parent, commit.id)
+    olds, news = git.blobs(parent, paths), git.blobs(commit.id, paths)
+    for path in paths:
         if modules is not None and is_left_out(path):
             print(f"Left out {path}: an install does not have it.")
             continue
-        old, new = git.blob(parent, path), git.blob(commit.id, path)
+        old, new = olds[path], news[path]
         check_path(path, edited=old is not None and modules is None)
         is_module = modules is None or path in modules or b"\0" in (new or b"")
         if old is None and new is not None and is_module:

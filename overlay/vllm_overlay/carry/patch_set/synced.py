@@ -60,9 +60,8 @@ class Synced:
             "--fixed-strings", f"--grep={trailer}", "--reflog", "HEAD"
         ):
             # Its modules may have been amended since. `export` checks them one by one.
-            ships = {
-                path: self._git.blob(commit.id, path) or b"" for path in entry.ships
-            }
+            found = self._git.blobs(commit.id, entry.ships)
+            ships = {path: data or b"" for path, data in found.items()}
             if commit.header.message == entry.commit_header.message and replace(
                 entry, ships=ships
             ).made(self._git, commit):

@@ -93,14 +93,16 @@ class Directory:
     def read(self, path: str) -> bytes | None:
         return read_if_file(self.root / path)
 
+    def read_all(self, paths: Collection[str]) -> dict[str, bytes | None]:
+        return {path: self.read(path) for path in paths}
+
     def executables(self, paths: Collection[str]) -> set[str]:
         return {path for path in paths if is_executable(self.root / path)}
 
     def copy_of(
         self, paths: Collection[str]
     ) -> AbstractContextManager[ScratchRepository]:
-        files = {path: self.read(path) for path in paths}
-        return ScratchRepository.holding(files, self.executables(paths))
+        return ScratchRepository.holding(self.read_all(paths), self.executables(paths))
 
     def applied(self) -> dict[str, Commit]:
         return {}
@@ -115,11 +117,8 @@ class Directory:
 
     def _in_the_way(self, paths: Iterable[str]) -> list[str]:
         """The paths that hold something which is not one of the source's files."""
-        return [
-            path
-            for path in paths
-            if os.path.lexists(self.root / path) and self.read(path) is None
-        ]
+        present = [path for path in paths if os.path.lexists(self.root / path)]
+        return [path for path, data in self.read_all(present).items() if data is None]
 
     def advance(self, steps: list[Step], start: str | None = None) -> None:
         modes = {path: mode for step in steps for path, mode in step.modes.items()}
@@ -137,6 +136,9 @@ class Repository(Directory):
 
     def read(self, path: str) -> bytes | None:
         return self.git.blob(self.head, path)
+
+    def read_all(self, paths: Collection[str]) -> dict[str, bytes | None]:
+        return self.git.blobs(self.head, paths)
 
     def executables(self, paths: Collection[str]) -> set[str]:
         return self.git.executables(self.head, paths)
@@ -178,8 +180,8 @@ class Repository(Directory):
 
         if self.git.resolve("HEAD") != self.head:
             raise OverlayError(f"HEAD moved in {self.root} meanwhile. Try again.")
-        paths = self.git.changed(self.head, tip)
-        new = {self.root / path: self.git.blob(tip, path) for path in paths}
+        blobs = self.git.blobs(tip, self.git.changed(self.head, tip))
+        new = {self.root / path: data for path, data in blobs.items()}
         files, home = [*new, self.git_path("index")], _git_directory(self.git)
         try:
             with all_or_nothing(files, restore_head, home, new, note=self.head):
@@ -190,11 +192,11 @@ class Repository(Directory):
 
     def _commit(self, parent: str, step: Step, index: str) -> str:
         """Make a commit without touching HEAD, the real index or any file."""
-        lines = []
+        lines, modes = [], self.git.modes(parent, step.changes)
         for path, data in step.changes.items():
             mode, blob = "0", "0" * len(parent)
             if data is not None:
-                mode = self.git.text("ls-tree", parent, "--", path)[:6] or "100644"
+                mode = modes.get(path, "100644")
                 if path in step.modes and mode.startswith("100"):
                     mode = "100755" if step.modes[path] else "100644"
                 blob = self.git.text("hash-object", "-w", "--stdin", stdin=data)

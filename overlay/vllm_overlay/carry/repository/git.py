@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Run git, and read commits from it."""
 
+import io
 import os
 import re
 import subprocess
@@ -103,10 +104,33 @@ class Git:
         found = self.resolve(f"{revision}:{path}")
         return None if found is None else self.run("cat-file", "blob", found)
 
+    def blobs(self, revision: str, paths: Collection[str]) -> dict[str, bytes | None]:
+        """In two runs of git, however many there are."""
+        entries = self._entries(revision, paths).items()
+        ids = {path: id for path, (_, kind, id) in entries if kind == "blob"}
+        wanted = encode("".join(f"{id}\n" for id in ids.values()))
+        output = io.BytesIO(self.run("cat-file", "--batch", stdin=wanted))
+        found = {}
+        for path in ids:
+            size = output.readline().split()[-1]
+            if not size.isdigit():
+                raise GitError(f"git in {self.root} cannot read {revision}:{path}")
+            found[path] = output.read(int(size) + 1)[:-1]
+        return {path: found.get(path) for path in paths}
+
+    def modes(self, revision: str, paths: Collection[str]) -> dict[str, str]:
+        return {path: each[0] for path, each in self._entries(revision, paths).items()}
+
     def executables(self, revision: str, paths: Collection[str]) -> set[str]:
+        modes = self.modes(revision, paths)
+        return {path for path, mode in modes.items() if mode == "100755"}
+
+    def _entries(self, revision: str, paths: Collection[str]) -> dict[str, list[str]]:
+        """The mode, the type and the id of each path that exists."""
         literal = (f":(literal){path}" for path in paths)
-        entries = self.paths("ls-tree", revision, "--", *literal) if paths else []
-        return {each.partition("\t")[2] for each in entries if each[:6] == "100755"}
+        lines = self.paths("ls-tree", revision, "--", *literal) if paths else []
+        entries = (line.split("\t", 1) for line in lines)
+        return {path: fields.split() for fields, path in entries}
 
     def changed(self, old: str, new: str) -> list[str]:
         return self.paths("diff-tree", "-r", "--name-only", "--no-renames", old, new)

@@ -104,8 +104,7 @@ class ScratchRepository(Git):
         """
         current = self.text("rev-parse", "HEAD")
         for revision in (old, new):
-            files = {path: git.blob(revision, path) for path in paths}
-            self.write(files, git.executables(revision, paths))
+            self.write(git.blobs(revision, paths), git.executables(revision, paths))
             copy = self.commit(header)
         self.reset(current)
         return copy
