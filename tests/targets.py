@@ -4,30 +4,10 @@
 import os
 import sys
 from pathlib import Path
-from types import SimpleNamespace
 
 from tests.sandbox import ROOT, run
 from vllm_overlay.core import launch
 from vllm_overlay.harness import cpu
-
-# The most shared memory that a block may have, by compute capability.
-SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227}
-
-
-def compile_for(architecture, device=0):
-    """Have Triton build for a compute capability, such as 80, or for "gfx950"."""
-    # Late, since importing Triton decides whether it interprets.
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    backend, warp = ("cuda", 32) if isinstance(architecture, int) else ("hip", 64)
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: device,
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget(backend, architecture, warp),
-        )
-    )
 
 
 def absent_card_environment(**variables):

@@ -10,7 +10,8 @@ import pytest
 import triton
 
 from tests.sandbox import run
-from tests.targets import SHARED_KIB, absent_card_environment
+from tests.targets import absent_card_environment
+from vllm_overlay.harness.absent.cards import SHARED_KIB
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.dsv4_portable import verdict
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint

@@ -2,6 +2,7 @@
 """vLLM picks its own backends for an absent card, and each fast path is still taken.
 
 Elsewhere, tests name the backend. These notice when a release renames or reorders them.
+They also hold `explain` to what the engine does.
 """
 
 import json
@@ -48,6 +49,25 @@ def serve(model, variables=None, **options):
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
 
 
+def assert_explain_agrees(result, model, variables=None, *words, gpu="H200"):
+    """It gives the engine's states, in lines that the engine has logged."""
+    options = ("--max-num-seqs=2", "--max-model-len=4096", *words)
+    command = ("-m", "vllm_overlay", "explain", model, "--gpu", gpu, "--json")
+    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
+    env = absent_card_environment(**tables | (variables or {}))
+    found = json.loads(run(sys.executable, *command, "--", *options, env=env).stdout)
+    patches = {each["name"]: each for each in found["patches"]}
+    assert {name: patches[name]["active"] for name in result["active"]} == result[
+        "active"
+    ]
+    for name in result["active"]:
+        for line in patches[name]["reason"].splitlines():
+            if patches[name]["active"] and "needs vLLM" not in line:
+                assert line.removesuffix(".") in result["log"]
+    for kind in found["moe"]:
+        assert kind["backend"] in result["log"]
+
+
 @pytest.mark.parametrize(
     ("name", "variables", "options", "shared"),
     [
@@ -70,6 +90,31 @@ def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared)
     assert "fused_moe_kernel" not in result["captured"]
     assert ("GEMV for the shared expert" in result["log"]) == shared
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
+    # Of a prefill and a decode, the metrics count the decode, which is only a replay.
+    assert result["steps"]["moe-dispatch"] == 1
+    assert result["moe calls from Python"] == 0
+
+
+@pytest.mark.parametrize(
+    ("changes", "options", "words", "off"),
+    [
+        full({}, {}, [], set()),
+        full({}, {"enforce_eager": True}, ["--enforce-eager"], {"step-graphs"}),
+        full({"num_experts": 16}, {}, [], {"moe-dispatch"}),
+        full(
+            {"sliding_window": 128, "use_sliding_window": True, "max_window_layers": 0},
+            {},
+            [],
+            {"step-graphs"},
+        ),
+    ],
+)
+def test_explain_agrees_with_the_engine(tmp_path, changes, options, words, off):
+    models.write_config(tmp_path, models.SMALL | changes)
+    result = serve(tmp_path, NO_BLOCK, **options)
+    assert_explain_agrees(result, tmp_path, NO_BLOCK, *words)
+    for name in {"moe-dispatch", "step-graphs"} & set(result["active"]):
+        assert result["active"][name] == (name not in off)
 
 
 def test_a_required_path_that_does_not_run_stops_the_engine(tmp_path):
@@ -90,6 +135,10 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
     for kernel in ("indexer_select", "fill_short_context_topk_indices"):
         assert result["captured"][kernel] == 2
+    # The decode replays the short graph, which skips the indexer.
+    steps = result["steps"]
+    assert (steps["context-buckets"], steps["dsv4-indexer"]) == (1, 0)
+    assert_explain_agrees(result, tmp_path)
 
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):
@@ -117,6 +166,7 @@ def test_a_reload_frees_nothing_that_the_portable_graphs_point_at(tmp_path):
     write_checkpoint(tmp_path)
     result = serve(tmp_path, capability=80, max_model_len=4096)
     assert {"portable_compress", "indexer_select"} <= set(result["captured"])
+    assert_explain_agrees(result, tmp_path, gpu="A100")
     assert result["kept"] and result["freed"] == []
 
 

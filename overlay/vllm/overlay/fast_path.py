@@ -12,6 +12,8 @@ from vllm.overlay.variables import Variable
 # Pairs of a condition that rules a fast path out, and that condition in words.
 Checks = Iterator[tuple[object, str]]
 _Arguments = ParamSpec("_Arguments")
+# Each is given a path's name whenever that path serves a call.
+listeners: list[Callable[[str], None]] = []
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,12 @@ class FastPath:
     calls: Counter[str] = field(default_factory=Counter)
     # Each line that it has logged, and whether that one says that it runs.
     decisions: dict[str, bool] = field(default_factory=dict)
+
+    def count(self, route: str) -> None:
+        """Note a call that it serves. To count one that it declines, use `calls`."""
+        self.calls[route] += 1
+        for listener in listeners:
+            listener(self.name)
 
     def report(
         self,

@@ -17,6 +17,8 @@ logger = init_logger(__name__)
 
 # One rank's `FastPath.decisions`, by the path's name.
 Decisions = dict[str, dict[str, bool]]
+# Of the engine in this process: for each path, whether it is on on each rank.
+active_by_rank: dict[str, list[bool]] = {}
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,10 @@ class State:
 
 
 def report_readiness(executor: "Executor") -> None:
-    states = combine(executor.collective_rpc(own_decisions))
+    ranks = executor.collective_rpc(own_decisions)
+    states = combine(ranks)
+    for name in ranks[0]:
+        active_by_rank[name] = [any(rank[name].values()) for rank in ranks]
     logger.info("The overlay's fast paths:\n%s", "\n".join(map(str, states)))
     require(states)
 

@@ -11,17 +11,21 @@ import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import asdict, astuple, dataclass
+from dataclasses import asdict, dataclass
 from multiprocessing.connection import Connection
+from operator import attrgetter
 
 from vllm_overlay.commands import discovery
 from vllm_overlay.core import launch
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import announce, check_only, format_table
 from vllm_overlay.core.text import decode
+from vllm_overlay.harness.absent.cards import Card, local_card
 
 _RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
+_COLUMNS = ("patch", "check", "stock", "overlay", "result")
 _LOG_LINES = 30
+_FORK = multiprocessing.get_context("fork")
 
 
 @dataclass(frozen=True)
@@ -31,6 +35,7 @@ class Row:
     stock: str = ""
     overlay: str = ""
     result: str = "skipped"
+    device: str = "cpu"
 
 
 def check(only: list[str] | None = None, as_json: bool = False) -> int:
@@ -38,14 +43,15 @@ def check(only: list[str] | None = None, as_json: bool = False) -> int:
     if only is not None:
         check_only(only, [patch.name for patch in patches])
         patches = tuple(patch for patch in patches if patch.name in only)
-    _prepare()
-    rows: list[Row] = []
-    for number, patch in enumerate(patches, 1):
-        if patch.state in ("applied", "upstream"):
-            announce(f"Checking {patch.name} ({number}/{len(patches)})")
-            rows += _rows_of(patch.name)
-        else:
-            rows.append(Row(patch.name, patch.reason))
+    names = [patch.name for patch in patches if patch.state in ("applied", "upstream")]
+    card = _find_card()
+    on_gpu = [n for n in names if card and card.capability in discovery.checks_on(n)]
+    found = _check_each(names, on_gpu)
+    rows = [
+        row
+        for patch in patches
+        for row in found.get(patch.name, [Row(patch.name, patch.reason)])
+    ]
     ok, failed, skipped = (
         sum(row.result == result for row in rows) for result in _RESULTS.values()
     )
@@ -53,33 +59,53 @@ def check(only: list[str] | None = None, as_json: bool = False) -> int:
         checks = list(map(asdict, rows))
         print(json.dumps({"passed": not failed, "checks": checks}, indent=2))
     else:
-        print(format_table(list(Row.__annotations__), map(astuple, rows)))
+        print(format_table(_COLUMNS, map(attrgetter(*_COLUMNS), rows)))
+        if card and on_gpu:
+            print(f"\nOn {card.name}: {', '.join(on_gpu)}. The rest ran on the CPU.")
         verdict = "FAIL" if failed else "PASS"
         print(f"\n{verdict}: {ok} ok, {failed} failed, {skipped} skipped.")
     return bool(failed)
 
 
-def _prepare() -> None:
-    announce("Loading vLLM, to check on the CPU with kernels in Triton's interpreter")
-    # On a CPU, vLLM warns about every GPU library that it cannot load.
+def _find_card() -> Card | None:
+    """In another process, since a fork of one that has asked CUDA cannot use it."""
+    with _FORK.Pool(1) as pool:
+        card = pool.apply(local_card)
+    return None if card is None or card.amd_architecture else card
+
+
+def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
+    """Those on the GPU come first, since its emulation cannot be undone."""
+    # vLLM warns about every library that it cannot load.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
     logging.disable(logging.WARNING)
+    launch.enable()
+    found = {}
+    for index, name in enumerate(sorted(names, key=lambda each: each not in on_gpu)):
+        if index == len(on_gpu):
+            _emulate()
+        announce(f"Checking {name} ({index + 1}/{len(names)})")
+        found[name] = list(_rows_of(name, "cuda" if name in on_gpu else "cpu"))
+    return found
+
+
+def _emulate() -> None:
+    announce("Loading vLLM, to check on the CPU with kernels in Triton's interpreter")
     from vllm_overlay.harness.cpu import emulate_gpu
 
     emulate_gpu()
-    launch.enable()
     # Most checks need it. If it is broken, each of those reports that.
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
         importlib.import_module("vllm.v1.worker.gpu.model_runner")
 
 
-def _rows_of(patch: str) -> Iterator[Row]:
+def _rows_of(patch: str, device: str) -> Iterator[Row]:
     """From a process of their own, so that a crash takes no other row with it."""
-    context = multiprocessing.get_context("fork")
-    receiver, sender = context.Pipe(duplex=False)
+    receiver, sender = _FORK.Pipe(duplex=False)
     with tempfile.TemporaryFile() as log:
-        child = context.Process(target=_send_rows, args=(patch, sender, log.fileno()))
+        arguments = (patch, device, sender, log.fileno())
+        child = _FORK.Process(target=_send_rows, args=arguments)
         child.start()
         sender.close()
         failed = False
@@ -90,7 +116,7 @@ def _rows_of(patch: str) -> Iterator[Row]:
         child.join()
         if child.exitcode:
             crash = f"exit status {child.exitcode}"
-            yield Row(patch, "it crashed; see above", "", crash, "FAILED")
+            yield Row(patch, "it crashed; see above", "", crash, "FAILED", device)
         if failed or child.exitcode:
             log.seek(0)
             print(
@@ -100,12 +126,12 @@ def _rows_of(patch: str) -> Iterator[Row]:
             )
 
 
-def _send_rows(patch: str, sender: Connection, log: int) -> None:
+def _send_rows(patch: str, device: str, sender: Connection, log: int) -> None:
     for stream in (1, 2):
         os.dup2(log, stream)
     if (suite := discovery.module_of(patch, "check")) is None:
         sender.send(Row(patch, "it has no check"))
         return
-    for found in suite.findings():
+    for found in suite.findings() if device == "cpu" else suite.findings(device):
         result = _RESULTS[found.passed]
-        sender.send(Row(patch, found.what, found.stock, found.overlay, result))
+        sender.send(Row(patch, found.what, found.stock, found.overlay, result, device))

@@ -13,7 +13,7 @@ from vllm_overlay import __version__
 from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.commands import discovery
 from vllm_overlay.core.errors import OverlayError, report_errors
-from vllm_overlay.harness.arguments import Commands, flag, names
+from vllm_overlay.harness.arguments import Commands, flag, names, positive
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -39,7 +39,7 @@ def parse(words: list[str]) -> dict[str, Any]:
     parser = _parser()
     # A command with an argument `options` takes all that follows `--`. How argparse
     # treats `--` after other options depends on the Python version.
-    if words[:1] in (["bench"], ["compare"]) and "--" in words:
+    if words[:1] in (["bench"], ["compare"], ["explain"]) and "--" in words:
         end = words.index("--")
         if "options" in (parsed := vars(parser.parse_args(words[:end]))):
             return parsed | {"options": words[end + 1 :]}
@@ -83,6 +83,20 @@ def _add_serving_commands(commands: Commands) -> None:
         "--only", type=names, action="extend", metavar="NAMES", help="comma-separated"
     )
     flag(check, "--json", "as JSON", dest="as_json")
+    explain = commands.add(
+        "explain",
+        "vllm_overlay.commands.explain:explain",
+        "say which patches would speed up a model; needs no GPU and no weights",
+    )
+    explain.add_argument("model", metavar="MODEL", help="as for `vllm serve`")
+    explain.add_argument(
+        "--gpu", metavar="NAME", help="such as H100; default: this machine's, or H200"
+    )
+    explain.add_argument("--tensor-parallel-size", "-tp", type=positive, metavar="N")
+    flag(explain, "--json", "as JSON", dest="as_json")
+    explain.add_argument(
+        "options", nargs="*", metavar="-- OPTION", help="as for `vllm serve`"
+    )
 
 
 def _add_checkout_commands(commands: Commands) -> None:

@@ -20,6 +20,14 @@ def module_of(patch: str, part: str) -> ModuleType | None:
     )
 
 
+def checks_on(patch: str) -> tuple[int, ...]:
+    """The compute capabilities at which the patch's check runs on the GPU."""
+    if (suite := patch.replace("-", "_")) not in _suites():
+        return ()
+    package = importlib.import_module(f"{suites.__name__}.{suite}")
+    return getattr(package, "CHECKS_ON", ())
+
+
 def modules(part: str) -> list[ModuleType]:
     """That module of every suite that has one."""
     return list(filter(None, (module_of(suite, part) for suite in _suites())))

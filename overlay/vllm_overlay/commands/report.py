@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Rewrite the tables and the plots in the docs from the rows in `docs/results/`.
+"""Rewrite the docs' tables and plots, and `explain`'s gains, from `docs/results/`.
 
 python -m vllm_overlay.commands.report
 """
@@ -12,7 +12,7 @@ from vllm_overlay.commands import discovery, headline
 from vllm_overlay.core.errors import OverlayError, report_errors
 from vllm_overlay.core.output import write_atomically
 from vllm_overlay.core.series import Series, version_order
-from vllm_overlay.harness import results
+from vllm_overlay.harness import gains, results
 from vllm_overlay.harness.tables import Table
 
 _PROJECT = Series.default().overlay.parent
@@ -62,9 +62,17 @@ def render(page: str, root: Path) -> str:
     return _REGION.sub(table, (root / page).read_text())
 
 
+def measured_gains(rows: list[results.Row]) -> bytes:
+    makers = (
+        each for suite in _FIGURES for each in getattr(suite, "GAINS", {}).items()
+    )
+    return gains.render({name: make(rows) for name, make in makers})
+
+
 def main() -> None:
     rows = recorded(_PROJECT)
     files = {page: render(page, _PROJECT).encode() for page in PAGES}
+    files[str(gains.FILE)] = measured_gains(rows)
     for suite in _FIGURES:
         files |= {
             path: draw(rows) for path, draw in getattr(suite, "PLOTS", {}).items()

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-_FP8 = {
+FP8 = {
     "quant_method": "fp8",
     "fmt": "e4m3",
     "activation_scheme": "dynamic",
@@ -23,13 +23,13 @@ _COMMON = {
     "rms_norm_eps": 1e-6,
     "rope_theta": 1e6,
     "tie_word_embeddings": False,
-    "quantization_config": _FP8,
+    "quantization_config": FP8,
 }
 
 
-def _fp8_except(layers: int, *modules: str) -> dict[str, Any]:
+def fp8_except(layers: int, *modules: str) -> dict[str, Any]:
     names = [f"model.layers.{n}.{module}" for n in range(layers) for module in modules]
-    return _FP8 | {"modules_to_not_convert": names}
+    return FP8 | {"modules_to_not_convert": names}
 
 
 # Published models, by their dimensions alone. Routers stay in BF16.
@@ -42,7 +42,7 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "moe_intermediate_size": 768,
         "vocab_size": 151936,
         "max_position_embeddings": 40960,
-        "quantization_config": _fp8_except(48, "mlp.gate"),
+        "quantization_config": fp8_except(48, "mlp.gate"),
     },
     # The language model, without the vision tower.
     "qwen3.5-35b": {
@@ -62,7 +62,7 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 512,
         "vocab_size": 248320,
         "max_position_embeddings": 262144,
-        "quantization_config": _fp8_except(
+        "quantization_config": fp8_except(
             40, "linear_attn.in_proj_a", "linear_attn.in_proj_b"
         ),
     },
@@ -86,7 +86,7 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "vocab_size": 102400,
         "max_position_embeddings": 163840,
         # The dense first layer is no whole number of blocks wide.
-        "quantization_config": _fp8_except(
+        "quantization_config": fp8_except(
             1, "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"
         ),
     },
@@ -133,18 +133,37 @@ SMALL: dict[str, Any] = {
     "eos_token_id": 256,
     "max_position_embeddings": 2048,
     # Only the experts are FP8, which spares the start the dense FP8 kernels' JIT.
-    "quantization_config": _fp8_except(
+    "quantization_config": fp8_except(
         2, "mlp.gate", *(f"self_attn.{x}_proj" for x in "qkvo")
     ),
 }
 
 
-def write_config(directory: Path, dimensions: dict[str, Any]) -> dict[str, Any]:
+def expert_shape(name: str) -> tuple[int, ...]:
+    """A benchmarked model's number of experts, N, K and top-k."""
+    if name == "v4-flash":
+        return 256, 2048, 4096, 6
+    own = full_config(DIMENSIONS[name])
+    counts = ("num_experts", "n_routed_experts", "num_local_experts")
+    return (
+        next(own[each] for each in counts if each in own),
+        own.get("moe_intermediate_size", own["intermediate_size"]),
+        own["hidden_size"],
+        own["num_experts_per_tok"],
+    )
+
+
+def full_config(dimensions: dict[str, Any]) -> dict[str, Any]:
     """A quantisation or a number of experts that is None is left out."""
     config = _COMMON | dimensions
     for name in ("quantization_config", "num_experts", "num_experts_per_tok"):
         if config.get(name) is None:
             config.pop(name, None)
+    return config
+
+
+def write_config(directory: Path, dimensions: dict[str, Any]) -> dict[str, Any]:
+    config = full_config(dimensions)
     directory.mkdir(parents=True, exist_ok=True)
     (directory / "config.json").write_text(json.dumps(config, indent=2) + "\n")
     return config

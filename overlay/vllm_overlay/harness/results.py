@@ -27,7 +27,7 @@ class Row:
         return self.stock_us / self.overlay_us
 
 
-def select(rows: list[Row], area: str, **case: object) -> list[Row]:
+def select(rows: list[Row], area: str, /, **case: object) -> list[Row]:
     return [
         row for row in rows if row.area == area and case.items() <= row.case.items()
     ]

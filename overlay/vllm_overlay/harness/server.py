@@ -73,6 +73,10 @@ class Server:
             time.sleep(0.5)
         raise self._failure("did not start")
 
+    def get(self, path: str) -> str:
+        with _NO_PROXY.open(self._url(path), timeout=_TIMEOUT_SECONDS) as response:
+            return str(response.read(), "utf-8")
+
     def post(self, path: str, body: dict[str, Any]) -> Any:
         return json.loads(b"".join(self._lines(path, body)) or "null")
 

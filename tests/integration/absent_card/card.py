@@ -1,160 +1,16 @@
 # SPDX-License-Identifier: Apache-2.0
-"""An NVIDIA card that is not there, under vLLM's own CUDA platform and worker.
+"""The absent card of the tests: small, and of any compute capability."""
 
-Its tensors are on the CPU, its streams do nothing, and its graphs record nothing.
-"""
+from vllm_overlay.harness.absent import device
+from vllm_overlay.harness.absent.cards import Card
 
-import contextlib
-import ctypes
-import os
-import subprocess
-import tempfile
-from types import SimpleNamespace
-
-import torch
-from torch.overrides import TorchFunctionMode
-
-from tests.targets import SHARED_KIB
-
-_MEMORY = 24 << 30
-# What vLLM's extensions need in order to load. Each call says "no device".
-_DRIVER = (
-    *("cuGetProcAddress_v2", "cuPointerGetAttribute"),
-    *("cuTensorMapEncodeTiled", "cuDriverGetVersion"),
-)
+Graph = device.Graph
 
 
-class OnTheHost(TorchFunctionMode):
-    def __torch_function__(self, function, _types, arguments=(), options=None):
-        options = dict(options or {})
-        options.pop("pin_memory", None)
-        if "device" in options:
-            options["device"] = _host(options["device"])
-        if function in (torch.device, torch.Tensor.to):
-            arguments = tuple(map(_host, arguments))
-        return function(*arguments, **options)
-
-
-def _host(value):
-    named = isinstance(value, str | torch.device)
-    return "cpu" if named and str(value).startswith("cuda") else value
-
-
-def _nothing(*_, **__):
-    pass
-
-
-def _constant(value):
-    return lambda *_, **__: value
-
-
-class Idle(contextlib.nullcontext):
-    """A stream or an event."""
-
-    cuda_stream = native_handle = 0
-    device = torch.device("cpu")
-    query = _constant(True)
-    record = wait = synchronize = wait_stream = wait_event = _nothing
-
-    def __init__(self, *_, **__):
-        super().__init__(self)
-
-    def record_event(self, *_):
-        return Idle()
-
-
-class Graph:
-    capturing = False
-    __init__ = replay = reset = _nothing
-
-    def capture_begin(self, *_, **__):
-        Graph.capturing = True
-
-    def capture_end(self, *_):
-        Graph.capturing = False
-
-    __enter__, __exit__ = capture_begin, capture_end
+def small(capability, name=None):
+    return Card(name or f"Absent sm_{capability}", capability, 24, 108)
 
 
 def install(capability, name=None):
     """Call this before vLLM is imported."""
-    os.environ.update(
-        VLLM_ENABLE_V1_MULTIPROCESSING="0",
-        VLLM_TRITON_JIT_WARMUP_NUM_THREADS="1",
-        VLLM_USE_FLASHINFER_SAMPLER="0",  # It asks the driver.
-    )
-    _load_driver()
-    _replace_torch_cuda(capability, name or f"Absent sm_{capability}")
-    from vllm import platforms
-
-    platforms.builtin_platform_plugins["cuda"] = _constant(
-        "vllm.platforms.cuda.NonNvmlCudaPlatform"
-    )
-    platform = type(platforms.current_platform)
-    platform.dispatch_key, platform.dist_backend = "CPU", "gloo"
-    platform.device_count = _constant(1)
-    platform.get_accelerator_view_from_cpu_tensor = staticmethod(lambda tensor: tensor)
-    from vllm.utils import torch_utils  # Where vLLM 0.35.0 has it.
-
-    torch_utils.get_accelerator_view_from_cpu_tensor = lambda tensor: tensor
-    OnTheHost().__enter__()
-
-
-def _load_driver():
-    source = "".join(f"int {name}() {{ return 100; }}" for name in _DRIVER)
-    with tempfile.NamedTemporaryFile() as library:
-        build = ["cc", "-shared", "-Wl,-soname,libcuda.so.1", "-xc", "-"]
-        subprocess.run([*build, "-o", library.name], input=source.encode(), check=True)
-        ctypes.CDLL(library.name)
-
-
-def _replace_torch_cuda(capability, card):
-    major, minor = divmod(capability, 10)
-    properties = SimpleNamespace(
-        name=card,
-        major=major,
-        minor=minor,
-        total_memory=_MEMORY,
-        multi_processor_count=108,
-        shared_memory_per_block_optin=SHARED_KIB[capability] << 10,
-        is_integrated=False,
-    )
-    answers = {
-        "device_count": 1,
-        "current_device": 0,
-        "current_device_index": 0,
-        "get_device_capability": (major, minor),
-        "get_device_properties": properties,
-        "get_device_name": properties.name,
-        "get_memory_info": (_MEMORY, _MEMORY),
-        "mem_get_info": (_MEMORY, _MEMORY),
-        "memory_stats": {},
-        "memory_reserved": 0,
-        "max_memory_allocated": 0,
-        "graph_pool_handle": (0, 1),
-        "get_sync_debug_mode": 0,
-    }
-    actions = (
-        *("set_device", "set_device_index", "set_stream", "synchronize"),
-        *("empty_cache", "reset_peak_memory_stats", "manual_seed_all"),
-        "set_sync_debug_mode",
-    )
-    things = (
-        *("Stream", "Event", "stream", "current_stream"),
-        *("default_stream", "device_index"),
-    )
-    for module in (torch.cuda, torch.accelerator):
-        for name, answer in answers.items():
-            setattr(module, name, _constant(answer))
-        for name in actions:
-            setattr(module, name, _constant(None))
-        for name in things:
-            setattr(module, name, Idle)
-    torch.Stream = torch.Event = Idle
-    torch.cuda.CUDAGraph = torch.cuda.graph = Graph
-    torch.cuda.is_current_stream_capturing = lambda: Graph.capturing
-    torch.Tensor.pin_memory = torch.Tensor.cuda = lambda tensor, *_, **__: tensor
-    torch.Tensor.is_pinned = _constant(True)
-    torch.Tensor.is_cuda = True
-    torch.Tensor.record_stream = _nothing
-    torch.library.impl("aten::mm.dtype", "CPU", lambda a, b, to: a.to(to) @ b.to(to))
+    device.install(small(capability, name))

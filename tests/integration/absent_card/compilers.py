@@ -9,7 +9,7 @@ from functools import partial
 import torch
 import triton
 
-from tests.targets import compile_for
+from vllm_overlay.harness.absent.launches import compile_for
 
 # Each build's kernel, and the shared memory that it takes.
 built = {}

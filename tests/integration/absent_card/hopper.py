@@ -84,6 +84,7 @@ def main(model, options):
     if has_block():
         skip_moe_block(options.pop("winning", range(1, 33)))
     from vllm import LLM, SamplingParams
+    from vllm.overlay.paths.moe_dispatch import PATH
 
     has_weights = Path(model, "model.safetensors").exists()
     llm = LLM(
@@ -97,6 +98,7 @@ def main(model, options):
         # torch.compile would need the card. It leaves MoE and attention calls whole.
         compilation_config={"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"},
         kernel_config={"enable_jit_warmup": False, "enable_flashinfer_autotune": False},
+        disable_log_stats=False,
         **options,
     )
     (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
@@ -104,16 +106,26 @@ def main(model, options):
     def step():
         prompt = {"prompt_token_ids": [1] * 70}
         llm.llm_engine.add_request(os.urandom(4).hex(), prompt, SamplingParams())
-        llm.llm_engine.step()
+        # Two outputs: of the prefill, and of the decode that was scheduled behind it.
+        while metric("steps")[None] < 2:
+            llm.llm_engine.step()
+
+    def metric(name):
+        named = (m for m in llm.get_metrics() if m.name == f"vllm:overlay_{name}")
+        return {each.labels.get("path"): each.value for each in named}
 
     before = alive()
     if has_weights:
         llm.collective_rpc("reload_weights")
+    calls = PATH.calls.total()
     step()
     graphs = runner.cudagraph_manager.graphs
     result = {
         "captured": captured,
         "bounds": sorted({each.context_bound or 0 for each in graphs}),
+        "active": metric("fast_path_active"),
+        "steps": metric("fast_path_steps"),
+        "moe calls from Python": PATH.calls.total() - calls,
         "kept": len(before),
         "freed": sorted({pointed_at[n][0] for n in before - alive()}),
     }

@@ -3,20 +3,12 @@
 
 import re
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
-import torch
 
-from tests.integration.absent_card import card
+from vllm_overlay.harness.absent import cards, launches
 from vllm_overlay.harness.cpu_cuda import CpuProgram
 
-_H200 = SimpleNamespace(
-    **{"index": 0, "name": "NVIDIA H200", "is_ppu": False, "sm_count": 132},
-    **{"sm_major": 9, "sm_minor": 0, "sm_version": 90, "max_smem_size": 227 << 10},
-    **{"l2_cache_size": 50 << 20, "max_registers_per_sm": 65536},
-    **{"max_threads_per_block": 1024, "max_threads_per_sm": 2048},
-)
 _BEFORE = """
 #include <cassert>
 #include <cstdint>
@@ -51,7 +43,6 @@ extern "C" void run(Given given) {
 def install():
     import humming
     from cuda.bindings import driver
-    from humming import device, tune
     from humming.jit.runtime import KernelRuntime
 
     def load(kernel):
@@ -59,13 +50,7 @@ def install():
         source = _BEFORE + body + _AFTER.replace("KERNEL", kernel.kernel_expr)
         kernel.program = CpuProgram(source, ())
 
-    device._get_device_info_extension = lambda: SimpleNamespace(
-        _DeviceInfo=lambda _: _H200
-    )
-    new = device.DeviceInfo.__new__
-    device.DeviceInfo.__new__ = lambda cls, *_: new(cls, 0)
-    torch.cuda.device = card.Idle
-    tune.get_heuristics_config = lambda **_: []
+    launches.describe_to_humming(cards.CARDS["H200"])
     KernelRuntime.prepare = load
     KernelRuntime.load_cubin = lambda kernel: kernel.program
     driver.cuLaunchKernelEx = _launch

@@ -4,11 +4,10 @@
 They stay installed and importable, so that vLLM chooses among them as on a real card.
 """
 
-import inspect
-
 import torch
 
-_SMS = 108
+from tests.integration.absent_card import card
+from vllm_overlay.harness.absent import launches
 
 
 def _nothing(*_, **__):
@@ -24,13 +23,7 @@ def _attend(q, _keys, values, *_):
 
 
 _DEEP_GEMM = {
-    "get_num_sms": lambda: _SMS,
-    "get_mk_alignment_for_contiguous_layout": lambda: 128,
-    "get_theoretical_mk_alignment_for_contiguous_layout": lambda *_: 128,
     "get_paged_mqa_logits_metadata": lambda _, __, sms, **___: _zeros(sms + 1, 2),
-    # On Hopper, a weight's FP32 scales stay as they are.
-    "transform_sf_into_required_layout": lambda sf, **_: sf,
-    "get_mn_major_tma_aligned_tensor": lambda sf: sf,
     "fp8_fp4_mqa_logits": lambda q, keys, *_, **__: torch.zeros(
         len(q[0]), len(keys[0])
     ),
@@ -43,17 +36,13 @@ _OPERATORS = {
 
 def install():
     import flashinfer.gemm
-    from flashinfer.jit.core import JitSpec
 
     import vllm.vllm_flash_attn.flash_attn_interface  # noqa: F401
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
-    from vllm.third_party import deep_gemm
     from vllm.third_party.flashmla import flash_mla_interface
 
-    for name, _ in inspect.getmembers(deep_gemm._C, callable):
-        if not name.startswith("_"):
-            setattr(deep_gemm, name, _DEEP_GEMM.get(name, _nothing))
-    JitSpec.build_and_load = lambda _: _Module()
+    launches.skip_deep_gemm(card.small(90), **_DEEP_GEMM)
+    launches.skip_flashinfer(card.small(90))
     flashinfer.gemm.fp8_blockscale_gemm_sm90 = _product
     flash_mla_interface.flash_mla_cuda = _FlashMla
     for name, operator in _OPERATORS.items():
@@ -74,11 +63,6 @@ def skip_top_k_sampler():
 
 def _product(input, weight, **_):
     return input.new_zeros(len(input), len(weight))
-
-
-class _Module:
-    def __getattr__(self, _):
-        return _nothing
 
 
 class _FlashMla:

@@ -106,11 +106,46 @@ def test_quickstart_tells_a_model_from_options(arguments, named):
     assert names_a_model(arguments) is named
 
 
+ON_A_CARD = """
+import sys
+from vllm_overlay.commands import check, cli
+from vllm_overlay.harness.absent.cards import CARDS
+check._find_card = lambda: CARDS["L40S"]
+check._emulate = lambda: check.os.environ.update(EMULATED="yes")
+sys.exit(cli.main(sys.argv[1:]))
+"""
+WHERE_IT_RAN = """
+import os
+from vllm_overlay.harness.finding import Finding
+def findings(device="cpu"):
+    yield Finding(device, os.environ.get("EMULATED", "no"), "", True)
+"""
+
+
+def test_check_uses_the_gpu_for_the_patches_that_run_on_it(sandbox):
+    sandbox.complete()
+    for suite in ("msa_planner", "topk_mapper_bounds"):
+        file = sandbox.overlay / f"vllm_overlay/suites/{suite}/check.py"
+        file.write_text(WHERE_IT_RAN)
+    words = ("check", "--only", "msa-planner,topk-mapper-bounds", "--json")
+    rows = json.loads(sandbox.python("-c", ON_A_CARD, *words).stdout)["checks"]
+    assert [(r["patch"], r["check"], r["device"], r["stock"]) for r in rows] == [
+        ("msa-planner", "cpu", "cpu", "yes"),
+        ("topk-mapper-bounds", "cuda", "cuda", "no"),
+    ]
+
+
+@pytest.mark.gpu
+def test_check_passes_on_the_gpu():
+    rows = json.loads(cli("check", "--json").stdout)["checks"]
+    assert {row["device"] for row in rows} == {"cpu", "cuda"}
+
+
 def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
     sandbox.complete()
     suite = sandbox.overlay / "vllm_overlay/suites/msa_planner/check.py"
     crash = '    yield Finding("first", "", "", True)\n    import os\n    os.abort()\n'
-    replace(suite, "    if library.compiler", f"{crash}    if library.compiler")
+    replace(suite, "    target = ", f"{crash}    target = ")
     only = ("--only", "msa-planner,topk-mapper-bounds")
     done = sandbox.cli("check", "--json", *only, check=False)
     report = json.loads(done.stdout)

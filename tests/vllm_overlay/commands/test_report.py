@@ -3,7 +3,7 @@ import pytest
 
 from tests.sandbox import ROOT
 from vllm_overlay.commands import report
-from vllm_overlay.harness import results
+from vllm_overlay.harness import gains, results
 from vllm_overlay.suites.dsv4_indexer.figures import draw_tiled
 from vllm_overlay.suites.moe_dispatch.figures import draw
 
@@ -13,6 +13,12 @@ def test_the_docs_show_the_recorded_figures(page):
     text = (ROOT / page).read_text()
     assert "<!-- table: " in text
     assert report.render(page, ROOT) == text, (
+        "run python -m vllm_overlay.commands.report"
+    )
+
+
+def test_explain_quotes_the_recorded_figures():
+    assert report.measured_gains(report.recorded(ROOT)) == gains.FILE.read_bytes(), (
         "run python -m vllm_overlay.commands.report"
     )
 

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the docs show of this suite's saved rows."""
 
+from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.results import Row, select
 from vllm_overlay.harness.tables import (
     Headline,
@@ -18,4 +19,16 @@ def headline(rows: list[Row]) -> Headline:
     return Headline("DeepSeek-V4", "NVIDIA", gain)
 
 
+def _gains(rows: list[Row]) -> list[Gain]:
+    return [
+        gain_of(
+            row,
+            f"{1 - 1 / row.speedup:.1%} off a step at batch 1 and 1,024 tokens",
+            "v4-flash",
+        )
+        for row in select(rows, "buckets", batch=1, tokens=1024)
+    ]
+
+
 TABLES = {"buckets": for_each_run(bench.describe, "buckets")}
+GAINS = {"context-buckets": _gains}

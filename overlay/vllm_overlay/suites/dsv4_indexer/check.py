@@ -8,8 +8,8 @@ from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 
-def findings() -> Iterator[Finding]:
-    step = Step([causal(3000, 2), [0, -1]], "cpu")
+def findings(device: str = "cpu") -> Iterator[Finding]:
+    step = Step([causal(3000, 2), [0, -1]], device)
     for route in ("fused", "tiled"):
         before = calls[route]
         step.indices.fill_(-2)

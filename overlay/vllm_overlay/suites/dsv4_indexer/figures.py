@@ -2,6 +2,7 @@
 """What the docs show of this suite's saved rows."""
 
 from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, mean_speedup, pair, select
 from vllm_overlay.harness.tables import (
@@ -40,6 +41,20 @@ def draw_tiled(rows: list[Row]) -> bytes:
     return png(bench.time_per_key(bench.on_route(rows, "tiled")))
 
 
+def _gains(rows: list[Row]) -> list[Gain]:
+    fused = select(bench.on_route(rows, "fused"), "indexer", requests=1, tokens=131072)
+    return [
+        gain_of(
+            row,
+            f"{row.speedup:.2f}x the indexer for one request of 128k tokens",
+            "v4-flash",
+            speculates=str(row.case["rows_per_request"] != 1),
+        )
+        for row in fused
+    ]
+
+
 _fused = for_each_run(_indexer, "indexer")
 TABLES = {"indexer": lambda rows: _fused(bench.on_route(rows, "fused"))}
 PLOTS = {"docs/tiled.png": draw_tiled}
+GAINS = {"dsv4-indexer": _gains}

@@ -12,12 +12,12 @@ from vllm_overlay.suites.dsv4_portable import kernels, verdict
 _NO_STOCK = "needs sm_90"
 
 
-def findings() -> Iterator[Finding]:
-    ours, stock = kernels.queries(2, "cpu")
+def findings(device: str = "cpu") -> Iterator[Finding]:
+    ours, stock = kernels.queries(2, device)
     for what, pair in (
-        ("C4 keys", kernels.compressed(512, 4, "cpu")),
-        ("C128 keys", kernels.compressed(512, 128, "cpu")),
-        ("indexer keys", kernels.compressed(128, 4, "cpu")),
+        ("C4 keys", kernels.compressed(512, 4, device)),
+        ("C128 keys", kernels.compressed(512, 128, device)),
+        ("indexer keys", kernels.compressed(128, 4, device)),
         ("indexer queries", [ours[0], stock[0]]),
     ):
         share = kernels.differing(*pair)

@@ -10,8 +10,8 @@ from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.harness.model_files import read_config
 from vllm_overlay.suites.moe_dispatch import crossover, layers, plot
-from vllm_overlay.suites.moe_dispatch.model_config import read_config
 
 if TYPE_CHECKING:
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window

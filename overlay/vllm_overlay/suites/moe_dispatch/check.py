@@ -14,25 +14,28 @@ from vllm_overlay.suites.moe_dispatch.layer import make_layer
 from vllm_overlay.suites.moe_dispatch.oracle import accurate, reference, relative_error
 
 
-def findings() -> Iterator[Finding]:
-    yield from _gemv()
+def findings(device: str = "cpu") -> Iterator[Finding]:
+    yield from _gemv(device)
     if has_block():
-        yield from _block()
+        yield from _block(device)
 
 
-def _block() -> Iterator[Finding]:
-    """Its CUDA source, compiled by g++."""
+def _block(device: str) -> Iterator[Finding]:
+    """On the CPU, g++ compiles its CUDA source."""
     from vllm.model_executor.layers.fused_moe.dispatch.block import parts
     from vllm_overlay.suites.moe_dispatch.block_routes import shares
 
-    if not shutil.which("g++"):
+    if device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
+        yield Finding("fused block: needs a Hopper GPU", "", "", None)
+        return
+    if device == "cpu" and not shutil.which("g++"):
         yield Finding("fused block: needs g++", "", "", None)
         return
-    logits = torch.arange(3.0 * 16).view(3, 16).remainder(5)
+    logits = torch.arange(3.0 * 16, device=device).view(3, 16).remainder(5)
     ours = shares(
         parts.Router(parts.RouterKind(16, 2, parts.Scoring.SOFTMAX)),
         3,
-        "cpu",
+        device,
         logits=logits,
     )
     weights, ids = logits.softmax(1).sort(descending=True, stable=True)
@@ -45,8 +48,8 @@ def _block() -> Iterator[Finding]:
     )
 
 
-def _gemv() -> Iterator[Finding]:
-    weights = make_weights(MoEShape(16, 128, 256, 2), "cpu")
+def _gemv(device: str) -> Iterator[Finding]:
+    weights = make_weights(MoEShape(16, 128, 256, 2), device)
     for what, backend, dtype, clamp in (
         ("GEMV, bf16", "gemv", torch.bfloat16, None),
         ("GEMV, fp16, SwiGLU clamp", "gemv", torch.float16, 1.0),

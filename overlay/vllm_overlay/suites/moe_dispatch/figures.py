@@ -6,6 +6,8 @@ from functools import partial
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.core.series import Series
+from vllm_overlay.harness.gains import Gain, gain_of
+from vllm_overlay.harness.models import expert_shape
 from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, mean_speedup, pair, select
 from vllm_overlay.harness.tables import (
@@ -16,6 +18,7 @@ from vllm_overlay.harness.tables import (
     newest_run,
 )
 from vllm_overlay.suites.moe_dispatch import block_bench
+from vllm_overlay.suites.moe_dispatch.sizes import SHAPES
 
 
 def _moe(area: str, rows: list[Row]) -> str:
@@ -80,6 +83,19 @@ def draw(rows: list[Row]) -> bytes:
     return png(figure)
 
 
+def _gains(rows: list[Row]) -> list[Gain]:
+    found = []
+    for row in select(rows, "moe-block", m=1):
+        model, like = str(row.case["model"]), {"format": row.details["format"]}
+        text = f"{row.speedup:.2f}x a one-token MoE block"
+        found.append(gain_of(row, text, model, expert_shape(model), by="block", **like))
+    for row in select(rows, "moe", m=1):
+        model = str(row.case["shape"])
+        text = f"{row.speedup:.2f}x a one-token call of the routed experts"
+        found.append(gain_of(row, text, model, SHAPES[model], by="gemv"))
+    return found
+
+
 TABLES = {
     "moe-shapes": _shipped,
     "moe-block": for_each_run(block_bench.describe, "moe-block"),
@@ -89,3 +105,4 @@ TABLES = {
     },
 }
 PLOTS = {"docs/moe.png": draw}
+GAINS = {"moe-dispatch": _gains}

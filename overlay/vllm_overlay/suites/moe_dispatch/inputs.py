@@ -9,14 +9,9 @@ import torch
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.fp8 import random_weight
+from vllm_overlay.suites.moe_dispatch import sizes
 
-SHAPES = {
-    "qwen3.5-tp4": MoEShape(256, 128, 2048, 8),
-    "qwen3.5-tp1": MoEShape(256, 512, 2048, 8),
-    "v4-flash-tp8": MoEShape(256, 256, 4096, 6),
-    "v2-lite": MoEShape(64, 1408, 2048, 6),
-    "qwen3-30b": MoEShape(128, 768, 2048, 8),
-}
+SHAPES = {name: MoEShape(*each) for name, each in sizes.SHAPES.items()}
 # The shipped tables cover these too, and `bench moe --shape` takes them.
 MORE_SHAPES = {
     "v3-tp8": MoEShape(256, 256, 7168, 8),

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """`calibrate MODEL`: have vLLM build the MoE layers, and measure their block."""
 
-import json
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,8 @@ from typing import Any
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness import engine
-from vllm_overlay.suites.moe_dispatch.model_config import model_shape, read_config
+from vllm_overlay.harness.model_files import stage
+from vllm_overlay.suites.moe_dispatch.model_config import model_shape
 
 
 class Engine(engine.Engine):
@@ -23,7 +23,7 @@ def calibrate_model(
     print(f"Building the first layers of {model}.", flush=True)
     with tempfile.TemporaryDirectory() as directory:
         work = Path(directory)
-        staged = _staged(model, work / "model")
+        staged = stage(model, work / "model")
         with Engine(staged, work / "model.log", {}, ranks=ranks, **options) as running:
             try:
                 layers = running("layers")
@@ -47,23 +47,10 @@ def describe(layers: list[dict[str, Any]]) -> str:
         reasons = layer["no_block"], layer["no_gemv"]
         return (
             ",".join(map(str, layer["shape"])),
-            layer["format"] or "",
+            layer["format"],
             layer["backend"],
             *(f"no: {reason}" if reason else "yes" for reason in reasons),
         )
 
     header = ("experts,N,K,top-k", "format", "vLLM's backend", "fused block", "GEMV")
     return format_table(header, map(line, layers))
-
-
-def _staged(model: str, directory: Path) -> Path:
-    """vLLM takes only a directory, and only plain UTF-8."""
-    path = Path(model).expanduser()
-    if not path.exists():
-        return Path(model)  # A name on the Hub.
-    directory.mkdir()
-    (directory / "config.json").write_text(json.dumps(read_config(model)))
-    for each in (path if path.is_dir() else path.parent).iterdir():
-        if each.name != "config.json":
-            (directory / each.name).symlink_to(each.resolve())
-    return directory

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A model's first layers in a process of their own, for `calibrate MODEL`."""
 
-from dataclasses import astuple
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm_overlay.harness.loading import load_model
 from vllm_overlay.suites.moe_dispatch.block_models import has_block
+from vllm_overlay.suites.moe_dispatch.layer_kinds import kind_of, moe_runners
 
 # Enough to get past the dense layers that many models begin with.
 _LAYERS = 6
@@ -21,21 +22,14 @@ class Probe:
 
     def layers(self) -> list[dict[str, Any]]:
         """Each kind of MoE layer once."""
-        modules = self._config.compilation_config.static_forward_context.values()
-        layers = [self._describe(m) for m in modules if isinstance(m, MoERunner)]
+        layers = list(map(self._describe, moe_runners(self._config)))
         return [each for n, each in enumerate(layers) if each not in layers[:n]]
 
     def calibrate(self) -> list[str]:
-        from vllm.model_executor.layers.fused_moe.dispatch.block import (
-            hook,
-            start,
-            timing,
-        )
+        from vllm.model_executor.layers.fused_moe.dispatch.block import start, timing
 
         lines = []
-        for kind, outcome in start.recalibrate(
-            self._config, hook.moe_runners(self._config)
-        ):
+        for kind, outcome in start.recalibrate(self._config, moe_runners(self._config)):
             if isinstance(outcome, str):
                 lines.append(f"{kind}: no fused block, because {outcome}.")
                 continue
@@ -48,37 +42,23 @@ class Probe:
         return lines
 
     def _describe(self, runner: MoERunner) -> dict[str, Any]:
-        config, method = runner.moe_config, runner.routed_experts.quant_method
-        shape = MoEShape(
-            config.num_local_experts,
-            config.intermediate_size_per_partition,
-            config.hidden_dim,
-            config.experts_per_token,
-        )
-        kernel = getattr(method, "moe_kernel", None)
-        backend = type(kernel.fused_experts if kernel else method).__name__
-        name, no_block = self._block(runner)
-        no_gemv = why_not_layer(kernel, shape) if kernel else f"vLLM chose {backend}"
-        return {
-            "shape": astuple(shape),
-            "format": name or (None if no_gemv else "fp8-block"),
-            "backend": backend,
-            "no_block": no_block,
-            "no_gemv": no_gemv,
-        }
+        kind = kind_of(runner)
+        no_gemv: str | None = f"vLLM chose {kind.backend}"
+        if kernel := getattr(runner.routed_experts.quant_method, "moe_kernel", None):
+            no_gemv = why_not_layer(kernel, MoEShape(*kind.shape))
+        return asdict(kind) | {"no_block": self._no_block(runner), "no_gemv": no_gemv}
 
-    def _block(self, runner: MoERunner) -> tuple[str | None, str | None]:
-        """The experts' format if it is known, and why there is no block."""
+    def _no_block(self, runner: MoERunner) -> str | None:
         if not has_block():
-            return None, "this vLLM is too old"
+            return "this vLLM is too old"
         from vllm.model_executor.kernels.gemv.matrix import Unsupported
         from vllm.model_executor.layers.fused_moe.dispatch.block import hook, recognise
 
         try:
-            parts, _ = recognise.recognise(runner)
+            recognise.recognise(runner)
         except Unsupported as reason:
-            return None, str(reason)
-        return parts.kind.format, hook.why_not_engine(self._config)
+            return str(reason)
+        return hook.why_not_engine(self._config)
 
 
 def _cut(config: Any) -> Any:

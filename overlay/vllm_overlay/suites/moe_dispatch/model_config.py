@@ -1,12 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Read a model's `config.json`, and guess its MoE shape where vLLM cannot build it."""
+"""Guess a model's MoE shape from its `config.json`, where vLLM cannot build it."""
 
-import json
-from pathlib import Path
 from typing import Any
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.text import read_text
+from vllm_overlay.harness.model_files import read_config
 
 _BLOCK = 128
 _FIELDS = {
@@ -47,36 +45,6 @@ def model_shape(model: str, tensor_parallel_size: int) -> tuple[int, int, int, i
             f"of {_BLOCK} over {tensor_parallel_size} ranks. {_ASK_VLLM}"
         )
     return experts, intermediate // tensor_parallel_size, hidden, top_k
-
-
-def read_config(model: str) -> dict[str, Any]:
-    path = Path(model).expanduser()
-    if path.is_dir():
-        path /= "config.json"
-    elif not path.exists():
-        path = _download(model)
-    try:
-        config = json.loads(read_text(path))
-        if isinstance(config, dict) and isinstance(
-            config.get("text_config") or {}, dict
-        ):
-            return config
-        problem = "it is not an object"
-    except ValueError as error:
-        problem = str(error)
-    raise OverlayError(f"{path} is not a model's config: {problem}. Restore the file.")
-
-
-def _download(model: str) -> Path:
-    from huggingface_hub import hf_hub_download
-
-    try:
-        return Path(hf_hub_download(model, "config.json"))
-    except Exception as error:  # The Hub's client has many types of its own.
-        raise OverlayError(
-            f"{model} is not a path here, and the Hugging Face Hub gave no config for "
-            f"it ({type(error).__name__}). Check the name, or give its directory."
-        ) from None
 
 
 def _field(config: dict[str, Any], names: tuple[str, ...], model: str) -> int:

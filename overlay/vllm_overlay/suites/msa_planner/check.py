@@ -4,18 +4,21 @@
 from collections.abc import Iterator
 
 from vllm_overlay.harness.finding import Finding
+from vllm_overlay.harness.gpu import architecture
 from vllm_overlay.suites.msa_planner import inputs, library, parity
 
 _CASES = 100
 
 
-def findings() -> Iterator[Finding]:
-    if library.compiler("cpu") is None:
-        yield Finding("it needs g++ on PATH", "", "", None)
+def findings(device: str = "cpu") -> Iterator[Finding]:
+    target = "cpu" if device == "cpu" else architecture()
+    if library.compiler(target) is None:
+        needed = "g++" if device == "cpu" else "nvcc"
+        yield Finding(f"it needs {needed} on PATH", "", "", None)
         return
     for copy in library.COPIES:
         cases = (inputs.seeded(seed, copy == "main") for seed in range(_CASES))
-        paths = parity.tally(*library.load_both(copy, "cpu"), cases)
+        paths = parity.tally(*library.load_both(copy, target), cases)
         yield Finding(
             f"plans of the {copy} copy, bitwise",
             f"{_CASES} cases",

@@ -15,10 +15,10 @@ from vllm_overlay.suites.rocm_dense_decode.emulation import (
 )
 
 
-def findings() -> Iterator[Finding]:
+def findings(device: str = "cpu") -> Iterator[Finding]:
     layers = {4: "C4 with holes", 128: "C128"}
     for architecture, ratio in product(architectures(), layers):
-        step = Step(ratio, rows=3, device="cpu", heads=HEADS[architecture], topk=128)
+        step = Step(ratio, rows=3, device=device, heads=HEADS[architecture], topk=128)
         step.fill([100, None, 3], holes=True)
         outputs, counts = [], []
         with as_architecture(architecture, compute_units=1):

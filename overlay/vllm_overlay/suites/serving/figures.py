@@ -2,7 +2,10 @@
 """What the docs show of this suite's saved rows."""
 
 from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.gains import SERVED, Gain, gain_of
+from vllm_overlay.harness.models import expert_shape
 from vllm_overlay.harness.results import Row, pair, select
+from vllm_overlay.harness.server import ARMS
 from vllm_overlay.harness.tables import card, for_each_run
 
 
@@ -48,4 +51,15 @@ def _summary(rows: list[Row]) -> str:
     return format_table(header, (line(newest[key]) for key in sorted(newest)))
 
 
+def _gains(rows: list[Row]) -> list[Gain]:
+    def gain(row: Row) -> Gain:
+        stock, overlay = (row.details[arm]["tokens_per_second"] for arm in ARMS)
+        text = f"{overlay / stock - 1:+.1%} tokens a second at batch 1"
+        model = str(row.case["model"])
+        return gain_of(row, text, model, expert_shape(model), vllm=row.details["vllm"])
+
+    return list(map(gain, select(rows, "serve", batch=1)))
+
+
 TABLES = {"serve": for_each_run(_serve, "serve"), "served": _summary}
+GAINS = {SERVED: _gains}

@@ -50,8 +50,8 @@ def stock(model: str) -> Mapper:
     return stock_module(_MODULES[model]).compute_global_topk_indices_and_lens
 
 
-def findings() -> Iterator[Finding]:
-    whole = valid_rows(4, "cpu", width=64)
+def findings(device: str = "cpu") -> Iterator[Finding]:
+    whole = valid_rows(4, device, width=64)
     whole.is_valid[2] = False
     # What lies past this table is in the same allocation, and harmless to read.
     arguments = whole._replace(table=whole.table[:2])

@@ -113,7 +113,7 @@ class ContextBuckets:
             longest = int(batch.seq_lens_cpu_upper_bound.max())
             for twin in twins:
                 if twin.context_bound >= longest:
-                    PATH.calls["bounded"] += 1
+                    PATH.count("bounded")
                     return twin
         return descriptor
 

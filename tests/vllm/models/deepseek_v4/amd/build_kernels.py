@@ -8,8 +8,8 @@ from unittest import mock
 
 import triton
 
-from tests.targets import compile_for
 from vllm.v1.attention.ops import rocm_aiter_mla_sparse as ops
+from vllm_overlay.harness.absent.launches import compile_for
 from vllm_overlay.harness.stock import stock_module
 from vllm_overlay.suites.rocm_dense_decode.decode import Layer, Step
 from vllm_overlay.suites.rocm_dense_decode.emulation import (

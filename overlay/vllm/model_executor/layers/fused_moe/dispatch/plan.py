@@ -99,10 +99,10 @@ class MoEDispatchPlan:
             if num_tokens not in deep_gemm.sizes:
                 return None
             self.deep_gemm_calls += 1
-            PATH.calls["deepgemm"] += 1
+            PATH.count("deepgemm")
             return deep_gemm(hidden_states, w1, w2, topk_weights, topk_ids)
         self.gemv_calls += 1
-        PATH.calls["gemv"] += 1
+        PATH.count("gemv")
         return moe_gemv(
             self.shape,
             hidden_states,

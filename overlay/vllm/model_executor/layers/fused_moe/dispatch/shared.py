@@ -46,7 +46,7 @@ class SharedGemv:
         if not is_one_token(hidden_states, self.shape, self.dtype):
             return self.mlp(hidden_states)
         self.calls += 1
-        PATH.calls["shared"] += 1
+        PATH.count("shared")
         gate_up, down = self.mlp.gate_up_proj, self.mlp.down_proj
         output = moe_gemv(
             self.shape,

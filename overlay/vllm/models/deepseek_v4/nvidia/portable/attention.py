@@ -106,7 +106,7 @@ class PortableAttention(DeepseekV4Attention):
         output[total:].zero_()
         if not total:
             return
-        PATH.calls["attention"] += 1
+        PATH.count("attention")
         keys = self._compressed_keys(own, window, total)
         cos_sin = self.rotary_emb.cos_sin_cache
 

@@ -13,7 +13,11 @@ from vllm.overlay.paths.step_graphs import MOST_REQUESTS, PATH
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.step_graphs.eligibility import why_not_sampling, why_not_steps
+from vllm.v1.worker.gpu.step_graphs.eligibility import (
+    NO_MODEL_GRAPH,
+    why_not_sampling,
+    why_not_steps,
+)
 from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
 from vllm.v1.worker.gpu.step_graphs.recorder import Recorder
 from vllm.v1.worker.gpu.step_graphs.replay import SamplingGraph, SizeGraphs, StepGraphs
@@ -21,11 +25,7 @@ from vllm.v1.worker.gpu.step_graphs.sampling import Sampling
 
 
 def capture(runner: GPUModelRunner) -> StepGraphs | None:
-    if reason := why_not_steps(runner):
-        PATH.report("none", reason)
-        return None
-    if not (models := _model_graphs(runner)):
-        PATH.report("none", "no decode batch has a FULL graph of the model")
+    if not (models := served_graphs(runner)):
         return None
     stock_sampler = why_not_sampling(runner)
 
@@ -41,13 +41,25 @@ def capture(runner: GPUModelRunner) -> StepGraphs | None:
         PATH.log("Step graphs: none", f"the capture failed: {cause}", warn=True)
         return None
     seconds = time.perf_counter() - start
+    report(max(models), stock_sampler, f", captured in {seconds:.1f} s")
+    return graphs
+
+
+def served_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:
+    """The model's graphs that get step graphs. It logs why if there are none."""
+    if reason := why_not_steps(runner):
+        PATH.report("none", reason)
+        return {}
+    if not (models := _model_graphs(runner)):
+        PATH.report("none", NO_MODEL_GRAPH)
+    return models
+
+
+def report(requests: int, stock_sampler: str | None, cost: str = "") -> None:
     halves = "inputs" if stock_sampler else "inputs and sampling"
-    PATH.report(
-        f"{halves} of up to {max(models)} requests, captured in {seconds:.1f} s"
-    )
+    PATH.report(f"{halves} of up to {requests} requests{cost}")
     if stock_sampler:
         PATH.report("stock sampling", stock_sampler)
-    return graphs
 
 
 def _model_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:

@@ -8,13 +8,17 @@ from vllm.overlay.paths.step_graphs import MOST_REQUESTS
 from vllm.platforms import current_platform
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.attention.backend import AttentionMetadataBuilder
-from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+from vllm.v1.attention.backends.flash_attn import (
+    FlashAttentionMetadataBuilder,
+    _get_sliding_window_configs,
+)
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.step_graphs.stages import unknown_stage
 from vllm.v1.worker.utils import groups_with_metadata_builders
 
+NO_MODEL_GRAPH = "no decode batch has a FULL graph of the model"
 # For a batch of decodes, what these launch depends on its shape alone, and reads the
 # lengths on the GPU. They are named, not imported, since most are another model's.
 _BUILDERS = (
@@ -94,6 +98,7 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield runner.use_aux_hidden_state_outputs, "the drafter reads inner hidden states"
     yield runner.batch_sharder is not None, "sampling is sharded by batch"
     yield runner.req_states.num_reqs, "the engine already holds requests"
+    yield not manager.cudagraph_mode.has_full_cudagraphs(), NO_MODEL_GRAPH
     for groups in runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
             yield unless(_why_not_builder(group.get_metadata_builder()))
@@ -110,8 +115,12 @@ def _why_not_builder(builder: AttentionMetadataBuilder) -> Checks:
         "FlashAttention chooses its splits on the host",
     )
     if isinstance(builder, FlashAttentionMetadataBuilder):
+        # The builder itself finds this out only in its first call.
+        windows = list(_get_sliding_window_configs(builder.vllm_config))
         yield (
-            builder.aot_sliding_window not in (None, (-1, -1)),
+            builder.aot_schedule
+            and len(windows) == 1
+            and windows[0] not in (None, (-1, -1)),
             "FlashAttention schedules a sliding window on the host",
         )
         yield builder.use_doc_segments, "attention is split by document"

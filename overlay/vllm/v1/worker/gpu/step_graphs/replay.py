@@ -66,7 +66,7 @@ class StepGraphs:
         if run is None:
             PATH.calls["stock step"] += 1
             return False
-        PATH.calls["inputs"] += 1
+        PATH.count("inputs")
         batch, model, manager = run.batch, run.graphs.model, runner.cudagraph_manager
         self.inputs.block_counts.refresh()
         run.graphs.inputs.replay()
@@ -107,7 +107,7 @@ class StepGraphs:
         if run.sampling is None or grammar is not None:
             PATH.calls["stock sampling"] += 1
             return None
-        PATH.calls["sampling"] += 1
+        PATH.count("sampling")
         # The last step's tokens travel to the host on another stream, from the memory
         # that this replay overwrites. They have had a whole forward pass to leave.
         self._output_copied.record(runner.output_copy_stream)

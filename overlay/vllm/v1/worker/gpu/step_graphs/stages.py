@@ -26,9 +26,9 @@ KNOWN_CALLS = {
             free_states gather_batch_req_state get_num_active_loras_for_dispatch
             get_num_tokens_for_dispatch handle_preemptions items keys
             make_cudagraph_stats make_dummy make_lora_inputs maybe_get_output model
-            no_forward num_blocks_per_group pre_forward prepare prepare_attn
-            prepare_dcp_local_seq_lens prepare_dummy_attn prepare_forward prepare_inputs
-            prepare_inputs_embeds prepare_inputs_for_capture_or_profile
+            no_forward note_replay note_step num_blocks_per_group pre_forward prepare
+            prepare_attn prepare_dcp_local_seq_lens prepare_dummy_attn prepare_forward
+            prepare_inputs prepare_inputs_embeds prepare_inputs_for_capture_or_profile
             prepare_intermediate_tensors preprocess_state random_ record_batch
             refill_draft_budget relay_aux_hidden_states requires_raw_input_tokens run
             run_fullgraph run_pw_graph select send_positions set_active_mm_loras
@@ -56,7 +56,7 @@ KNOWN_CALLS = {
             AsyncOutput ModelRunnerOutput _get_num_drafted_and_verified add_kv_checksums
             broadcast broadcast_drafts compute_prompt_logprobs
             compute_prompt_token_id_logprobs draft_context finalize_step
-            gather_mm_embeddings get_drafter_hidden_states post_forward
+            gather_mm_embeddings get_drafter_hidden_states paths_of_step post_forward
             postprocess_num_computed_tokens postprocess_sampled postprocess_state
             prepare_output prepare_propose propose receive record_confidences
             restore_for_sampling sample set_draft_tokens sync_drafts

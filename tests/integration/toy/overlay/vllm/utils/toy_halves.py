@@ -22,5 +22,5 @@ def try_cdiv(a: int, b: int) -> int | None:
     if reason := why_not_model() or why_not_call(a, b):
         PATH.report("stock", reason)
         return None
-    PATH.calls["shift"] += 1
+    PATH.count("shift")
     return (a + 1) >> 1

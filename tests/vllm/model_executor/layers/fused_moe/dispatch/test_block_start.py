@@ -14,13 +14,16 @@ from tests.marks import has_block
 from vllm.model_executor.layers.fused_moe.dispatch import table as old_table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.overlay.paths import moe_dispatch
 
 if not has_block():
     pytest.skip("this vLLM has no fused block", allow_module_level=True)
 
+from vllm.model_executor.kernels.gemv.matrix import Unsupported
 from vllm.model_executor.layers.fused_moe.dispatch.block import (
     hook,
+    router,
     start,
     table,
     timing,
@@ -163,3 +166,16 @@ def test_another_platform_imports_nothing_that_needs_cuda(monkeypatch):
     hook.prepare_moe_blocks(SimpleNamespace(compilation_config=compilation))
     assert said("no fused block, because it needs a Hopper GPU")
     assert not any(hasattr(hook, name) for name in ("start", "attach_blocks"))
+
+
+def test_a_quantised_router_is_left_to_vllm():
+    gate = ReplicatedLinear.__new__(ReplicatedLinear)
+    torch.nn.Module.__init__(gate)
+    gate.qweight = torch.zeros(8, 16, dtype=torch.int32)  # As GPTQ and AWQ name it.
+    with pytest.raises(Unsupported, match="packed"):
+        router.gate_weights(gate, torch.float16, 16)
+
+
+def test_a_layer_that_cannot_be_read_gets_no_block_and_stops_nothing():
+    assert start.find_blocks([object()]) == {}
+    assert said("no fused block, because it cannot read the layer (AttributeError")

@@ -5,10 +5,10 @@ import json
 
 import triton
 
-from tests.targets import compile_for
 from vllm.model_executor.kernels.mhc import triton_prenorm
 from vllm.models.deepseek_v4.nvidia.portable import compressor, gathered, queries
 from vllm.models.deepseek_v4.nvidia.portable.widened import WidenedAttention
+from vllm_overlay.harness.absent.launches import compile_for
 
 run = triton.JITFunction.run
 built = []

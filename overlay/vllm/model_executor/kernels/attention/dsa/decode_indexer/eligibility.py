@@ -12,21 +12,20 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     KEY_BYTES,
     PAGE_KEYS,
 )
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
+
+NOT_PLAIN = (
+    "the layer has context parallelism, candidate blocks, BF16 scores or a chosen "
+    "top-k backend"
+)
 
 
 @predicate
-def why_not_tensors(
-    metadata: DeepseekV32IndexerMetadata,
-    cache: torch.Tensor,
-    queries: torch.Tensor,
-    weights: torch.Tensor,
-    indices: torch.Tensor,
-    top_k: int,
+def why_not_layout(
+    cache: torch.Tensor, queries: torch.Tensor, weights: torch.Tensor
 ) -> Checks:
-    decode, rows = metadata.decode, metadata.num_decode_tokens
-
+    """Check what is the same in all calls of a layer."""
     yield (
         queries.dtype != torch.float8_e4m3fn or queries.shape[1:] != (HEADS, HEAD_DIM),
         f"the queries are not {HEADS} heads of {HEAD_DIM} E4M3 values",
@@ -42,6 +41,20 @@ def why_not_tensors(
         or (cache.stride(0) | cache.data_ptr()) % 16 != 0,
         f"the cache is not aligned pages of {PAGE_KEYS} FP8 keys",
     )
+
+
+@predicate
+def why_not_tensors(
+    metadata: DeepseekV32IndexerMetadata,
+    cache: torch.Tensor,
+    queries: torch.Tensor,
+    weights: torch.Tensor,
+    indices: torch.Tensor,
+    top_k: int,
+) -> Checks:
+    decode, rows = metadata.decode, metadata.num_decode_tokens
+
+    yield unless(why_not_layout(cache, queries, weights))
     yield (
         decode.requires_padding
         or decode.seq_lens.numel() != rows

@@ -15,6 +15,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     Size,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import (
+    NOT_PLAIN,
     why_not_tensors,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
@@ -88,10 +89,7 @@ def index_decode_rows(
     if metadata.decode is None or not (count := metadata.num_decode_tokens):
         return 0
     if not plain:
-        reason: str | None = (
-            "the layer has context parallelism, candidate blocks, BF16 scores or a "
-            "chosen top-k backend"
-        )
+        reason: str | None = NOT_PLAIN
     else:
         reason = why_not_tensors(metadata, cache, queries, weights, indices, top_k)
     if reason:
@@ -145,5 +143,12 @@ def _context_bound(metadata: DeepseekV32IndexerMetadata, captured: bool) -> int 
 
 
 def _note(route: Route) -> None:
-    calls[route.name] += 1
+    if route.name == "upstream":
+        calls[route.name] += 1
+    else:
+        PATH.count(route.name)
+    report(route)
+
+
+def report(route: Route) -> None:
     PATH.report(route.name, route.reason, on=route.name != "upstream")

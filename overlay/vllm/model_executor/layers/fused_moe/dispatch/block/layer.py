@@ -51,7 +51,7 @@ class MoEBlock:
         if reason := self._why_not_call(x, logits, shared_input, token_ids):
             PATH.report("no fused block in a call", reason, of=self.kind)
             return None
-        PATH.calls["block"] += 1
+        PATH.count("block")
         runner = self.runner
         stock_shared = None if self.kind.shared else runner.shared_experts
         overlaps = stock_shared is not None and stock_shared.maybe_forward_async(

@@ -107,6 +107,7 @@ def gate_weights(gate: torch.nn.Module, dtype: torch.dtype, tile_rows: int) -> M
         type(gate) not in (GateLinear, ReplicatedLinear),
         f"it is a {type(gate).__name__}",
     )
+    refuse_if(getattr(gate, "weight", None) is None, "its weights are packed")
     refuse_if(gate.weight.dtype != dtype, f"its weights are {gate.weight.dtype}")
     matrix = linear_weights(gate, dtype)
     layout = matrix.stored.layout

@@ -45,7 +45,7 @@ def attach_blocks(config: VllmConfig, runners: list[MoERunner]) -> None:
             block.sizes = sizes = agreed[block.runner.layer_name]
             block.runner.block = block if sizes else None
             if sizes:
-                PATH.report(f"fused block from M={sizes[0]} to M={sizes[-1]}", of=kind)
+                report_sizes(kind, sizes)
             elif own[kind]:
                 PATH.report(_OFF, "another rank does not run it", of=kind)
 
@@ -58,6 +58,11 @@ def find_blocks(runners: list[MoERunner]) -> dict[Kind, list[MoEBlock]]:
             parts, left = recognise(runner)
         except Unsupported as reason:
             PATH.report(_OFF, str(reason))
+            continue
+        # A layer of a form that nobody foresaw must not stop the server.
+        except Exception as error:
+            failure = f"it cannot read the layer ({type(error).__name__}: {error})"
+            PATH.log(f"{PATH.title}: {_OFF}", failure, warn=True)
             continue
         kinds[parts.kind].append(MoEBlock(runner, parts, _EVERY_SIZE))
         for part, because in left.items():
@@ -90,36 +95,52 @@ def recalibrate(
         yield kind, outcome
 
 
-def _sizes(blocks: list[MoEBlock]) -> range:
-    """The token counts at which the block is right and wins on this rank."""
-    kind, device = blocks[0].kind, device_name()
-    forced = envs.VLLM_OVERLAY_MOE_BACKEND == "block"
-    entry = None if forced else table.find(device, table_key(blocks[0]))
-    if not (forced or entry or CALIBRATE.read() == "1"):
+def planned_sizes(block: MoEBlock) -> range | None:
+    """What the settings and the tables give it, or None if it is to be calibrated."""
+    if envs.VLLM_OVERLAY_MOE_BACKEND == "block":
+        return _EVERY_SIZE
+    kind, device = block.kind, device_name()
+    if (entry := table.find(device, table_key(block))) is None:
+        if CALIBRATE.read() == "1":
+            return None
         reason = (
             f"it is not calibrated for {device}, and VLLM_OVERLAY_MOE_CALIBRATE is 0"
         )
         PATH.report(_OFF, reason, of=kind)
         return range(0)
-    if entry and (others := entry.other_versions()):
+    if others := entry.other_versions():
         advice = "To measure again, run `vllm-overlay calibrate`"
         PATH.report(f"its table entry is from {others}. {advice}", of=kind, on=False)
-    sizes = _EVERY_SIZE if entry is None else entry.sizes
+    if not entry.sizes:
+        report_sizes(kind, entry.sizes)
+    return entry.sizes
+
+
+def report_sizes(kind: Kind, sizes: range) -> None:
     if sizes:
-        try:
-            compile_block(kind)
-            if inaccuracy := why_not_accurate(blocks[0]):
-                PATH.log(f"{PATH.title} for {kind}: {_OFF}", inaccuracy, warn=True)
-                return range(0)
-            if not (forced or entry):
-                sizes = _calibrate(blocks, device)
-        # Such as too little free memory, or no NVRTC. The layer works without a block.
-        except Exception as error:
-            failure = f"its trial failed ({type(error).__name__}: {error})"
-            PATH.log(f"{PATH.title} for {kind}: {_OFF}", failure, warn=True)
+        PATH.report(f"fused block from M={sizes[0]} to M={sizes[-1]}", of=kind)
+    else:
+        PATH.report(_OFF, f"it gains nothing on {device_name()}", of=kind)
+
+
+def _sizes(blocks: list[MoEBlock]) -> range:
+    """The token counts at which the block is right and wins on this rank."""
+    kind, sizes = blocks[0].kind, planned_sizes(blocks[0])
+    if sizes == range(0):
+        return range(0)
+    try:
+        compile_block(kind)
+        if inaccuracy := why_not_accurate(blocks[0]):
+            PATH.log(f"{PATH.title} for {kind}: {_OFF}", inaccuracy, warn=True)
             return range(0)
+        sizes = sizes or _calibrate(blocks, device_name())
+    # Such as too little free memory, or no NVRTC. The layer works without a block.
+    except Exception as error:
+        failure = f"its trial failed ({type(error).__name__}: {error})"
+        PATH.log(f"{PATH.title} for {kind}: {_OFF}", failure, warn=True)
+        return range(0)
     if not sizes:
-        PATH.report(_OFF, f"it gains nothing on {device}", of=kind)
+        report_sizes(kind, sizes)
     return sizes
 
 

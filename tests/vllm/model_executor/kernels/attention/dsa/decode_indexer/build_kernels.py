@@ -9,12 +9,12 @@ from unittest import mock
 import torch
 import triton
 
-from tests.targets import compile_for
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
+from vllm_overlay.harness.absent.launches import compile_for
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
 capability = int(sys.argv[1])

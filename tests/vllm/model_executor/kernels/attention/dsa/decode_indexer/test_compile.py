@@ -9,7 +9,8 @@ import pytest
 
 from tests.marks import full
 from tests.sandbox import ROOT, run
-from tests.targets import SHARED_KIB, build_kernels
+from tests.targets import build_kernels
+from vllm_overlay.harness.absent.cards import SHARED_KIB
 from vllm_overlay.harness.gpu import gpu_name
 
 

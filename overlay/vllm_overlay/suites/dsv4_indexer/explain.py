@@ -1,0 +1,62 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What `vllm-overlay explain` says of this patch."""
+
+import torch
+
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import (
+    NOT_PLAIN,
+    why_not_layout,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
+    Route,
+    choose_route,
+)
+from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+from vllm.overlay.paths.dsv4_indexer import PATH
+from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm_overlay.harness.outlook import Outlook, from_decisions, only_for
+
+_CHANGES = {
+    "chosen top-k backend": (
+        "Use a Hopper GPU, with no context parallelism and no indexer options."
+    ),
+}
+
+
+def outlook(runner: GPUModelRunner) -> Outlook:
+    for indexer in runner.get_model().modules():
+        if layer := getattr(indexer, "indexer_op", None):
+            hooks.report(_route(runner, layer))
+    if not PATH.decisions:
+        return only_for("models with DeepSeek's sparse attention indexer")
+    speculates = str(runner.decode_query_len > 1)
+    changes = dict(_CHANGES)
+    if getattr(runner.model_config.hf_text_config, "index_topk", None) == 512:
+        changes["1 to 6 rows"] = "Draft at most five tokens."
+    return from_decisions(PATH.decisions, changes, speculates=speculates)
+
+
+def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
+    """For one request of the greatest length, as in a decode graph."""
+    info = getattr(getattr(layer, "k_cache", None), "decode_indexer", None)
+    if info is None or (info.deep_gemm and type(layer) is not SparseAttnIndexer):
+        return Route("upstream", "the model has another kernel, or its keys are FP4")
+    if info.deep_gemm and (
+        layer.use_pcp
+        or layer.dcp_world_size > 1
+        or layer.candidate_blocks is not None
+        or (layer.topk_backend, layer.logits_dtype) != ("auto", torch.float32)
+    ):
+        return Route("upstream", NOT_PLAIN)
+    size = Size(1, runner.decode_query_len, layer.max_model_len, info.top_k)
+    if (route := choose_route(size, info.deep_gemm)).name == "upstream":
+        return route
+    config = runner.model_config.hf_text_config
+    weights = torch.empty(1, config.index_n_heads, dtype=torch.float32)
+    queries = torch.empty(
+        *weights.shape, config.index_head_dim, dtype=torch.float8_e4m3fn
+    )
+    reason = why_not_layout(layer.k_cache.kv_cache, queries, weights)
+    return Route("upstream", reason) if reason else route

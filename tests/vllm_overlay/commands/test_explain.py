@@ -1,0 +1,151 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`tests/integration/test_default_choices.py` compares the answers with an engine's."""
+
+import json
+import re
+
+import pytest
+
+from tests.marks import full, needs_block
+from tests.sandbox import PATCHES, ROOT
+from vllm_overlay.commands import cli, explain, report, survey
+from vllm_overlay.harness import gains, models
+from vllm_overlay.harness.absent.cards import CARDS, find_card
+from vllm_overlay.harness.outlook import from_decisions
+from vllm_overlay.harness.results import select
+from vllm_overlay.suites.popular.models import MODELS
+
+H100, H200 = CARDS["H100"].name, CARDS["H200"].name
+
+
+def explained(capsys, *words):
+    assert cli.main(["explain", "--json", *map(str, words)]) == 0
+    found = json.loads(capsys.readouterr().out)
+    return found, {each["name"]: each for each in found["patches"]}
+
+
+def refusal(capsys, *words):
+    assert cli.main(["explain", *map(str, words)]) == 1
+    output = capsys.readouterr()
+    assert output.out == "" and "Traceback" not in output.err
+    return output.err
+
+
+@needs_block
+def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys):
+    layers = {"num_hidden_layers": 2, "moe_intermediate_size": 1536}
+    config = models.full_config(models.DIMENSIONS["qwen3-30b"] | layers)
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    options = ("--", "--enforce-eager", "--port", "1")
+    found, patches = explained(capsys, file, "--gpu", "h100", "-tp", 2, *options)
+    shape = {"experts": 128, "intermediate": 768, "hidden": 2048, "top_k": 8}
+    assert [(k["format"], k["shape"], k["layers"]) for k in found["moe"]] == [
+        ("fp8-block", shape, 2)
+    ]
+    assert list(patches) == [patch.name for patch in PATCHES]
+    assert all(each["reason"] for each in patches.values())
+    active = {name for name, each in patches.items() if each["active"]}
+    assert active == {"overlay-hooks", "moe-dispatch", "readiness", "metrics"}
+    assert "--enforce-eager" in patches["step-graphs"]["changes"][0]
+    assert patches["step-graphs"]["gain"] is None
+    text = "\n".join(explain.describe(found))
+    assert re.search(r"measured: [\d.]+x a one-token .* \(qwen3-30b, NVIDIA H", text)
+    assert "step-graphs: off\n  Step graphs: none, because no decode" in text
+
+
+@needs_block
+@pytest.mark.parametrize(
+    ("command", "patch", "expected"),
+    [
+        full("qwen3-30b -- --enable-lora", "moe-dispatch", "--enable-lora"),
+        full("qwen3-30b -- -dp 2 -ep", "step-graphs", "not data parallelism"),
+        full("qwen3-30b -- -pp 2", "step-graphs", "not pipeline parallelism"),
+        full("qwen3-30b -tp 2 -- -ep", "moe-dispatch", True),
+        full("qwen3-30b -- --enable-sleep-mode", "step-graphs", True),
+        full("qwen3-30b --gpu L40S", "moe-dispatch", "calibrate"),
+        full("qwen3-30b-int4 --gpu A100", "moe-dispatch", "Hopper"),
+        full("v2-lite --gpu B200", "step-graphs", "Hopper"),
+        full("v4-flash --gpu A100 -tp 4", "dsv4-portable", True),
+        full("v4-flash --gpu MI355X -tp 4", "rocm-dense-decode", True),
+        full("v4-flash --gpu MI300X -tp 4", "rocm-dense-decode", "fewer"),
+    ],
+)
+def test_the_card_and_the_options_decide(capsys, command, patch, expected):
+    outlook = explained(capsys, *command.split())[1][patch]
+    assert outlook["active"] == (expected is True)
+    assert outlook["active"] or expected in " ".join(outlook["changes"])
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("command", "expected"),
+    [
+        ("qwen3-30b -tp 7", "must be divisible"),
+        ("qwen3-30b -- --no-such-option", "--no-such-option"),
+        ("qwen3-30b -tp 2 -- -tp 1", "Give it once"),
+    ],
+)
+def test_what_vllm_refuses_is_an_error_in_its_words(capsys, command, expected):
+    assert expected in refusal(capsys, *command.split())
+
+
+def test_an_unknown_card_or_model_is_refused_at_once(tmp_path, capsys, monkeypatch):
+    monkeypatch.delattr(explain, "Engine")
+    assert "'H201' is unknown. Give --gpu the nearest of A100" in refusal(
+        capsys, "qwen3-30b", "--gpu", "H201"
+    )
+    assert "is not a path here" in refusal(capsys, tmp_path / "missing")
+    (tmp_path / "config.json").write_text("{")
+    assert "is not a model's config" in refusal(capsys, tmp_path)
+
+
+@pytest.mark.parametrize("text", ["H100", " h100 ", "NVIDIA H100", H100])
+def test_a_card_is_found_as_people_write_it(text):
+    assert find_card(text) == CARDS["H100"]
+
+
+def test_the_docs_name_every_card():
+    sentence = survey.PAGE.read_text().partition("`--gpu` takes")[2].partition(".")[0]
+    assert re.findall(r"[A-Z][\w-]+", sentence) == list(CARDS)
+
+
+def test_the_nearest_gain_has_the_same_kernel_and_format_before_the_same_shape():
+    def nearest(shape, gpu=H200, **like):
+        found = gains.nearest("moe-dispatch", like, shape, gpu)
+        return found.model, found.gpu
+
+    qwen, large = (128, 768, 2048, 8), (128, 2880, 2880, 4)
+    assert nearest(qwen, by="block", format="int4")[0] == "qwen3-30b-int4"
+    assert nearest(large, by="block", format="int4")[0] == "qwen3-30b-int4"
+    assert nearest(large, by="block", format="mxfp4")[0] == "gpt-oss-20b"
+    assert nearest(qwen, H100, by="gemv") == ("qwen3-30b", H100)
+    assert gains.nearest("readiness", {}, qwen, H200) is None
+
+
+def test_advice_follows_the_reason_and_not_the_subject():
+    lines = {
+        "Stock for NVIDIA, because VLLM_OVERLAY_MOE_BACKEND is upstream.": False,
+        "LoRA's layer: stock, because it has biases.": False,
+    }
+    assert from_decisions(lines).changes == ["Unset VLLM_OVERLAY_MOE_BACKEND."]
+    assert from_decisions(lines | {"GEMV.": True}).changes == []
+
+
+def test_the_survey_lists_every_model_with_the_backend_that_a_real_card_got():
+    table = survey.PAGE.read_text()
+    assert re.findall(r"\| `(.*?)`", table.partition("<!-- survey")[2]) == list(MODELS)
+    rows = select(report.recorded(ROOT), "moe-block", m=1)
+    assert rows
+    for row in rows:
+        cells = row.case["model"], row.details["format"], row.details["stock"]
+        assert re.search(r"`{}` +\| \d+ +\| {} +\| {} ".format(*cells), table)
+
+
+@needs_block
+@pytest.mark.full
+@pytest.mark.timeout(3600)
+def test_the_survey_is_current():
+    assert survey.render() == survey.PAGE.read_text(), (
+        "run python -m vllm_overlay.commands.survey"
+    )
