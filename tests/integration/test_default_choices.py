@@ -49,17 +49,16 @@ def serve(model, variables=None, **options):
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
 
 
-def assert_explain_agrees(result, model, variables=None, *words, gpu="H200"):
+def assert_explain_agrees(result, model, variables, *words, gpu="H200"):
     """It gives the engine's states, in lines that the engine has logged."""
-    options = ("--max-num-seqs=2", "--max-model-len=4096", *words)
+    options = ("--max-num-seqs=2", *words)
     command = ("-m", "vllm_overlay", "explain", model, "--gpu", gpu, "--json")
     tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
-    env = absent_card_environment(**tables | (variables or {}))
+    env = absent_card_environment(**tables | variables)
     found = json.loads(run(sys.executable, *command, "--", *options, env=env).stdout)
     patches = {each["name"]: each for each in found["patches"]}
-    assert {name: patches[name]["active"] for name in result["active"]} == result[
-        "active"
-    ]
+    states = {name: patches[name]["active"] for name in result["active"]}
+    assert states == result["active"]
     for name in result["active"]:
         for line in patches[name]["reason"].splitlines():
             if patches[name]["active"] and "needs vLLM" not in line:
@@ -72,7 +71,7 @@ def assert_explain_agrees(result, model, variables=None, *words, gpu="H200"):
     ("name", "variables", "options", "shared"),
     [
         ("qwen3.5-35b", {}, {}, True),
-        ("v2-lite", {"VLLM_USE_DEEP_GEMM": "1"}, {}, True),
+        full("v2-lite", {"VLLM_USE_DEEP_GEMM": "1"}, {}, True),
         full("v2-lite", {}, {}, True),
         full("qwen3-30b", {}, {}, False),
         full("qwen3-30b", {}, {"moe_backend": "triton"}, False),
@@ -138,7 +137,7 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     # The decode replays the short graph, which skips the indexer.
     steps = result["steps"]
     assert (steps["context-buckets"], steps["dsv4-indexer"]) == (1, 0)
-    assert_explain_agrees(result, tmp_path)
+    assert_explain_agrees(result, tmp_path, {}, "--max-model-len=4096")
 
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):
@@ -166,7 +165,7 @@ def test_a_reload_frees_nothing_that_the_portable_graphs_point_at(tmp_path):
     write_checkpoint(tmp_path)
     result = serve(tmp_path, capability=80, max_model_len=4096)
     assert {"portable_compress", "indexer_select"} <= set(result["captured"])
-    assert_explain_agrees(result, tmp_path, gpu="A100")
+    assert_explain_agrees(result, tmp_path, {}, "--max-model-len=4096", gpu="A100")
     assert result["kept"] and result["freed"] == []
 
 

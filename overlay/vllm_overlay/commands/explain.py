@@ -90,7 +90,6 @@ def _ask(model: str, card: Card, words: list[str], patches: list[str]) -> Answer
         "CUDA_VISIBLE_DEVICES": "",
         "VLLM_TARGET_DEVICE": "rocm" if card.amd_architecture else "cuda",
         "TRITON_INTERPRET": "0",
-        "VLLM_HAS_FLASHINFER_CUBIN": "1",  # Or vLLM asks NVIDIA's server.
     }
     with tempfile.TemporaryDirectory() as directory:
         work = Path(directory)

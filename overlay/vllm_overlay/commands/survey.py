@@ -16,7 +16,7 @@ from vllm_overlay.suites.popular.models import MODELS
 
 PAGE = Series.default().overlay.parent / "docs/models.md"
 _REGION = re.compile(r"(?<=<!-- survey -->\n).*?(?=<!-- end -->)", re.DOTALL)
-_HEADER = ("Model", "Name", "-tp", "Experts", "vLLM's backend", "Faster with")
+_HEADER = ("Model", "Name", "-tp", "Experts", "vLLM's backend", "Fast paths")
 
 
 def row(name: str) -> tuple[object, ...]:

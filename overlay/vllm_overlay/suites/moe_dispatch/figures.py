@@ -87,7 +87,7 @@ def _gains(rows: list[Row]) -> list[Gain]:
     found = []
     for row in select(rows, "moe-block", m=1):
         model, like = str(row.case["model"]), {"format": row.details["format"]}
-        text = f"{row.speedup:.2f}x a one-token MoE block"
+        text = f"{row.speedup:.2f}x a one-token MoE block on {row.details['stock']}"
         found.append(gain_of(row, text, model, expert_shape(model), by="block", **like))
     for row in select(rows, "moe", m=1):
         model = str(row.case["shape"])

@@ -258,6 +258,7 @@ def test_what_the_predicate_does_not_know_is_ragged(device):
     assert not dense_decode.all_dense(VllmConfig(), [])
 
 
+@pytest.mark.full
 def test_the_kernel_builds_for_the_gpu_with_no_new_spills(architecture):
     output = build_kernels(__file__, architecture, VLLM_TARGET_DEVICE="cpu")
     lines = [json.loads(line) for line in output if line[:1] == "{"]
