@@ -19,7 +19,7 @@ _reported: dict[int, dict[str, list[bool]]] = {}
 
 
 def note_ready(response: "EngineCoreReadyResponse") -> None:
-    _reported[response.data_parallel_rank] = response.fast_paths
+    _reported[response.data_parallel_rank] = response.fast_paths or {}
 
 
 class OverlayMetrics:
