@@ -81,10 +81,13 @@ def install():
     from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 
     GridExecutor.__call__ = kernel(GridExecutor.__call__)
+
     # Its programs wait for each other, and the interpreter runs one at a time.
-    topk_topp_triton.apply_top_k_top_p_triton = (
-        topk_topp_sampler.apply_top_k_top_p_pytorch
-    )
+    def top_k_top_p(logits, k, p, **_):
+        return topk_topp_sampler.apply_top_k_top_p_pytorch(logits, k, p)
+
+    for module in (topk_topp_sampler, topk_topp_triton):
+        module.apply_top_k_top_p_triton = top_k_top_p
     flash_attn.flash_attn_varlen_func = kernel(_attend)
     flash_attn.reshape_and_cache_flash = kernel(_store)
     flash_attn.get_scheduler_metadata = lambda **_: None
