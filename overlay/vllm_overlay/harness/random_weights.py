@@ -17,6 +17,8 @@ LOAD_FORMAT = "random"
 _WEIGHT = 0.02
 _FP8, _NIBBLE = 64.0, 4.0
 _E8M0_ONE = 127
+# NVFP4's second scale lets its first ones be normal E4M3 numbers.
+_SECOND_SCALE = 2.0**-10
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -50,12 +52,18 @@ def _fill(name: str, tensor: torch.Tensor, is_fp8: bool, module: Any) -> None:
         return
     elif last in ("w13_bias", "w2_bias") and not module.moe_config.has_bias:
         tensor.zero_()
-    elif any(word in last for word in ("scale_2", "global_scale", "input_scale")):
+    elif "scale_2" in last:
+        tensor.fill_(_SECOND_SCALE)
+    elif "weight_global_scale" in last:
+        tensor.fill_(1 / _SECOND_SCALE)
+    elif any(word in last for word in ("global_scale", "input_scale")):
         tensor.fill_(0.5)
     elif "weight_scale" in last or last.endswith("scales"):
         scales = scale * (draw(tensor).clamp(-2, 2) / 2).exp2()
         if tensor.dtype in (torch.uint8, torch.float8_e8m0fnu):
             tensor.view(torch.uint8).copy_(scales.log2().round() + _E8M0_ONE)
+        elif tensor.dtype == torch.float8_e4m3fn:
+            tensor.copy_(scales / _SECOND_SCALE)
         else:
             tensor.copy_(scales)
     elif not tensor.is_floating_point():

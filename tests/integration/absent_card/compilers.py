@@ -113,7 +113,7 @@ def _precompiled():
 
 def _skip(name, *arguments):
     operators[name] += 1
-    return _RESULTS[name](*arguments) if name in _RESULTS else None
+    return RESULTS[name](*arguments) if name in RESULTS else None
 
 
 def _repack(weight, depth, width, bits):
@@ -125,7 +125,7 @@ def _product(activations, *rest):
     return activations.new_zeros(rows, width)
 
 
-_RESULTS = {
+RESULTS = {
     "_C::weak_ref_tensor": lambda tensor: tensor.detach(),
     "_C::gptq_marlin_repack": _repack,
     "_C::marlin_gemm": _product,

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """A small model for each format, backend and router."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from vllm_overlay.harness import models
 from vllm_overlay.suites.moe_dispatch.block_models import write_model
@@ -193,4 +193,27 @@ CASES = {
         "nvfp4",
         HUMMING,
     ),
+}
+
+
+def on_marlin(name, options=(), backend="MarlinExperts", **changes):
+    case = CASES[name]
+    return replace(
+        case,
+        changes=case.changes | changes,
+        backend=backend,
+        options=case.options | {"moe_backend": "marlin"} | dict(options),
+        is_narrow=False,
+    )
+
+
+CASES |= {
+    # Marlin pads this width to 128.
+    "int4-marlin": on_marlin("int4", moe_intermediate_size=96),
+    "gptq-marlin": on_marlin("gptq", moe_intermediate_size=256),
+    "awq-marlin": on_marlin("awq"),
+    "gpt-oss-marlin": on_marlin("gpt-oss"),
+    "v4-marlin": on_marlin("v4", backend="DeferringMarlinExperts"),
+    "nvfp4-marlin": on_marlin("nvfp4"),
+    "nvfp4-marlin-fp16": on_marlin("nvfp4", {"dtype": "float16"}),
 }

@@ -36,11 +36,12 @@ def prepare_card():
 
 
 def _install_absent_card():
-    from tests.integration.absent_card import hopper, humming, routers
+    from tests.integration.absent_card import hopper, humming, marlin, routers
     from vllm_overlay.harness.cpu_cuda import CpuProgram
 
     hopper.install(90)
     humming.install()
+    marlin.install()
     routers.install()
     from vllm.model_executor.kernels.gemv import nvrtc
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16

@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Each format, converted by vLLM's default backend, against its checkpoint in FP32.
 
-With no GPU, the kernels' CUDA source runs on the CPU, and so does Humming's.
+With no GPU, the kernels' CUDA source runs on the CPU, and so does Humming's. Marlin's
+weights are then repacked by vLLM's reference for its operator.
 """
 
 import json
@@ -17,6 +18,7 @@ pytestmark = needs_block
 # Rounding the activations and the output to BF16 gives 0.003.
 TOLERANCE = 0.005
 QUICK = ("fp8-block", "bf16", "grouped", "gpt-oss", "v4-hash", "gptq", "awq", "nvfp4")
+QUICK += ("awq-marlin",)
 
 
 def measure(work, names, *wrapper, **variables):

@@ -109,3 +109,27 @@ def humming(config: Any, tensors: Tensors, dtype: torch.dtype) -> Matrix:
     count = max(config.num_experts, 1)
     extras = (per_row(each, rows, count, humming=True) for each in tensors[3:])
     return Matrix(Stored(layout, *extras), tensors, count)
+
+
+def marlin(tensors: Tensors, is_fp4: bool, dtype: torch.dtype) -> Matrix:
+    """A stack of 4-bit matrices."""
+    values, scales = tensors.values, tensors.scales
+    assert scales is not None
+    count, rows, columns = len(values), values.shape[2] // 2, values.shape[1] * 16
+    group = columns // scales.shape[1]
+    # Marlin orders such scales in another way.
+    refuse_if(group == columns, "Marlin has one scale for a whole row")
+    known = (_E8M0, torch.float8_e4m3fn) if is_fp4 else (dtype,)
+    refuse_if(
+        scales.dtype not in known or group < 16 or group & group - 1,
+        f"Marlin has {scales.dtype} scales in groups of {group}",
+    )
+    nibbles = "kOffsetBy8" if tensors.zero_points is None else "kZeroPoints"
+    layout = layouts.Marlin(
+        rows, columns, "kE2m1" if is_fp4 else nibbles, group, scales.dtype
+    )
+    second = None
+    if layout.format == "nvfp4":
+        second = layouts.MarlinSecondScale(torch.float32, 1, activations=dtype)
+    biases = per_row(tensors.biases, rows, count, humming=True)
+    return Matrix(Stored(layout, second, biases), tensors, count)

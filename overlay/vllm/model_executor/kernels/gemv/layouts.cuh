@@ -50,6 +50,12 @@ struct E4m3 {
   }
 };
 
+// Marlin's form of NVFP4's scales: the top of a positive FP16 value.
+struct E5m3 {
+  u8 bits;
+  explicit operator float() const { return float(Fp16{u16(bits << 7)}); }
+};
+
 // A narrow float whose bits have been moved under T's is too small by the difference
 // of their exponent biases.
 template <class T, int kNarrowBias>
@@ -168,27 +174,52 @@ struct SwizzledMxfp4 : AdjacentRows {
   }
 };
 
+// What a lane loads to get a scale or a zero point for its two rows. It serves 2^kShared
+// pairs of rows.
 template <class Value>
 struct alignas(2 * sizeof(Value)) Pair {
+  static constexpr int kShared = 0;
   Value at[2];
+  Value of(int half) const { return at[half]; }
+};
+
+struct NibblePair {
+  static constexpr int kShared = 0;
+  u8 bits;
+  u32 of(int half) const { return bits >> 4 * half & 15; }
+};
+
+// Marlin's narrow ones: the low half of a word has the first row of each pair.
+template <class Value, int kBits = 8>
+struct Interleaved {
+  static constexpr int kShared = kBits == 4 ? 2 : 1;
+  u32 word;
+  Value of(int half) const {
+    return {u8(word >> (16 * half + lane_row() % (1 << kShared) * kBits) & ((1 << kBits) - 1))};
+  }
 };
 
 // Humming turns symmetric INT4 into a sign and a size if no weight is -8.
 enum class Nibbles { kE2m1, kSignAndSize, kOffsetBy8, kZeroPoints };
 
-// Humming's 4-bit layout for 16-bit activations: blocks of 64 rows by 16 columns. Here
-// a tile is one cache line of each block, so its rows are spread over those 64.
-template <class T, int kRows, int kColumns, Nibbles kNibbles, int kGroup, class Scale>
-struct Humming {
+// Humming's and Marlin's 4-bit layout for 16-bit activations: blocks of 64 rows by 16
+// columns. Here a tile is one cache line of each block, so its rows are spread over those 64.
+template <class T, int kRows, int kColumns, Nibbles kNibbles, int kGroup, class Scales, class ZeroPoints>
+struct Fragments {
   static constexpr int kRun = 2, kNextRow = 4, kGroups = kGroup < 64 ? 64 / kGroup : 1;
   struct Step {
     u32 words[4];
-    Pair<Scale> scales[kGroups];
-    u8 zero_points[kGroups];
+    Scales scales[kGroups];
+    ZeroPoints zero_points[kGroups];
   };
 
   static int row(int tile, int index) {
     return tile / 4 * 64 + index % 4 * 16 + index / 8 * 8 + tile % 4 * 2 + index % 8 / 4;
+  }
+
+  template <class Load>
+  static Load for_pair(const u8* values, i64 pair, int offset) {
+    return pinned(pointer<Load>(values, pair >> Load::kShared))[offset >> Load::kShared];
   }
 
   static Step fetch(const Matrix& matrix, int expert, int tile, int first, int n) {
@@ -201,9 +232,9 @@ struct Humming {
     const i64 pair = i64(expert * (kColumns / kGroup) + group) * (kRows / 2) + (tile * 8 + lane_row());
     UNROLL for (int i = 0; i < kGroups; ++i) {
       const int offset = (group_of<kGroup>(first + n) - group + i) * (kRows / 2);
-      to.scales[i] = pinned(pointer<Pair<Scale>>(matrix.scales, pair))[offset];
+      to.scales[i] = for_pair<Scales>(matrix.scales, pair, offset);
       if constexpr (kNibbles == Nibbles::kZeroPoints)
-        to.zero_points[i] = pinned(matrix.zero_points + pair)[offset];
+        to.zero_points[i] = for_pair<ZeroPoints>(matrix.zero_points, pair, offset);
     }
     return to;
   }
@@ -223,7 +254,7 @@ struct Humming {
         constexpr u32 kBase = twice((T::kBias + T::kMantissa) << T::kMantissa);
         u32 zero = 8;
         if constexpr (kNibbles == Nibbles::kZeroPoints)
-          zero = step.zero_points[mma * kGroups / 4] >> 4 * half & 15;
+          zero = step.zero_points[mma * kGroups / 4].of(half);
         pairs.at[n] = T::subtract(mask_or(word >> bit, twice(15), kBase), kBase + twice(zero));
       }
     }
@@ -231,7 +262,7 @@ struct Humming {
   }
 
   static float scale(const Step& step, int group, int half) {
-    return float(step.scales[group].at[half]) * (kNibbles == Nibbles::kSignAndSize ? 8 : 1);
+    return float(step.scales[group].of(half)) * (kNibbles == Nibbles::kSignAndSize ? 8 : 1);
   }
 };
 
@@ -286,10 +317,19 @@ struct PerRow {
   }
 };
 
+// Marlin's biases are in this order too.
 template <class Value, int kRows>
 struct HummingPerRow {
   static float at(const u8* values, int expert, int row) {
     return PerRow<Value, kRows>::at(values, expert, (row & ~30) + (row & 6) * 4 + (row & 24) / 4);
+  }
+};
+
+// Marlin's kernel does not rebias its NVFP4 weights, so their second scale is that much larger.
+template <class T>
+struct MarlinSecondScale {
+  static float at(const u8* values, int expert, int) {
+    return *pointer<float>(values, expert) * __uint_as_float((128 - T::kBias) << 23);
   }
 };
 

@@ -157,8 +157,8 @@ class Humming(Layout):
 
     def cpp(self) -> str:
         return (
-            f"Humming<T, {self.rows}, {self.columns}, Nibbles::{self.nibbles}, "
-            f"{self.group}, {CPP_TYPES[self.scale]}>"
+            f"Fragments<T, {self.rows}, {self.columns}, Nibbles::{self.nibbles}, "
+            f"{self.group}, {self._loads()}>"
         )
 
     def sizes(self) -> tuple[int, int, int]:
@@ -179,9 +179,44 @@ class Humming(Layout):
             if one.zero_points is None:
                 values -= 8
             else:
-                values -= _by_row(_nibbles(one.zero_points), self.rows)[..., None]
+                zero_points = self._zero_points(one.zero_points)
+                values -= _by_row(zero_points, self.rows)[..., None]
         assert one.scales is not None
-        return _scaled(values, _by_row(one.scales.view(self.scale).float(), self.rows))
+        return _scaled(values, _by_row(self._scales(one.scales), self.rows))
+
+    def _loads(self) -> str:
+        return f"Pair<{CPP_TYPES[self.scale]}>, NibblePair"
+
+    def _scales(self, flat: torch.Tensor) -> torch.Tensor:
+        return flat.view(self.scale).float()
+
+    def _zero_points(self, flat: torch.Tensor) -> torch.Tensor:
+        return _nibbles(flat)
+
+
+@dataclass(frozen=True)
+class Marlin(Humming):
+    """The same, but for scales and zero points narrower than 16 bits.
+
+    Those are interleaved, and NVFP4's scales only claim to be E4M3.
+    """
+
+    def _loads(self) -> str:
+        scales = {
+            torch.float8_e8m0fnu: "Interleaved<E8m0>",
+            torch.float8_e4m3fn: "Interleaved<E5m3>",
+        }.get(self.scale, f"Pair<{CPP_TYPES[self.scale]}>")
+        return f"{scales}, Interleaved<u32, 4>"
+
+    def _scales(self, flat: torch.Tensor) -> torch.Tensor:
+        if self.scale.itemsize == 1:
+            flat = flat.view(-1, 2, 2).mT.flatten()
+        if self.scale == torch.float8_e4m3fn:
+            return (flat.short() << 7).view(torch.float16).float()
+        return flat.view(self.scale).float()
+
+    def _zero_points(self, flat: torch.Tensor) -> torch.Tensor:
+        return _nibbles(flat).view(-1, 2, 4).mT.flatten()
 
 
 @dataclass(frozen=True)
@@ -228,6 +263,19 @@ class PerRow:
         if self.in_hummings_order:
             return values.view(-1, 4, 4, 2).transpose(1, 2).flatten()
         return values
+
+
+@dataclass(frozen=True)
+class MarlinSecondScale(PerRow):
+    """Of a whole NVFP4 matrix. It makes up for the activations' exponent bias."""
+
+    activations: torch.dtype = torch.bfloat16
+
+    def cpp(self) -> str:
+        return "MarlinSecondScale<T>"
+
+    def decode(self, flat: torch.Tensor) -> torch.Tensor:
+        return super().decode(flat) * torch.finfo(self.activations).smallest_normal
 
 
 def _nibbles(flat: torch.Tensor) -> torch.Tensor:

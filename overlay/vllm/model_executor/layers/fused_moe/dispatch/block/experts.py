@@ -33,6 +33,7 @@ from vllm.model_executor.layers.fused_moe.experts.gpt_oss_triton_kernels_moe imp
     OAITritonExperts,
     OAITritonMxfp4ExpertsMonolithic,
 )
+from vllm.model_executor.layers.fused_moe.experts.marlin_moe import MarlinExperts
 from vllm.model_executor.layers.fused_moe.experts.triton_cutlass_moe import (
     TritonOrCutlassExperts,
 )
@@ -44,6 +45,8 @@ from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import triton_weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 
 _GPT_OSS = SwiGlu(limit=7.0, alpha=1.702, beta=1.0)
+# It is Marlin, unless the model sums the experts. By name, since its import is slow.
+_V4_MARLIN = "vllm.models.deepseek_v41.nvidia.quantization.DeferringMarlinExperts"
 # Given the layer, its backend, and 1 or 2 for the projection.
 _Reader = Callable[[RoutedExperts, Any, int], Matrix]
 
@@ -89,10 +92,25 @@ def _humming(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
     refuse_if(
         getattr(quant, f"w{n}_hadamard_block_size") > 1, "Humming rotates the inputs"
     )
-    names = f"w{n}_scale", f"w{n}_zp", f"g{n}_alphas", f"w{n}_bias"
-    tensors = Tensors(_weight(layer, n), *(getattr(quant, name) for name in names))
     config = getattr(quant, f"w{n}_humming_config")
+    tensors = _tensors(layer, quant, n)
     return backends.humming(config, tensors, experts.moe_config.in_dtype)
+
+
+def _marlin(layer: RoutedExperts, experts: MarlinExperts, n: int) -> Matrix:
+    quant = experts.quant_config
+    is_fp4 = quant.use_mxfp4_w4a16 or quant.use_nvfp4_w4a16
+    refuse_if(not (is_fp4 or quant.use_int4_w4a16), "Marlin has 8-bit weights")
+    refuse_if(
+        experts.emulate_mxfp8_activations, "the model asks for rounded activations"
+    )
+    tensors = _tensors(layer, quant, n)
+    return backends.marlin(tensors, is_fp4, experts.moe_config.in_dtype)
+
+
+def _tensors(layer: RoutedExperts, quant: Any, n: int) -> Tensors:
+    names = f"w{n}_scale", f"w{n}_zp", f"g{n}_alphas", f"w{n}_bias"
+    return Tensors(_weight(layer, n), *(getattr(quant, name) for name in names))
 
 
 # Not their subclasses, which may repack the weights or change the arithmetic.
@@ -107,17 +125,27 @@ BACKENDS: dict[type, tuple[_Reader, Pairing]] = {
     OAITritonMxfp4ExpertsMonolithic: (_triton_kernels, Pairing.GATE_FIRST),
     HummingIndexedExperts: (_humming, Pairing.GATE_FIRST),
     HummingGroupedExperts: (_humming, Pairing.GATE_FIRST),
+    MarlinExperts: (_marlin, Pairing.GATE_FIRST),
 }
 
 
+def backend_of(experts: Any) -> type:
+    """The class to look up in BACKENDS."""
+    kind = type(experts)
+    return MarlinExperts if f"{kind.__module__}.{kind.__name__}" == _V4_MARLIN else kind
+
+
 def routed_mlp(layer: RoutedExperts, experts: Any) -> Mlp:
-    """`experts` is the layer's backend, and its class is in BACKENDS."""
-    read, pairing = BACKENDS[type(experts)]
+    """`experts` is the layer's backend, which BACKENDS knows."""
+    read, pairing = BACKENDS[backend_of(experts)]
     if layer.activation == MoEActivation.SWIGLUOAI:
         refuse_if(pairing != Pairing.GATE_FIRST, "FlashInfer reorders gpt-oss's rows")
         pairing = Pairing.INTERLEAVED
     width = experts.moe_config.intermediate_size_per_partition
     up, down = read(layer, experts, 1), read(layer, experts, 2)
+    if read is _marlin:
+        # It pads the gate and the up rows alike, with scales of zero.
+        width = down.stored.layout.columns
     return Mlp(width, up, down, pairing, _activation(layer, experts))
 
 

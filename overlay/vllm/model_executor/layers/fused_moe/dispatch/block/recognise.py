@@ -10,6 +10,7 @@ import torch
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
     BACKENDS,
+    backend_of,
     routed_mlp,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
@@ -55,7 +56,7 @@ def why_not_layer(runner: MoERunner) -> Checks:
     yield kernel is None, f"vLLM chose {type(layer.quant_method).__name__}"
     assert kernel is not None
     experts = kernel.fused_experts
-    yield type(experts) not in BACKENDS, f"vLLM chose {type(experts).__name__}"
+    yield backend_of(experts) not in BACKENDS, f"vLLM chose {type(experts).__name__}"
     yield (
         type(kernel.prepare_finalize) not in _LOCAL
         or config.is_sequence_parallel
@@ -157,7 +158,8 @@ def _shared(runner: MoERunner) -> tuple[Mlp, Matrix | None]:
 def _check_sizes(mlp: Mlp, hidden: int) -> None:
     refuse_if(mlp.width % STEP or hidden % STEP, f"N or K is not a multiple of {STEP}")
     up, down = mlp.up.stored.layout, mlp.down.stored.layout
-    # Humming pads the ends of rows and columns. Other padding moves the up rows.
+    # Humming pads the ends of rows and columns, and Marlin's padding is in the width.
+    # Other padding moves the up rows.
     refuse_if(
         up.rows < 2 * mlp.width
         or up.columns < hidden
