@@ -17,6 +17,7 @@ from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4 import model as dsv4
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
+from vllm_overlay.suites.popular.models import MODELS
 
 ONE_LAYER = {
     "vocab_size": 320,
@@ -138,6 +139,24 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     steps = result["steps"]
     assert (steps["context-buckets"], steps["dsv4-indexer"]) == (1, 0)
     assert_explain_agrees(result, tmp_path, {}, "--max-model-len=4096")
+
+
+@pytest.mark.parametrize("name", ["glm-5", full("v3.2")])
+def test_a_first_start_gives_each_context_its_indexer(tmp_path, name):
+    dense = {"first_k_dense_replace": 1, "intermediate_size": 256, "hidden_size": 1024}
+    models.write_config(tmp_path, MODELS[name].config | ONE_LAYER | dense)
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache")}
+    required = {REQUIRE: "dsv4-indexer,context-buckets"}
+    result = serve(tmp_path, variables | required, max_model_len=8192, least_keys=4096)
+    assert "Decode indexer: fused, because calibration found it" in result["log"]
+    assert result["bounds"] == [0, 2048, 4096]
+    # For one request and for two: no indexer, then stock's, then the fused route.
+    for kernel in ("fill_all_keys", "stock_scores", "indexer_score_pages"):
+        assert result["captured"][kernel] == 2
+    assert result["steps"]["context-buckets"] == 1
+    # explain does not count the graphs that a calibration adds.
+    del result["active"]["context-buckets"]
+    assert_explain_agrees(result, tmp_path, variables, "--max-model-len=8192")
 
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):

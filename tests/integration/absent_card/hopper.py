@@ -64,6 +64,31 @@ def skip_moe_block(winning):
     timing.sample = sample
 
 
+def skip_indexer_timing(least_keys):
+    """The fused route is timed as the faster above `least_keys`."""
+    from vllm.model_executor.kernels.attention.dsa.decode_indexer import measure, trial
+    from vllm.model_executor.layers import sparse_attn_indexer
+
+    def stock_scores(queries, *_, **__):
+        note("stock_scores", ())
+        return torch.zeros(queries[0].shape[:2].numel(), 1)
+
+    def make(info, size, *rest):
+        each = trial.Trial(info, size, *rest)
+        each.overlap, each.time = lambda: 1, 1 if size.keys > least_keys else 3
+        return each
+
+    def sample(arms, _):
+        for calls in arms:
+            calls[0]()
+        return [[2], [arms[1][0].__self__.time]]
+
+    sparse_attn_indexer.fp8_fp4_paged_mqa_logits = stock_scores
+    trial.POOL_PAGES = 4
+    measure.random_cache = lambda _: trial.random_cache("cpu")
+    measure.Trial, measure.sample_in_graphs = make, sample
+
+
 def note(name, arguments):
     if card.Graph.capturing:
         captured[name] += 1
@@ -83,6 +108,7 @@ def main(model, options):
     install(options.pop("capability", 90))
     if has_block():
         skip_moe_block(options.pop("winning", range(1, 33)))
+    skip_indexer_timing(options.pop("least_keys", 0))
     from vllm import LLM, SamplingParams
     from vllm.overlay.paths.moe_dispatch import PATH
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""DeepSeek-V4's decode graphs for shorter contexts."""
+"""Decode graphs for shorter contexts, for models with a sparse attention indexer."""
 
 import re
 import warnings

@@ -5,7 +5,13 @@ from vllm.overlay.fast_path import FastPath
 from vllm.overlay.variables import choice, parsed, whole_number
 
 INDEXER_BACKENDS = ("auto", "fused", "tiled", "upstream")
-
+# Whether a first start times the fused route. The ranks settle on one result.
+CALIBRATE = choice(
+    "VLLM_OVERLAY_INDEXER_CALIBRATE",
+    ("1", "0"),
+    affects_compile_cache=False,
+    ranks_must_agree=True,
+)
 PATH = FastPath(
     "dsv4-indexer",
     "Decode indexer",
@@ -16,6 +22,7 @@ PATH = FastPath(
             affects_compile_cache=True,
             ranks_must_agree=True,
         ),
+        CALIBRATE,
         parsed(
             "VLLM_OVERLAY_INDEXER_WORKSPACE_MB",
             "192",

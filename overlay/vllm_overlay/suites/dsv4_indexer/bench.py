@@ -12,6 +12,7 @@ from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.plots import check_plot, save_plot
+from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
 
 # Requests, and the rows of each.
 BATCHES = ((1, 1), (1, 6), (8, 6), (32, 1))
@@ -27,6 +28,7 @@ def bench(
     batches: list[tuple[int, int]] | None = None,
     tokens: list[int] | None = None,
     plot_file: Path | None = None,
+    models: list[str] | None = None,
 ) -> None:
     check_writable(output)
     if plot_file:
@@ -40,14 +42,23 @@ def bench(
             "stock's indexer needs DeepGEMM, which cannot run here. Use a Hopper or "
             "Blackwell GPU; `vllm-overlay check` runs anywhere."
         )
-    rows = [
-        measure(gpu, *batch, count)
-        for batch in batches or BATCHES
-        for count in tokens or TOKENS
-    ]
-    results.save(output, rows)
+    rows = []
+    for model in dict.fromkeys(models or [DEFAULT]):
+        for batch in batches or BATCHES:
+            for count in tokens or lengths(model):
+                rows.append(measure(gpu, *batch, count, model))
+                results.save(output, rows)
     print(f"{gpu}, microseconds a layer.")
-    header = ("requests", "rows", "tokens", "route", "stock", "overlay", "floor")
+    header = (
+        "requests",
+        "rows",
+        "tokens",
+        "model",
+        "route",
+        "stock",
+        "overlay",
+        "floor",
+    )
     lines = (
         (
             *row.case.values(),
@@ -65,6 +76,15 @@ def bench(
         save_plot(time_per_key(rows), plot_file)
 
 
+def lengths(model: str) -> list[int]:
+    """The default ones, as far as the model's context goes."""
+    return sorted({min(count, INDEXERS[model].max_tokens) for count in TOKENS})
+
+
+def model_of(row: results.Row) -> str:
+    return str(row.case.get("model", DEFAULT))
+
+
 def on_route(rows: list[results.Row], route: str) -> list[results.Row]:
     rows = results.select(rows, "indexer")
     return [row for row in rows if row.details["route"] == route]
@@ -75,6 +95,8 @@ def by_batch(rows: list[results.Row]) -> dict[str, list[results.Row]]:
     batches: dict[str, list[results.Row]] = {}
     for row in sorted(rows, key=lambda row: row.case["tokens"]):
         name = "{requests}x{rows_per_request}".format(**row.case)
+        if model_of(row) != DEFAULT:
+            name = f"{model_of(row)} {name}"
         batches.setdefault(name, []).append(row)
     return batches
 
@@ -97,12 +119,18 @@ def time_per_key(rows: list[results.Row]) -> Any:
     return figure
 
 
-def _keys(requests: Any, tokens: Any, **_: Any) -> int:
-    return int(requests * max(1, tokens // 4))
+def _keys(requests: Any, tokens: Any, model: Any = DEFAULT, **_: Any) -> int:
+    return int(requests * max(1, tokens // INDEXERS[model].tokens_per_key))
 
 
-def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
+def measure(
+    gpu: str, requests: int, rows: int, tokens: int, model: str = DEFAULT
+) -> results.Row:
+    from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
     from vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks import calls
+    from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
+        choose_route,
+    )
     from vllm_overlay.harness.timing import (
         bytes_per_microsecond,
         fp8_operations_per_microsecond,
@@ -110,16 +138,21 @@ def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
     )
     from vllm_overlay.suites.dsv4_indexer.step import (
         HEAD_DIM,
-        HEADS,
         ROUNDING,
         Step,
         causal,
     )
 
-    keys = _keys(requests, tokens)
+    heads, top_k, ratio, _ = INDEXERS[model]
+    keys = _keys(requests, tokens, model)
     layers = min(_CALLS, 1 + _COLD_BYTES // (keys * _KEY_BYTES))
-    step = Step([causal(max(tokens, rows), rows)] * requests, "cuda", layers=layers)
+    seen = [causal(max(tokens, rows), rows, ratio)] * requests
+    step = Step(seen, "cuda", top_k, layers=layers, tokens_per_key=ratio, heads=heads)
     backend = os.environ.get("VLLM_OVERLAY_INDEXER_BACKEND", "auto")
+    # Also where a server's calibration would find it slower.
+    size = Size(requests, rows, keys // requests, top_k, heads)
+    if choose_route(size, wins=True).name == "fused":
+        backend = "fused"
     before = calls.copy()
     step(backend)
     (route,) = calls - before
@@ -136,12 +169,13 @@ def measure(gpu: str, requests: int, rows: int, tokens: int) -> results.Row:
     )
     floor = max(
         keys * _KEY_BYTES / bytes_per_microsecond(),
-        2 * keys * rows * HEADS * HEAD_DIM / fp8_operations_per_microsecond(),
+        2 * keys * rows * heads * HEAD_DIM / fp8_operations_per_microsecond(),
     )
     case: dict[str, str | int] = {
         "requests": requests,
         "rows_per_request": rows,
         "tokens": tokens,
+        "model": model,
     }
     details = {"route": route, "floor_us": round(floor, 2)}
     return results.Row("indexer", case, gpu, stock, overlay, details)

@@ -2,11 +2,19 @@
 """The commands of this suite."""
 
 from vllm_overlay.harness.arguments import Commands, plot_option, positive
+from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
     bench = benchmarks.add(
-        "indexer", f"{__package__}.bench:bench", "DeepSeek-V4's indexer"
+        "indexer", f"{__package__}.bench:bench", "the sparse attention indexer"
+    )
+    bench.add_argument(
+        "--model",
+        dest="models",
+        nargs="+",
+        choices=INDEXERS,
+        help=f"default: {DEFAULT}",
     )
     bench.add_argument(
         "--batch",

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `vllm-overlay explain` says of this patch."""
 
+from dataclasses import replace
+
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import planned
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import (
     NOT_PLAIN,
     why_not_layout,
@@ -22,7 +25,9 @@ _CHANGES = {
     "chosen top-k backend": (
         "Use a Hopper GPU, with no context parallelism and no indexer options."
     ),
+    "not calibrated": "Unset VLLM_OVERLAY_INDEXER_CALIBRATE.",
 }
+_FIRST_START = "the first start will time it, and use it where it is faster"
 
 
 def outlook(runner: GPUModelRunner) -> Outlook:
@@ -31,11 +36,13 @@ def outlook(runner: GPUModelRunner) -> Outlook:
             hooks.report(_route(runner, layer))
     if not PATH.decisions:
         return only_for("models with DeepSeek's sparse attention indexer")
-    speculates = str(runner.decode_query_len > 1)
-    changes = dict(_CHANGES)
-    if getattr(runner.model_config.hf_text_config, "index_topk", None) == 512:
-        changes["1 to 6 rows"] = "Draft at most five tokens."
-    return from_decisions(PATH.decisions, changes, speculates=speculates)
+    config = runner.model_config.hf_text_config
+    return from_decisions(
+        PATH.decisions,
+        _CHANGES,
+        indexer=f"{config.index_n_heads}x{config.index_topk}",
+        speculates=str(runner.decode_query_len > 1),
+    )
 
 
 def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
@@ -43,15 +50,18 @@ def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
     info = getattr(getattr(layer, "k_cache", None), "decode_indexer", None)
     if info is None or (info.deep_gemm and type(layer) is not SparseAttnIndexer):
         return Route("upstream", "the model has another kernel, or its keys are FP4")
-    if info.deep_gemm and (
-        layer.use_pcp
-        or layer.dcp_world_size > 1
-        or layer.candidate_blocks is not None
-        or (layer.topk_backend, layer.logits_dtype) != ("auto", torch.float32)
-    ):
+    if info.deep_gemm and not hooks.is_plain(layer, runner.vllm_config):
         return Route("upstream", NOT_PLAIN)
-    size = Size(1, runner.decode_query_len, layer.max_model_len, info.top_k)
-    if (route := choose_route(size, info.deep_gemm)).name == "upstream":
+    size = Size(1, runner.decode_query_len, layer.max_model_len, info.top_k, info.heads)
+    crossovers = planned(info, runner.vllm_config)
+    if crossovers is None:
+        route = choose_route(size, wins=True)
+        if route.name == "fused":
+            route = Route("fused", _FIRST_START)
+    else:
+        longest = layer.max_model_len * info.tokens_per_key
+        route = replace(info, crossovers=crossovers).route(size, longest)
+    if route.name == "upstream":
         return route
     config = runner.model_config.hf_text_config
     weights = torch.empty(1, config.index_n_heads, dtype=torch.float32)

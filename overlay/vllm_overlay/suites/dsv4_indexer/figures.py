@@ -12,9 +12,20 @@ from vllm_overlay.harness.tables import (
     newest_run,
 )
 from vllm_overlay.suites.dsv4_indexer import bench
+from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
 
 
 def _indexer(rows: list[Row]) -> str:
+    """A table for each model, since their contexts differ."""
+    models = dict.fromkeys(map(bench.model_of, rows))
+    return "\n\n".join(_table(_of_model(rows, model)) for model in models)
+
+
+def _of_model(rows: list[Row], model: str) -> list[Row]:
+    return [row for row in rows if bench.model_of(row) == model]
+
+
+def _table(rows: list[Row]) -> str:
     lengths = sorted({row.case["tokens"] for row in rows})
     lines = (
         (
@@ -28,12 +39,11 @@ def _indexer(rows: list[Row]) -> str:
 
 
 def headline(rows: list[Row]) -> Headline:
-    six = newest_run(
-        bench.on_route(select(rows, "indexer", rows_per_request=6), "fused")
-    )
+    fused = bench.on_route(select(rows, "indexer", rows_per_request=6), "fused")
+    six = newest_run(_of_model(fused, DEFAULT))
     long = [row for row in six if int(row.case["tokens"]) >= 131072]
     gain = f"{mean_speedup(long):.2f}x the indexer from 128k tokens ({card(long)})"
-    return Headline("DeepSeek-V4", "Hopper", gain)
+    return Headline("DeepSeek-V4, V3.2*, GLM-5*", "Hopper", gain)
 
 
 def draw_tiled(rows: list[Row]) -> bytes:
@@ -47,7 +57,8 @@ def _gains(rows: list[Row]) -> list[Gain]:
         gain_of(
             row,
             f"{row.speedup:.2f}x the indexer for one request of 128k tokens",
-            "v4-flash",
+            bench.model_of(row),
+            indexer="{}x{}".format(*INDEXERS[bench.model_of(row)]),
             speculates=str(row.case["rows_per_request"] != 1),
         )
         for row in fused

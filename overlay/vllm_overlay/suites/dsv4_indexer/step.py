@@ -11,14 +11,10 @@ import torch
 
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.trial import step_metadata
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
-from vllm.platforms import current_platform
-from vllm.utils import deep_gemm
 from vllm.utils.math_utils import cdiv
-from vllm.v1.attention.backends.mla.indexer import (
-    DeepSeekV32IndexerDecodeMetadata,
-    DeepseekV32IndexerMetadata,
-)
+from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker import workspace
 
 HEADS, HEAD_DIM, PAGE_KEYS = 64, 128, 64
@@ -47,6 +43,7 @@ class Step:
         layers: int = 1,
         tokens_per_key: int = 4,
         block_stride: int = _PAGE_BYTES + 192,
+        heads: int = HEADS,
     ) -> None:
         self.requests, self.rows = len(lengths), len(lengths[0])
         self.tokens_per_key = tokens_per_key
@@ -56,9 +53,9 @@ class Step:
         random = torch.Generator(device).manual_seed(0)
         with torch.device(device):
             self.lengths = torch.tensor(lengths, dtype=torch.int32).view(-1)
-            queries = torch.randn(count, HEADS, HEAD_DIM, generator=random)
+            queries = torch.randn(count, heads, HEAD_DIM, generator=random)
             self.queries = queries.to(_FP8)
-            self.weights = torch.randn(count, HEADS, generator=random)
+            self.weights = torch.randn(count, heads, generator=random)
             self.indices = torch.full((count, top_k), -2, dtype=torch.int32)
             self._fill_cache(longest, layers, block_stride, random)
         self._config = VllmConfig()
@@ -129,32 +126,9 @@ class Step:
 
     def _metadata(self, table: torch.Tensor) -> DeepseekV32IndexerMetadata:
         """As vLLM's builder lays it out on Hopper, which flattens most row counts."""
-        native = self.rows in (1, 2, 4)
-        lengths = self.lengths.view(-1, self.rows if native else 1)
-        schedule = lengths
-        if current_platform.is_cuda():
-            units = current_platform.num_compute_units()
-            schedule = deep_gemm.get_paged_mqa_logits_metadata(
-                lengths.clamp(min=0), PAGE_KEYS, units
-            )
-        decode = DeepSeekV32IndexerDecodeMetadata(
-            table if native else table.repeat_interleave(self.rows, 0),
-            lengths,
-            decode_lens=torch.full_like(lengths[:, 0], lengths.shape[1]),
-            requires_padding=False,
-            schedule_metadata=schedule,
-            write_max_decode_len=self.rows,
-        )
-        return DeepseekV32IndexerMetadata(
-            self.lengths,
-            self.max_keys * self.tokens_per_key,
-            slot_mapping=self.lengths,
-            num_decodes=self.requests,
-            num_decode_tokens=len(self.lengths),
-            num_prefills=0,
-            num_prefill_tokens=0,
-            decode=decode,
-        )
+        lengths = self.lengths.view(-1, self.rows)
+        longest = self.max_keys * self.tokens_per_key
+        return step_metadata(lengths, table, self.rows not in (1, 2, 4), longest)
 
 
 def selection_error(scores: torch.Tensor, indices: torch.Tensor) -> float:

@@ -77,6 +77,7 @@ _V3 = _named(
 )
 _V32 = _V3 | _named("DeepseekV32", "deepseek_v32")
 _V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
+_GLM5 = _named("GlmMoeDsa", "glm_moe_dsa", quantization_config=FP8)
 _K2 = _V3 | _sized(61, 7168, 64, 64)
 _K2 |= {
     "n_routed_experts": 384,
@@ -141,6 +142,7 @@ MODELS = {
         "Kimi-K2-Thinking", 8, _K2 | {"quantization_config": _INT4_EXPERTS}
     ),
     "glm-4.5-air": Model("GLM-4.5-Air, FP8", 2, _GLM),
+    "glm-5": Model("GLM-5, FP8", 8, _GLM5),
     "minimax-m2": Model(
         "MiniMax-M2",
         4,

@@ -8,6 +8,8 @@ lower bound. vLLM's own graph serves every length up to `max_model_len`.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -25,15 +27,22 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
 
 
+# The second and third have an indexer over uncompressed keys.
+ARCHITECTURES = (
+    "DeepseekV4ForCausalLM",
+    "DeepseekV32ForCausalLM",
+    "GlmMoeDsaForCausalLM",
+)
 _MULTIPLES = (1, 2, 8, 32, 64)
-# Larger batches get no twin just to skip the indexer. On an H100 it saves 2.3% of a
-# step at 32 requests, and 1.8% at 64.
+# Larger batches get no twin just to skip the indexer, or to change between stock's and
+# the fused route. On an H100, skipping saves DeepSeek-V4 2.3% of a step at 32 requests,
+# and 1.8% at 64.
 MAX_SHORT_REQUESTS = 32
 
 
 @predicate
 def why_not_buckets(vllm_config: VllmConfig) -> Checks:
-    """Check a DeepSeek-V4 model's configuration and the card. No call adds a reason."""
+    """Check the engine's configuration and the card. No call adds a reason."""
     parallel = vllm_config.parallel_config
     yield (
         envs.VLLM_OVERLAY_CONTEXT_BUCKETS == "off",
@@ -58,6 +67,8 @@ def why_not_buckets(vllm_config: VllmConfig) -> Checks:
 
 def short_bound(config: Any) -> int:
     """Up to this many tokens, every indexer of the model selects all its keys."""
+    if not hasattr(config, "compress_rates"):
+        return int(config.index_topk)
     ratios = (config.compress_rates.get(kind, 0) for kind in config.layer_types)
     return int(config.index_topk * min((n for n in ratios if n > 1), default=0))
 
@@ -81,7 +92,7 @@ class ContextBuckets:
         self._twins: dict[Descriptor, list[Descriptor]] = {}
         full = descriptors.get(CUDAGraphMode.FULL)
         model = vllm_config.model_config
-        if not full or "DeepseekV4ForCausalLM" not in model.architectures:
+        if not full or model.architecture not in ARCHITECTURES:
             return
         if reason := why_not_buckets(vllm_config):
             PATH.log("No context buckets", reason)
@@ -117,26 +128,39 @@ class ContextBuckets:
                     return twin
         return descriptor
 
+    def floor(self, descriptor: Descriptor) -> int:
+        """The graph serves only longer contexts, since a twin takes the rest."""
+        twins = self._twins.get(replace(descriptor, context_bound=None), ())
+        bound = descriptor.context_bound or math.inf
+        lower = max((n for n in map(_bound_of, twins) if n < bound), default=0)
+        return lower if _is_small(descriptor) else 0
+
     def _twins_of(
         self, descriptor: Descriptor, bounds: list[int]
     ) -> Iterator[Descriptor]:
         """One for each bound whose graph would differ from the next larger one's."""
+        ranges = list(itertools.pairwise([0, *bounds]))
         # vLLM's own graph never skips, even if `max_model_len` is short.
-        larger = self._scoring(descriptor, bounds[-1])
-        for bound in reversed(bounds):
-            skips = bound <= self._short and descriptor.num_reqs <= MAX_SHORT_REQUESTS
-            work = None if skips else self._scoring(descriptor, bound)
+        larger = self._scoring(descriptor, *ranges[-1])
+        for floor, bound in reversed(ranges):
+            skips = bound <= self._short and _is_small(descriptor)
+            work = None if skips else self._scoring(descriptor, floor, bound)
             if work != larger:
                 yield replace(descriptor, context_bound=bound)
             larger = work
 
-    def _scoring(self, descriptor: Descriptor, bound: int) -> Hashable:
+    def _scoring(self, descriptor: Descriptor, floor: int, bound: int) -> Hashable:
+        floor = floor if _is_small(descriptor) else 0
         rows = descriptor.uniform_token_count or 1
         return frozenset(
-            indexer.graph_variant(descriptor.num_tokens // rows, rows, bound)
+            indexer.graph_variant(descriptor.num_tokens // rows, rows, bound, floor)
             for indexer in self._indexers
             if indexer is not None
         )
+
+
+def _is_small(descriptor: Descriptor) -> bool:
+    return (descriptor.num_reqs or descriptor.num_tokens) <= MAX_SHORT_REQUESTS
 
 
 def _bound_of(descriptor: Descriptor) -> int:
@@ -144,10 +168,10 @@ def _bound_of(descriptor: Descriptor) -> int:
 
 
 def set_context_bound(
-    attn_metadata: dict[str, Any] | None, descriptor: Descriptor
+    attn_metadata: dict[str, Any] | None, descriptor: Descriptor, floor: int = 0
 ) -> None:
-    """Tell the layers, as a twin is warmed up or captured, how long rows can get."""
-    if descriptor.context_bound is not None:
-        for metadata in (attn_metadata or {}).values():
-            if hasattr(metadata, "context_bound"):
-                metadata.context_bound = descriptor.context_bound
+    """Tell the layers, as a graph is warmed up or captured, which lengths it serves."""
+    for metadata in (attn_metadata or {}).values():
+        if hasattr(metadata, "context_bound"):
+            metadata.context_bound = descriptor.context_bound
+            metadata.context_floor = floor

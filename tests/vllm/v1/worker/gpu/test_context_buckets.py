@@ -15,7 +15,11 @@ from hypothesis import strategies as st
 from tests.sandbox import run
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import set_forward_context
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.hooks import LayerInfo
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
+    Crossover,
+    LayerInfo,
+)
 from vllm.models.deepseek_v4 import attention
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker.gpu import context_buckets, cudagraph_utils
@@ -85,6 +89,31 @@ def test_large_batches_get_no_short_twin(config):
         [None, 2048],
         [None],
     )
+
+
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        (0, {2048: 0, None: 2048}),
+        (512, {2048: 0, None: 2048}),
+        (4096, {2048: 0, 16384: 2048, None: 16384}),
+        (None, {2048: 0, None: 2048}),
+    ],
+)
+def test_a_crossover_splits_the_graphs_of_small_batches(
+    config, monkeypatch, keys, expected
+):
+    layer = config.compilation_config.static_forward_context["indexer"]
+    info = replace(layer.decode_indexer, crossovers=(Crossover(1, 1, keys),))
+    monkeypatch.setattr(layer, "decode_indexer", info)
+    monkeypatch.setattr(route, "has_deep_gemm", lambda: True)
+    for name in ("has_device_capability", "is_device_capability"):
+        monkeypatch.setattr(route.current_platform, name, lambda n: n <= 90)
+    manager = manager_for(config, "auto", requests=(1, 64))
+    floors = {1: {}, 64: {}}
+    for each in manager._capture_descs[FULL]:
+        floors[each.num_reqs][each.context_bound] = manager.context_buckets.floor(each)
+    assert floors == {1: expected, 64: {None: 0}}
 
 
 def test_a_model_that_is_always_short_skips_too(config, monkeypatch):
@@ -163,6 +192,9 @@ def test_only_a_twins_capture_is_told_its_bound(config, monkeypatch):
     manager.capture(None, state, mock.MagicMock(), None, None, [], None)
     assert {each.context_bound for each in seen.values()} == {None, 2048}
     assert all(key.context_bound == each.context_bound for key, each in seen.items())
+    for key, each in seen.items():
+        has_twin = key.cg_mode == FULL and key.context_bound is None
+        assert each.context_floor == (2048 if has_twin else 0)
 
 
 @pytest.mark.parametrize(

@@ -106,5 +106,6 @@ def portable_score_keys(
     for page in range(first, tl.minimum(first + _RUN, pages)):
         keys = page * PAGE_KEYS + tl.arange(0, PAGE_KEYS)[:, None]
         values = tl.load(values_ptr + keys * HEAD_DIM + dims[None, :])
-        scores = sum_heads(values, queries, weights, rows) * tl.load(scales_ptr + keys)
+        sums = sum_heads(values, queries, weights, rows, HEADS)
+        scores = sums * tl.load(scales_ptr + keys)
         store_scores(scores_ptr, scores, page, lengths, width, ROWS)

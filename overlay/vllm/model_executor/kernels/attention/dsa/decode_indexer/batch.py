@@ -7,7 +7,9 @@ import torch
 
 from vllm.utils.math_utils import cdiv, round_up
 
+# DeepSeek-V4's heads. The decode routes take any of HEAD_COUNTS.
 HEADS, HEAD_DIM = 64, 128
+HEAD_COUNTS = (32, 64)
 # A page holds the E4M3 values of its keys, and then an FP32 scale for each.
 PAGE_KEYS = 64
 KEY_BYTES = HEAD_DIM + 4
@@ -23,6 +25,7 @@ class Size:
     # No row has more keys than this, now or when a graph replays the call.
     keys: int
     top_k: int
+    heads: int = HEADS
 
     @property
     def width(self) -> int:
@@ -37,8 +40,8 @@ class Size:
 @dataclass(frozen=True)
 class Batch:
     size: Size
-    queries: torch.Tensor  # [requests * rows, HEADS, HEAD_DIM], E4M3
-    weights: torch.Tensor  # [requests * rows, HEADS]
+    queries: torch.Tensor  # [requests * rows, heads, HEAD_DIM], E4M3
+    weights: torch.Tensor  # [requests * rows, heads]
     lengths: torch.Tensor  # [requests * rows], in keys; 0 or less for padding
     table: torch.Tensor  # [requests, pages]
     cache: torch.Tensor  # [blocks, PAGE_KEYS, KEY_BYTES], bytes

@@ -7,8 +7,8 @@ What the model's dimensions and the card decide is in `route`.
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    HEAD_COUNTS,
     HEAD_DIM,
-    HEADS,
     KEY_BYTES,
     PAGE_KEYS,
 )
@@ -27,11 +27,12 @@ def why_not_layout(
 ) -> Checks:
     """Check what is the same in all calls of a layer."""
     yield (
-        queries.dtype != torch.float8_e4m3fn or queries.shape[1:] != (HEADS, HEAD_DIM),
-        f"the queries are not {HEADS} heads of {HEAD_DIM} E4M3 values",
+        queries.dtype != torch.float8_e4m3fn
+        or queries.shape[1:] not in [(heads, HEAD_DIM) for heads in HEAD_COUNTS],
+        f"the queries are not 32 or 64 heads of {HEAD_DIM} E4M3 values",
     )
     yield (
-        weights.dtype != torch.float32 or weights.shape[1:] != (HEADS,),
+        weights.dtype != torch.float32 or weights.shape[1:] != queries.shape[1:2],
         "the heads' weights are not FP32",
     )
     yield (

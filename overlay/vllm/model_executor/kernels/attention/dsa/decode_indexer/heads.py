@@ -3,16 +3,17 @@
 
 from typing import Any
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
-    HEADS,
-    PAGE_KEYS,
-)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import PAGE_KEYS
 from vllm.triton_utils import tl, triton
 
 
 @triton.jit
 def sum_heads(
-    keys: tl.tensor, queries: "Any", weights: "Any", rows: tl.tensor
+    keys: tl.tensor,
+    queries: "Any",
+    weights: "Any",
+    rows: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> tl.tensor:
     """A page's scores before the keys' scales, with a column for each of `rows`.
 
@@ -21,12 +22,14 @@ def sum_heads(
     sums = tl.zeros((PAGE_KEYS, rows.shape[1]), tl.float32)
     for n in tl.static_range(len(queries)):
         terms = tl.maximum(tl.dot(keys, queries[n]), 0.0) * weights[n]
-        sums = _sum_into(sums, terms, rows - n * (terms.shape[1] // HEADS))
+        sums = _sum_into(sums, terms, rows - n * (terms.shape[1] // HEADS), HEADS)
     return sums
 
 
 @triton.jit
-def _sum_into(sums: tl.tensor, terms: tl.tensor, rows: tl.tensor) -> tl.tensor:
+def _sum_into(
+    sums: tl.tensor, terms: tl.tensor, rows: tl.tensor, HEADS: tl.constexpr
+) -> tl.tensor:
     """Sum the heads of one row or of two, into the columns where `rows` is 0 and 1."""
     if terms.shape[1] > HEADS:
         pair = tl.reshape(terms, (PAGE_KEYS, 2, HEADS))

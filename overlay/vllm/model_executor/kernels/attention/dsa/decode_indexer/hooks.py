@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `sparse_attn_indexer` calls: once as a layer is built, and then in each step."""
 
-from collections.abc import Hashable
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import torch
@@ -10,6 +8,7 @@ import torch
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    HEADS,
     PAGE_KEYS,
     Batch,
     Size,
@@ -18,12 +17,10 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import
     NOT_PLAIN,
     why_not_tensors,
 )
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import LayerInfo
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import score_paged
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
-    Route,
-    choose_route,
-)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import Route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import select
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import score_tiled
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
@@ -38,36 +35,44 @@ if TYPE_CHECKING:
 calls = PATH.calls
 
 
-@dataclass(frozen=True)
-class LayerInfo:
-    """What a call cannot tell from its arguments. The defaults assume nothing."""
-
-    top_k: int = 0
-    tokens_per_key: int = 1
-    # Whether a graph replays only batches whose requests have as many rows as its own.
-    uniform_graphs: bool = False
-    # Whether the layer has stock's kernels to fall back on.
-    deep_gemm: bool = True
-
-    def graph_variant(self, requests: int, rows: int, tokens: int) -> Hashable:
-        """Equal for two context bounds if their graphs would do the same work."""
-        size = Size(requests, rows, tokens // self.tokens_per_key, self.top_k)
-        route = choose_route(size, self.deep_gemm)
-        return route.name, route.tiling
-
-
 def prepare_layer(
     layer: "SparseAttnIndexer", vllm_config: VllmConfig, deep_gemm: bool = True
 ) -> None:
     if layer.use_fp4_cache or layer.k_cache is None:
         return
     mode = vllm_config.compilation_config.cudagraph_mode
-    uniform = mode is not None and mode.mixed_mode() != CUDAGraphMode.FULL
-    info = LayerInfo(layer.topk_tokens, layer.compress_ratio, uniform, deep_gemm)
-    layer.k_cache.decode_indexer = info
+    text_config = getattr(vllm_config.model_config, "hf_text_config", None)
+    layer.k_cache.decode_indexer = info = LayerInfo(
+        layer.topk_tokens,
+        layer.compress_ratio,
+        uniform_graphs=mode is not None and mode.mixed_mode() != CUDAGraphMode.FULL,
+        deep_gemm=deep_gemm,
+        heads=getattr(text_config, "index_n_heads", HEADS),
+        max_keys=layer.max_model_len if _may_calibrate(layer, vllm_config) else 0,
+    )
     if vllm_config.kernel_config.enable_jit_warmup:
         most_rows = 1 + vllm_config.num_speculative_tokens
-        warm_up.register_warmup(info.top_k, most_rows, layer.max_model_len, deep_gemm)
+        warm_up.register_warmup(
+            info.top_k, most_rows, layer.max_model_len, deep_gemm, info.heads
+        )
+
+
+def _may_calibrate(layer: "SparseAttnIndexer", vllm_config: VllmConfig) -> bool:
+    """A subclass has kernels of its own, which calibration would not be timing."""
+    from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
+
+    return type(layer) is SparseAttnIndexer and is_plain(layer, vllm_config)
+
+
+def is_plain(layer: "SparseAttnIndexer", vllm_config: VllmConfig) -> bool:
+    """Whether its calls ask for FP32 scores and their top-k, and nothing else."""
+    parallel = vllm_config.parallel_config
+    return bool(
+        parallel.prefill_context_parallel_size == 1
+        and parallel.decode_context_parallel_size == 1
+        and layer.candidate_blocks is None
+        and (layer.topk_backend, layer.logits_dtype) == ("auto", torch.float32)
+    )
 
 
 def index_decode_rows(
@@ -86,7 +91,10 @@ def index_decode_rows(
     """
     context = get_forward_context()
     metadata: DeepseekV32IndexerMetadata = context.attn_metadata[name]
-    if metadata.decode is None or not (count := metadata.num_decode_tokens):
+    layer = context.no_compile_layers.get(name)
+    info = getattr(layer, "decode_indexer", None) or LayerInfo()
+    count = metadata.num_decode_tokens
+    if metadata.decode is None or not count or info.is_baseline:
         return 0
     if not plain:
         reason: str | None = NOT_PLAIN
@@ -96,15 +104,14 @@ def index_decode_rows(
         _note(Route("upstream", reason))
         return 0
 
-    layer = context.no_compile_layers.get(name)
-    info = getattr(layer, "decode_indexer", None) or LayerInfo()
     captured = _capturing(queries)
     table = _table_by_request(metadata, info.uniform_graphs or not captured)
     keys = min(max_keys, table.shape[1] * PAGE_KEYS)
     if tokens := _context_bound(metadata, captured):
         keys = min(keys, tokens // info.tokens_per_key)
-    size = Size(len(table), count // len(table), keys, top_k)
-    route = choose_route(size, info.deep_gemm)
+    size = Size(len(table), count // len(table), keys, top_k, queries.shape[1])
+    # Not the actual lengths, or a graph and its warm-up could take different routes.
+    route = info.route(size, getattr(metadata, "context_floor", 0))
     _note(route)
     if route.name == "upstream":
         return 0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Batch
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import HEADS, Batch
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.heads import sum_heads
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import (
     Launch,
@@ -13,7 +13,6 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.launch import (
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
     HEAD_DIM,
-    HEADS,
     PAGE_KEYS,
     load_e4m3,
     load_keys,
@@ -61,7 +60,8 @@ def score_paged(batch: Batch, scores: torch.Tensor) -> None:
     for first in range(0, size.requests, most):
         part = batch.part(first, most)
         groups = part.size.requests * splits
-        _launch(size.top_k, tile, min(n for n in _GROUP_LIMITS if n >= groups))(
+        limit = min(n for n in _GROUP_LIMITS if n >= groups)
+        _launch(size.top_k, size.heads, tile, limit)(
             (min(programs, groups * size.pages),),
             part.queries.view(dtype),
             part.weights,
@@ -77,10 +77,10 @@ def score_paged(batch: Batch, scores: torch.Tensor) -> None:
         )
 
 
-def compile_paged(top_k: int, rows: int) -> None:
+def compile_paged(top_k: int, rows: int, heads: int = HEADS) -> None:
     operand, index, score = _operand_dtype(), torch.int32, torch.float32
     for limit in _GROUP_LIMITS:
-        _launch(top_k, _tile(rows), limit).compile(
+        _launch(top_k, heads, _tile(rows), limit).compile(
             operand, score, operand, index, index, score, 16, 0, 0, 0, 0
         )
 
@@ -98,9 +98,10 @@ def _tile(rows: int) -> Tile:
     return next(tile for tile in tiles if rows % tile.rows == 0)
 
 
-def _launch(top_k: int, tile: Tile, group_limit: int) -> Launch:
+def _launch(top_k: int, heads: int, tile: Tile, group_limit: int) -> Launch:
     options = {
         "K": top_k,
+        "HEADS": heads,
         "ROWS": tile.rows,
         "ROWS_PER_DOT": tile.rows_per_dot,
         "PADDED_ROWS": triton.next_power_of_2(tile.rows),
@@ -126,6 +127,7 @@ def indexer_score_pages(
     groups_per_request: tl.tensor,
     width: tl.tensor,
     K: tl.constexpr,
+    HEADS: tl.constexpr,
     ROWS: tl.constexpr,
     ROWS_PER_DOT: tl.constexpr,
     PADDED_ROWS: tl.constexpr,
@@ -175,7 +177,8 @@ def indexer_score_pages(
                 block = tl.sum(tl.where(run == page - start, blocks, 0)).to(tl.int64)
                 page_ptr = cache_ptr + block * block_stride
                 keys, scales = load_keys(page_ptr), load_scales(page_ptr)
-                scores = sum_heads(keys, queries, weights, rows) * scales[:, None]
+                sums = sum_heads(keys, queries, weights, rows, HEADS)
+                scores = sums * scales[:, None]
                 store_scores(out_ptr, scores, page, lengths, width, ROWS)
             blocks = later
         done = end

@@ -4,7 +4,11 @@
 from typing import NamedTuple
 
 import vllm.envs as envs
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    HEAD_COUNTS,
+    HEADS,
+    Size,
+)
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
     MAX_KEYS,
     TOP_KS,
@@ -19,6 +23,8 @@ from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.import_utils import has_deep_gemm
 
+NOT_CALIBRATED = "the fused route is not calibrated for these heads, top-k and rows"
+
 
 class Route(NamedTuple):
     name: str
@@ -27,12 +33,13 @@ class Route(NamedTuple):
     tiling: Tiling | None = None
 
 
-def choose_route(size: Size, deep_gemm: bool = True) -> Route:
+def choose_route(size: Size, deep_gemm: bool = True, wins: bool | None = None) -> Route:
     """Decide for a call whose tensors have passed `eligibility`.
 
     `deep_gemm` says whether its layer could run stock's kernels, on a GPU that can.
+    `wins` says whether calibration found the fused route faster, if there was one.
     """
-    name, reason = _preferred(size, deep_gemm)
+    name, reason = _preferred(size, deep_gemm, wins)
     if name != "upstream" and (refusal := why_not_model(size)):
         return Route("upstream", refusal)
     if name != "tiled":
@@ -45,7 +52,7 @@ def choose_route(size: Size, deep_gemm: bool = True) -> Route:
     return Route(name, reason, tiling)
 
 
-def _preferred(size: Size, deep_gemm: bool) -> tuple[str, str]:
+def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str]:
     if (forced := envs.VLLM_OVERLAY_INDEXER_BACKEND) != "auto":
         return forced, f"VLLM_OVERLAY_INDEXER_BACKEND is {forced}"
     if not deep_gemm:
@@ -58,12 +65,18 @@ def _preferred(size: Size, deep_gemm: bool) -> tuple[str, str]:
         return "upstream", "VLLM_BATCH_INVARIANT is set"
     if not current_platform.is_device_capability(90):
         return "upstream", "the fused route is measured only on Hopper"
-    if size.top_k != 512 or size.rows > 6:
-        return (
-            "upstream",
-            "the fused route wins only with a top-k of 512 and 1 to 6 rows",
-        )
+    if wins:
+        return "fused", "calibration found it the fastest"
+    if wins is not None:
+        return "upstream", "calibration found stock faster for some of these batches"
+    if not is_benchmarked(size):
+        return "upstream", NOT_CALIBRATED
     return "fused", "it is the fastest on Hopper"
+
+
+def is_benchmarked(size: Size) -> bool:
+    """Whether the fused route wins at every length on an H100 and an H200."""
+    return (size.heads, size.top_k) == (HEADS, 512) and size.rows <= 6
 
 
 @predicate
@@ -76,5 +89,6 @@ def why_not_model(size: Size) -> Checks:
         "there is no Triton, or no NVIDIA GPU of capability 8.0 or later",
     )
     yield mqa_logits_use_mx_scales(), "the keys have MX scales"
+    yield size.heads not in HEAD_COUNTS, f"the heads are not one of {HEAD_COUNTS}"
     yield size.top_k not in TOP_KS, f"the top-k is not one of {TOP_KS}"
     yield size.keys > MAX_KEYS, f"a row may have more than {MAX_KEYS} keys"

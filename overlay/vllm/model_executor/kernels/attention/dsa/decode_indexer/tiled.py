@@ -26,7 +26,6 @@ from vllm.utils.math_utils import cdiv
 # With smaller tiles, launches would take most of the time.
 _MIN_TILE_PAGES = 16
 _GATHER = Launch(indexer_gather_keys, {})
-_REDUCE = Launch(indexer_reduce_heads, {})
 
 
 @dataclass(frozen=True)
@@ -41,7 +40,7 @@ def plan_tiles(size: Size, budget: int) -> Tiling | None:
     """The fewest equal tiles that fit in `budget` bytes, or None if none does."""
     pages = size.pages
     keys_bytes = pages * PAGE_KEYS * HEAD_DIM * 2
-    page_bytes = size.rows * HEADS * PAGE_KEYS * 4
+    page_bytes = size.rows * size.heads * PAGE_KEYS * 4
     if together := budget // (keys_bytes + pages * page_bytes):
         return Tiling(min(together, size.requests), pages, 1)
     room = (budget - keys_bytes) // page_bytes
@@ -53,7 +52,7 @@ def plan_tiles(size: Size, budget: int) -> Tiling | None:
 
 def score_tiled(batch: Batch, scores: torch.Tensor, tiling: Tiling) -> None:
     size, pages = batch.size, batch.size.pages
-    heads = size.rows * HEADS
+    heads = size.rows * size.heads
     gathered = scores.new_empty(
         (tiling.requests, pages * PAGE_KEYS, HEAD_DIM), dtype=torch.float16
     )
@@ -72,13 +71,17 @@ def score_tiled(batch: Batch, scores: torch.Tensor, tiling: Tiling) -> None:
             ]
             products = space[: count * heads * keys.shape[1]].view(count, heads, -1)
             torch.bmm(queries, keys.mT, torch.float32, out=products)
-            _REDUCE(
+            _reduce(size.heads)(
                 (keys.shape[1] // PAGE_KEYS, count * size.rows),
                 *(out, products, part.weights, *paging, *sizes, page, size.width),
             )
 
 
-def compile_tiled() -> None:
+def compile_tiled(heads: int = HEADS) -> None:
     paging = (torch.uint8, torch.int32, torch.int32, 16, 0, 0)
     _GATHER.compile(torch.float16, *paging)
-    _REDUCE.compile(torch.float32, torch.float32, torch.float32, *paging, 0, 0)
+    _reduce(heads).compile(torch.float32, torch.float32, torch.float32, *paging, 0, 0)
+
+
+def _reduce(heads: int) -> Launch:
+    return Launch(indexer_reduce_heads, {"HEADS": heads})

@@ -2,7 +2,6 @@
 """The Triton kernels before and after the tiled route's matrix product."""
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
-    HEADS,
     PAGE_KEYS,
     copy_keys,
     load_scales,
@@ -53,6 +52,7 @@ def indexer_reduce_heads(
     rows: tl.tensor,
     first_page: tl.tensor,
     width: tl.tensor,
+    HEADS: tl.constexpr,
 ) -> None:
     page, row = first_page + tl.program_id(0), tl.program_id(1).to(tl.int64)
     length = tl.load(lengths_ptr + row)

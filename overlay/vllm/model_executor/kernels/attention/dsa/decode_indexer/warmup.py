@@ -21,18 +21,20 @@ from vllm.overlay.warmup import Build, WarmUp
 
 class DecodeIndexer(WarmUp):
     def builds(self, *arguments: Any) -> Iterator[Build]:
-        top_k, most_rows, most_keys, deep_gemm = arguments
+        top_k, most_rows, most_keys, deep_gemm, heads = arguments
         for rows in range(1, most_rows + 1):
             # Between the shortest and the longest context no other route turns up.
             for keys in (1, min(most_keys, MAX_KEYS)):
-                route = choose_route(Size(1, rows, keys, top_k), deep_gemm)
+                size = Size(1, rows, keys, top_k, heads)
+                # Whatever a calibration may find.
+                route = choose_route(size, deep_gemm, wins=True)
                 if route.name == "upstream":
                     continue
                 yield Build(compile_select, (top_k,))
                 if route.tiling:
-                    yield Build(compile_tiled)
+                    yield Build(compile_tiled, (heads,))
                 else:
-                    yield Build(compile_paged, (top_k, rows))
+                    yield Build(compile_paged, (top_k, rows, heads))
 
 
 warm_up = DecodeIndexer()

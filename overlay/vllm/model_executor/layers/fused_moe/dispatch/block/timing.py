@@ -3,18 +3,17 @@
 
 import itertools
 from collections.abc import Callable, Sequence
-
-import torch
+from functools import partial
 
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
+from vllm.overlay.timing import sample_in_graphs
 
 # vLLM's default capture sizes, as far as the kernels go.
 SIZES = (1, 2, 4, 8, 16, 24, 32)
 _CALLS, _ROUNDS = 8, 9
 # Less than this may be noise.
 _MIN_SPEEDUP = 1.02
-_LAUNCH_CYCLES = 500_000
 Arm = Callable[[Trial], object]
 
 
@@ -29,22 +28,9 @@ def sample(
 ) -> list[list[float]]:
     """Each arm's microseconds for one call, in each round."""
     calls = trials(blocks, tokens)
-    graphs = [_capture(arm, calls) for arm in arms]
-    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
-    other_data = torch.ones(l2_bytes // 2, dtype=torch.int32, device="cuda")
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    samples: list[list[float]] = [[] for _ in arms]
-    for _ in range(rounds):
-        for graph, times in zip(graphs, samples, strict=True):
-            other_data.max()
-            # The GPU would otherwise wait while the host launches the graph.
-            torch.cuda._sleep(_LAUNCH_CYCLES)
-            start.record()
-            graph.replay()
-            end.record()
-            end.synchronize()
-            times.append(start.elapsed_time(end) * 1000 / _CALLS)
-    return samples
+    return sample_in_graphs(
+        [[partial(arm, trial) for trial in calls] for arm in arms], rounds
+    )
 
 
 def speedups(blocks: Sequence[MoEBlock]) -> dict[int, float]:
@@ -58,13 +44,3 @@ def winning_sizes(speedups: dict[int, float]) -> range:
     runs = itertools.groupby(speedups, lambda m: speedups[m] >= _MIN_SPEEDUP)
     best = max((list(run) for wins, run in runs if wins), key=len, default=None)
     return range(best[0], best[-1] + 1) if best else range(0)
-
-
-def _capture(arm: Arm, trials: list[Trial]) -> torch.cuda.CUDAGraph:
-    for trial in trials:
-        arm(trial)
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for trial in trials:
-            arm(trial)
-    return graph

@@ -9,7 +9,8 @@ from unittest import mock
 import torch
 import triton
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import Crossover
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms import current_platform
@@ -17,7 +18,7 @@ from vllm.platforms.interface import DeviceCapability
 from vllm_overlay.harness.absent.launches import compile_for
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
-capability = int(sys.argv[1])
+capability, heads, top_k = map(int, sys.argv[1:])
 compile_for(capability)
 built, launched = {}, set()
 run = triton.JITFunction.run
@@ -36,12 +37,13 @@ os.environ["VLLM_OVERLAY_INDEXER_WORKSPACE_MB"] = "2"
 registry = JitWarmupRegistry(None)
 with (
     registry.activate(),
-    mock.patch("vllm.config.VllmConfig.num_speculative_tokens", 5),
+    mock.patch("vllm.config.VllmConfig.num_speculative_tokens", 7),
+    mock.patch.object(hooks, "HEADS", heads),  # A step has no model to ask.
 ):
-    Step([[1]], "cpu", max_keys=262144)
+    Step([[1]], "cpu", top_k, max_keys=262144)
 steps = [
-    Step([[keys] * rows] * requests, "cpu")
-    for rows in range(1, 7)
+    Step([[keys] * rows] * requests, "cpu", top_k, heads=heads)
+    for rows in range(1, 9)
     for requests, keys in ((1, 1), (3, 1000), (16, 2500), (1, 16385), (300, 64))
 ]
 
@@ -54,6 +56,9 @@ registry._registrations = {warm_up: registry._registrations[warm_up]}
 registry.warmup()
 warm = dict(built)
 for step in steps:
+    step.layer.k_cache.decode_indexer = hooks.LayerInfo(
+        top_k, heads=heads, crossovers=(Crossover(step.rows, 1, 0),)
+    )
     step()
 shared = {}
 for binary in built.values():

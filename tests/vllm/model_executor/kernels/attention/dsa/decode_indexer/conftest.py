@@ -1,7 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, paged
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, paged, route
+from vllm.platforms import current_platform
+from vllm.platforms.interface import DeviceCapability
+from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING
 
 WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"
@@ -10,8 +13,8 @@ WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"
 @pytest.fixture(params=["fused", "tiled", "paged"])
 def run(request, monkeypatch):
     """Call a step on each route, and check that the route ran and was exact."""
-    route = request.param
-    if route == "paged":
+    name = request.param
+    if name == "paged":
         # As on a GPU with no FP8, and with no room for a tile.
         monkeypatch.setenv(WORKSPACE, "0")
         monkeypatch.setattr(paged, "_has_fp8", lambda: False)
@@ -22,10 +25,23 @@ def run(request, monkeypatch):
         before = hooks.calls.copy()
         step.indices.fill_(-2)
         indices = step(call.backend)
-        assert hooks.calls - before == {route: 1}
+        assert hooks.calls - before == {name: 1}
         assert step.error() <= call.rounding
         return indices
 
-    call.backend = "fused" if route == "fused" else "tiled"
-    call.rounding = ROUNDING if route == "fused" else 1e-5
+    call.backend = "fused" if name == "fused" else "tiled"
+    call.rounding = ROUNDING if name == "fused" else 1e-5
     return call
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    def pretend(major, minor, deep_gemm=True):
+        capability = classmethod(lambda *_, **__: DeviceCapability(major, minor))
+        monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
+        monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
+        monkeypatch.setattr(route, "has_deep_gemm", lambda: deep_gemm)
+        uncached = mqa_logits_use_mx_scales.__wrapped__
+        monkeypatch.setattr(route, "mqa_logits_use_mx_scales", uncached)
+
+    return pretend

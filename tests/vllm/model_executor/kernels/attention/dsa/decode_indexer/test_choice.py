@@ -4,28 +4,12 @@
 import pytest
 import torch
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, layer, route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.layers import sparse_attn_indexer
-from vllm.platforms import current_platform
-from vllm.platforms.interface import DeviceCapability
-from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
 SIZE = Size(requests=1, rows=6, keys=32768, top_k=512)
-
-
-@pytest.fixture
-def gpu(monkeypatch):
-    def pretend(major, minor, deep_gemm=True):
-        capability = classmethod(lambda *_, **__: DeviceCapability(major, minor))
-        monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
-        monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
-        monkeypatch.setattr(route, "has_deep_gemm", lambda: deep_gemm)
-        uncached = mqa_logits_use_mx_scales.__wrapped__
-        monkeypatch.setattr(route, "mqa_logits_use_mx_scales", uncached)
-
-    return pretend
 
 
 @pytest.mark.parametrize(
@@ -49,6 +33,7 @@ def test_auto_follows_the_gpu(gpu, card, expected):
     ("card", "size", "reason"),
     [
         ((10, 0), SIZE, "MX scales"),
+        ((9, 0), Size(1, 1, 4096, 512, 16), "heads are not"),
         ((9, 0), Size(1, 1, 4096, 256), "top-k is not"),
         ((9, 0), Size(1, 1, 262145, 512), "more than 262144"),
     ],
@@ -74,7 +59,7 @@ def widen_indices(step):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda s: setattr(s, "queries", s.queries[:, :32]), "64 heads"),
+        (lambda s: setattr(s, "queries", s.queries[:, :16]), "32 or 64 heads"),
         (lambda s: setattr(s, "weights", s.weights.bfloat16()), "not FP32"),
         (lambda s: setattr(s, "weights", s.weights.T.contiguous().T), "contiguous"),
         (lambda s: setattr(s.layer.k_cache, "kv_cache", s.cache[:, :32]), "pages of"),
@@ -131,7 +116,7 @@ def test_a_graph_is_sized_for_all_that_it_may_replay(
     seen = []
     monkeypatch.setattr(hooks, "_capturing", lambda _: captured)
     monkeypatch.setattr(
-        hooks,
+        layer,
         "choose_route",
         lambda size, *rest: seen.append(size) or route.choose_route(size, *rest),
     )

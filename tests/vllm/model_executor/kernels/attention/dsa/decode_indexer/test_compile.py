@@ -14,9 +14,20 @@ from vllm_overlay.harness.absent.cards import SHARED_KIB
 from vllm_overlay.harness.gpu import gpu_name
 
 
-@pytest.mark.parametrize("capability", [full(80), 86, full(89), 90])
-def test_the_warm_up_builds_all_that_requests_launch(capability):
-    output = build_kernels(__file__, capability)
+@pytest.mark.parametrize(
+    ("capability", "heads", "top_k"),
+    [
+        full(80, 64, 512),
+        (86, 64, 512),
+        full(86, 32, 2048),
+        full(89, 64, 512),
+        full(90, 64, 512),
+        full(90, 64, 1024),
+        (90, 32, 2048),
+    ],
+)
+def test_the_warm_up_builds_all_that_requests_launch(capability, heads, top_k):
+    output = build_kernels(__file__, capability, heads, top_k)
     result = json.loads(output[-1])
     names = {"score_pages", "select"}
     if capability < 90:
@@ -35,6 +46,6 @@ def test_the_layer_imports_where_vllm_has_no_triton():
     code = (
         "import vllm.triton_utils as utils; assert not utils.HAS_TRITON;"
         "from vllm.model_executor.layers.sparse_attn_indexer import hooks;"
-        "print(hooks.choose_route(hooks.Size(1, 1, 4096, 512)).name)"
+        "print(hooks.LayerInfo().route(hooks.Size(1, 1, 4096, 512)).name)"
     )
     assert run(sys.executable, "-c", code, env=env).stdout.split()[-1] == "upstream"

@@ -10,9 +10,15 @@ from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 8])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8])
 def test_causal_rows_across_a_page_edge(run, device, rows):
     run(Step([causal(577, rows, 1), causal(642, rows, 1)], device, tokens_per_key=1))
+
+
+@pytest.mark.parametrize(("rows", "top_k"), [(1, 2048), (2, 512), (3, 512), (8, 512)])
+def test_the_32_heads_of_glm5(run, device, rows, top_k):
+    lengths = [causal(top_k + 130, rows, 1), [0] * rows, causal(top_k + 65, rows, 1)]
+    run(Step(lengths, device, top_k, tokens_per_key=1, heads=32))
 
 
 def test_lengths_on_page_and_tile_edges(run, device):

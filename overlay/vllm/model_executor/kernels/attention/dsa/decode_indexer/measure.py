@@ -1,0 +1,91 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Find from which context length the fused route beats stock, on this GPU."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    PAGE_KEYS,
+    Size,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
+    Crossover,
+    LayerInfo,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import MAX_KEYS
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.trial import (
+    Trial,
+    random_cache,
+)
+from vllm.overlay.timing import sample_in_graphs
+from vllm.platforms import current_platform
+from vllm.v1.attention.backends.mla.indexer import (
+    _supports_native_decode,
+    _use_flattening,
+)
+
+REQUESTS = (1, 8, 32)
+# In units of the top-k, and as the default context buckets have them.
+_FLOORS = (0, 1, 2, 8, 32, 64)
+_CALLS, _ROUNDS = 4, 5
+# Less than this may be noise.
+_MIN_SPEEDUP = 1.02
+# The two may break ties within rounding differently.
+_MIN_OVERLAP = 0.99
+
+
+class WrongKeysError(Exception):
+    """The fused route does not select what stock does."""
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """All of an engine's settings that the result depends on."""
+
+    info: LayerInfo
+    # For each number of rows from 1 on, whether stock takes them one by one.
+    flattens: tuple[bool, ...]
+
+    @classmethod
+    def of(cls, info: LayerInfo, config: VllmConfig) -> "Sweep":
+        rows = range(1, config.num_speculative_tokens + 2)
+        always = _use_flattening(config)
+        return cls(
+            info,
+            tuple(n > 1 and (always or not _supports_native_decode(n)) for n in rows),
+        )
+
+    def crossovers(self) -> Iterator[Crossover]:
+        """Raises `WrongKeysError`."""
+        info, cache = self.info, random_cache(current_platform.device_type)
+        longest = min(info.max_keys, MAX_KEYS)
+        floors = [n * info.top_k for n in _FLOORS if n * info.top_k < longest]
+        # Just above each floor, where the fused route is at its worst.
+        lengths = [*(min(floor + PAGE_KEYS, longest) for floor in floors), longest]
+        for rows, flattens in enumerate(self.flattens, 1):
+            for requests in REQUESTS:
+                speedups = []
+                for keys in lengths:
+                    size = Size(requests, rows, keys, info.top_k, info.heads)
+                    trials = [
+                        Trial(info, size, cache, flattens, n) for n in range(_CALLS)
+                    ]
+                    speedups.append(_speedup(trials))
+                yield Crossover(rows, requests, least_floor(floors, speedups))
+
+
+def least_floor(floors: list[int], speedups: list[float]) -> int | None:
+    """From which on it never loses, if it gains at the last speed-up's length."""
+    if speedups[-1] < _MIN_SPEEDUP:
+        return None
+    return next((n for i, n in enumerate(floors) if min(speedups[i:]) >= 1), None)
+
+
+def _speedup(trials: list[Trial]) -> float:
+    """The fastest round counts, since other work on the GPU only ever adds."""
+    if not trials[0].overlap() >= _MIN_OVERLAP:
+        raise WrongKeysError
+    arms = [each.stock for each in trials], [each.fused for each in trials]
+    stock, fused = sample_in_graphs(arms, _ROUNDS)
+    return min(stock) / min(fused)

@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What every GPU worker calls before it profiles its memory. It imports little."""
+
+from vllm.config import VllmConfig
+
+
+def calibrate_indexers(config: VllmConfig) -> None:
+    # vLLM's own tests of the worker give it a configuration without layers.
+    layers = getattr(config.compilation_config, "static_forward_context", {}).values()
+    if indexers := [each for each in layers if hasattr(each, "decode_indexer")]:
+        from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import (
+            calibrate,
+        )
+
+        calibrate(config, indexers)

@@ -1,0 +1,20 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The indexers of the models that `bench indexer` knows."""
+
+from typing import NamedTuple
+
+
+class Indexer(NamedTuple):
+    heads: int
+    top_k: int
+    tokens_per_key: int
+    max_tokens: int
+
+
+DEFAULT = "v4-flash"
+INDEXERS = {
+    DEFAULT: Indexer(64, 512, 4, 1 << 20),
+    "v4-pro": Indexer(64, 1024, 4, 1 << 20),
+    "v3.2": Indexer(64, 2048, 1, 163840),
+    "glm-5": Indexer(32, 2048, 1, 202752),
+}

@@ -1,0 +1,258 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A first start finds where the fused route wins, and calls then follow that.
+
+With no GPU, the clock and stock's two kernels are faked.
+"""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
+    calibrate,
+    hooks,
+    measure,
+    trial,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
+    Crossover,
+    LayerInfo,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.start import (
+    calibrate_indexers,
+)
+from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.v1.worker import workspace
+from vllm_overlay.suites.dsv4_indexer.step import Step
+
+GLM5 = LayerInfo(2048, heads=32, max_keys=202752)
+V4 = LayerInfo(512, 4, max_keys=262144)
+
+
+def start(info, layers=2):
+    config = VllmConfig()
+    context = config.compilation_config.static_forward_context
+    context |= {str(n): SimpleNamespace(decode_indexer=info) for n in range(layers)}
+    calibrate_indexers(config)
+    (result,) = {each.decode_indexer for each in context.values()}
+    return result
+
+
+@pytest.fixture
+def one_rank(monkeypatch, tmp_path):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(
+        calibrate, "get_tp_group", lambda: SimpleNamespace(world_size=1)
+    )
+
+
+@pytest.fixture
+def card(gpu, one_rank, monkeypatch):
+    """On it, the fused route loses below 4096 keys, and for 32 requests below 65536."""
+    card = SimpleNamespace(name="NVIDIA H20", timed=[], overlap=1.0)
+
+    def make(info, size, *_):
+        least = 65536 if size.requests == 32 else 4096
+        time = 0.5 if size.keys > least else 1.1
+        return SimpleNamespace(stock=1.0, fused=time, overlap=lambda: card.overlap)
+
+    def sample(arms, _):
+        card.timed.append(arms)
+        return arms
+
+    gpu(9, 0)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
+    monkeypatch.setattr(measure, "random_cache", lambda _: None)
+    monkeypatch.setattr(measure, "Trial", make)
+    monkeypatch.setattr(measure, "sample_in_graphs", sample)
+    return card
+
+
+def route(info, requests=1, least_tokens=0, rows=1):
+    size = Size(requests, rows, info.max_keys, info.top_k, info.heads)
+    return info.route(size, least_tokens).name
+
+
+def test_a_first_start_measures_and_the_next_does_not(card, log):
+    first = start(GLM5)
+    assert [each.keys for each in first.crossovers] == [4096, 4096, 65536]
+    assert len(card.timed) == 3 * 7
+    assert "calibrated in" in log.text
+    assert (start(GLM5), len(card.timed)) == (first, 3 * 7)
+    card.name = "NVIDIA H800"
+    start(GLM5)
+    assert len(card.timed) == 2 * 3 * 7
+
+
+@pytest.mark.parametrize(
+    ("requests", "least_tokens", "expected"),
+    [
+        (1, 0, "upstream"),
+        (1, 4095, "upstream"),
+        (1, 4096, "fused"),
+        (8, 4096, "fused"),
+        (9, 4096, "upstream"),
+        (9, 65536, "fused"),
+        (200, 65536, "fused"),
+    ],
+)
+def test_a_call_is_fused_only_where_all_that_it_may_serve_wins(
+    card, requests, least_tokens, expected
+):
+    assert route(start(GLM5), requests, least_tokens) == expected
+
+
+def test_rows_that_were_not_timed_run_stock(card):
+    assert route(start(GLM5), least_tokens=65536, rows=2) == "upstream"
+
+
+def test_v4_flash_is_timed_only_on_cards_with_no_benchmark(card):
+    info = start(V4)
+    assert (route(info, 1, 16383), route(info, 1, 16384)) == (
+        "upstream",
+        "fused",
+    )
+    card.name, card.timed = "NVIDIA H200", []
+    assert (route(start(V4)), card.timed) == ("fused", [])
+
+
+@pytest.mark.parametrize(
+    "variable",
+    [
+        ("VLLM_OVERLAY_INDEXER_CALIBRATE", "0"),
+        ("VLLM_OVERLAY_INDEXER_BACKEND", "fused"),
+        ("VLLM_BATCH_INVARIANT", "1"),
+    ],
+)
+def test_settings_that_leave_nothing_to_measure(card, monkeypatch, variable):
+    monkeypatch.setenv(*variable)
+    assert (start(GLM5), card.timed) == (GLM5, [])
+
+
+@pytest.mark.parametrize("text", ["", "[{", "3", '[{"rows": 1}]', '[["a"]]'])
+def test_a_damaged_file_is_measured_again(card, tmp_path, text):
+    first = start(GLM5)
+    (path,) = tmp_path.glob("overlay/*")
+    whole = path.read_text()
+    path.write_text(text)
+    assert (start(GLM5), path.read_text()) == (first, whole)
+
+
+def test_a_cache_that_cannot_be_written_only_costs_time(card, tmp_path, log):
+    (tmp_path / "overlay").touch()
+    assert route(start(GLM5), least_tokens=4096) == "fused"
+    assert "Set VLLM_CACHE_ROOT to keep it" in log.text
+
+
+def test_other_keys_than_stocks_turn_the_route_off(card, tmp_path, log):
+    card.overlap = 0.9
+    assert route(start(V4), least_tokens=1 << 19) == "upstream"
+    assert "selects other keys" in log.text
+    assert not list(tmp_path.glob("overlay/*"))
+
+
+def test_a_trial_that_fails_does_not_stop_the_server(card, monkeypatch, log):
+    def no_room(_):
+        raise torch.OutOfMemoryError("no room")
+
+    monkeypatch.setattr(measure, "random_cache", no_room)
+    assert start(GLM5) == GLM5
+    assert "its trial failed (OutOfMemoryError: no room)" in log.text
+
+
+@pytest.mark.parametrize(
+    ("speedups", "expected"),
+    [
+        ([2, 1.0, 1.1, 1.3], 0),
+        ([2, 0.9, 1.1, 1.3], 4096),
+        ([0.9, 1.1, 1.1, 1.3], 2048),
+        ([2, 1.1, 0.9, 1.3], None),
+        ([2, 1.1, 1.1, 1.01], None),
+    ],
+)
+def test_the_crossover_is_past_the_last_loss(speedups, expected):
+    assert measure.least_floor([0, 2048, 4096], speedups) == expected
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([[0, 4096], [2048, 0]], [2048, 4096]),
+        ([[0, None], [0, 0]], [0, None]),
+        ([[], [0, 0]], [None, None]),
+        ([[], []], []),
+    ],
+)
+def test_ranks_take_the_route_only_where_all_do(ranks, expected):
+    own = [tuple(Crossover(1, *each) for each in enumerate(keys)) for keys in ranks]
+    assert [each.keys for each in calibrate.agree(own)] == expected
+
+
+def test_a_call_follows_its_graphs_floor(gpu, device, monkeypatch):
+    step = Step([[700]], device, tokens_per_key=1, heads=32)
+    info = replace(GLM5, top_k=512, crossovers=(Crossover(1, 1, 512),))
+    step.layer.k_cache.decode_indexer = info
+    gpu(9, 0)
+    seen = []
+    monkeypatch.setattr(hooks, "_note", lambda route: seen.append(route.name))
+    monkeypatch.setattr(hooks, "score_paged", lambda *_: None)
+    monkeypatch.setattr(hooks, "select", lambda *_: None)
+    monkeypatch.setattr(sparse_attn_indexer, "kv_cache_as_quant_view", None)
+    with pytest.raises(TypeError, match="not callable"):
+        step()
+    step.metadata[0].context_floor = 512
+    step()
+    assert seen == ["upstream", "fused"]
+
+
+def logits_in_torch(queries, cache, weights, lengths, table, *_, max_model_len, **__):
+    rows = queries[0].shape[1]
+    pages = cache.flatten(1)[table.long()].repeat_interleave(rows, 0)
+    keys = pages[..., :8192].view(torch.float8_e4m3fn).float().view(len(pages), -1, 128)
+    scales = pages[..., 8192:].view(torch.float32).flatten(1)
+    products = keys @ queries[0].flatten(0, 1).float().mT
+    scores = (products.relu() @ weights[..., None])[..., 0] * scales
+    inside = torch.arange(scores.shape[1]) < lengths.view(-1, 1)
+    return scores.where(inside, -torch.inf)[:, :max_model_len]
+
+
+@pytest.mark.parametrize(("rows", "flattens"), [(2, False), (3, True)])
+def test_a_trial_gives_stock_and_the_fused_route_the_same_step(
+    monkeypatch, device, rows, flattens
+):
+    def top_k(logits, _lengths, _rows, out, count, _longest):
+        out.copy_(logits.topk(count).indices)
+
+    if device == "cpu":
+        monkeypatch.setattr(
+            sparse_attn_indexer, "fp8_fp4_paged_mqa_logits", logits_in_torch
+        )
+        monkeypatch.setattr(sparse_attn_indexer, "get_indexer_topk", lambda _: top_k)
+        monkeypatch.setattr(sparse_attn_indexer, "as_fp32_logits", lambda x, _: x)
+        top_k.takes_bf16_logits = lambda *_: False
+    Step([[1]], device)  # It gives vLLM a workspace.
+    monkeypatch.setattr(trial, "POOL_PAGES", 40)
+    info = LayerInfo(512, heads=32, max_keys=1100)
+    one = trial.Trial(
+        info, Size(2, rows, 900, 512, 32), trial.random_cache(device), flattens, 0
+    )
+    before = hooks.calls.copy()
+    assert one.overlap() > 0.995
+    assert hooks.calls == before
+    monkeypatch.setattr(trial, "select", lambda batch, _, out: out.add_(1))
+    assert one.overlap() < 0.7
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("info", [GLM5, replace(GLM5, heads=64, max_keys=163840)])
+def test_calibration_on_the_card(one_rank, log, info):
+    if not workspace.is_workspace_manager_initialized():
+        workspace.init_workspace_manager(torch.device("cuda"))
+    crossovers = start(info).crossovers
+    print(crossovers)
+    assert "saved in" in log.text
+    assert [each.requests for each in crossovers] == list(measure.REQUESTS)
