@@ -22,6 +22,8 @@ CPP_TYPES = {
     torch.int32: "int",
     torch.int64: "i64",
 }
+# The columns that a warp takes at a time, of 16 rows.
+STEP = 64
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
@@ -85,6 +87,7 @@ class Fp8(Layout):
     # The edge of the square that shares a scale. With 0, there are only row scales.
     block: int = 0
     scale: torch.dtype = torch.float32
+    tile_rows: int = 16
     bits = 8
 
     @property
@@ -93,7 +96,8 @@ class Fp8(Layout):
 
     def cpp(self) -> str:
         scale = CPP_TYPES[self.scale]
-        return f"Fp8<T, {self.rows}, {self.columns}, {self.block}, {scale}>"
+        sizes = f"{self.rows}, {self.columns}, {self.block}"
+        return f"Fp8<T, {sizes}, {scale}, {self.tile_rows}>"
 
     def sizes(self) -> tuple[int, int, int]:
         edge = self.block
@@ -276,6 +280,12 @@ class MarlinSecondScale(PerRow):
 
     def decode(self, flat: torch.Tensor) -> torch.Tensor:
         return super().decode(flat) * torch.finfo(self.activations).smallest_normal
+
+
+def steps(columns: int, bits: int, burst: int) -> int:
+    """The most steps that fit in `burst` bytes and divide a row."""
+    total, most = columns // STEP, max(burst // (2 * STEP * bits), 1)
+    return max(n for n in range(1, most + 1) if total % n == 0)
 
 
 def _nibbles(flat: torch.Tensor) -> torch.Tensor:

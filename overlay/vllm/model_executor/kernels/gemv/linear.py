@@ -17,20 +17,26 @@ _BLOCK_FP8 = (
 )
 
 
-def linear_weights(layer: LinearBase, dtype: torch.dtype) -> Matrix:
+def linear_kernel(layer: LinearBase) -> object:
+    """What multiplies for the layer. compressed-tensors keeps it one level down."""
+    method = getattr(layer, "scheme", layer.quant_method)
+    return getattr(method, "fp8_linear", method)
+
+
+def linear_weights(
+    layer: LinearBase, dtype: torch.dtype, with_bias: bool = True
+) -> Matrix:
     refuse_if(not isinstance(layer, LinearBase), f"it is a {type(layer).__name__}")
-    refuse_if(layer.bias is not None and layer.skip_bias_add, "it defers its bias")
-    method = layer.quant_method
-    if type(method) is UnquantizedLinearMethod:
-        return row_major(layer.weight, dtype, biases=layer.bias)
-    # compressed-tensors keeps its kernel one level down.
-    method = getattr(layer, "scheme", method)
-    kernel = getattr(method, "fp8_linear", method)
+    bias = layer.bias if with_bias else None
+    refuse_if(bias is not None and layer.skip_bias_add, "it defers its bias")
+    if type(layer.quant_method) is UnquantizedLinearMethod:
+        return row_major(layer.weight, dtype, biases=bias)
+    kernel = linear_kernel(layer)
     if type(kernel) in _BLOCK_FP8:
         scales = getattr(layer, "weight_scale_inv", None)
         scales = layer.weight_scale if scales is None else scales
         block = list(layer.weight_block_size)
-        return row_major(layer.weight, dtype, scales, block, layer.bias)
+        return row_major(layer.weight, dtype, scales, block, bias)
     if type(kernel) is kernels.CutlassFp8LinearKernel:
-        return row_major(layer.weight.T, dtype, layer.weight_scale, biases=layer.bias)
+        return row_major(layer.weight.T, dtype, layer.weight_scale, biases=bias)
     raise Unsupported(f"vLLM chose {type(kernel).__name__}")

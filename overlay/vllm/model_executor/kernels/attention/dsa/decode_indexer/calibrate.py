@@ -2,14 +2,14 @@
 """Give each indexer layer its crossovers, before vLLM plans its memory and graphs."""
 
 import time
-from dataclasses import replace
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
 
 import torch
 
 import vllm.envs as envs
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.distributed import get_tp_group
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import saved
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     Crossover,
@@ -24,6 +24,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
     choose_route,
     is_benchmarked,
 )
+from vllm.overlay import measured
 from vllm.overlay.paths.dsv4_indexer import CALIBRATE, PATH
 
 _BENCHMARKED = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
@@ -40,7 +41,7 @@ def calibrate(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
             if crossovers is None
             else crossovers
         )
-    ranks = _of_all_ranks(own)
+    ranks = measured.of_all_ranks(own)
     for layer in layers:
         info = layer.decode_indexer
         crossovers = agree([each.get(info, ()) for each in ranks])
@@ -56,11 +57,10 @@ def planned(info: LayerInfo, config: VllmConfig) -> Crossovers | None:
         or choose_route(size, wins=True).name != "fused"
     ):
         return ()
-    device = torch.cuda.get_device_name()
-    if is_benchmarked(size) and device in _BENCHMARKED:
+    if is_benchmarked(size) and torch.cuda.get_device_name() in _BENCHMARKED:
         return ()
-    found = saved.load(saved.path_for(Sweep.of(info, config), device))
-    return found if found or CALIBRATE.read() == "0" else None
+    found = measured.load(_path(Sweep.of(info, config)), _parse)
+    return found or (() if CALIBRATE.read() == "0" else None)
 
 
 def agree(ranks: list[Crossovers]) -> Crossovers:
@@ -94,23 +94,22 @@ def _measure(sweep: Sweep, config: VllmConfig) -> Crossovers:
         return ()
     finally:
         torch.cuda.empty_cache()
-    path = saved.path_for(sweep, torch.cuda.get_device_name())
-    try:
-        saved.save(path, crossovers)
-        outcome = f"saved in {path}"
-    except OSError as error:
-        outcome = f"not saved ({error}). Set VLLM_CACHE_ROOT to keep it"
-    PATH.report(
-        f"calibrated in {time.perf_counter() - start:.1f} s, and {outcome}", on=False
-    )
+    outcome = measured.save(_path(sweep), list(map(asdict, crossovers)))
+    took = f"calibrated in {time.perf_counter() - start:.1f} s"
+    PATH.report(f"{took}, and {outcome}", on=False)
     return crossovers
 
 
-def _of_all_ranks(
-    own: dict[LayerInfo, Crossovers],
-) -> list[dict[LayerInfo, Crossovers]]:
-    group = get_tp_group()
-    ranks = [own] * group.world_size
-    if group.world_size > 1:
-        torch.distributed.all_gather_object(ranks, own, group.cpu_group)
-    return ranks
+def _path(sweep: Sweep) -> Path:
+    return measured.path_for("indexer", sweep, Path(__file__).parent)
+
+
+def _parse(entries: Any) -> Crossovers:
+    return tuple(
+        Crossover(
+            int(each["rows"]),
+            int(each["requests"]),
+            None if each["keys"] is None else int(each["keys"]),
+        )
+        for each in entries
+    )

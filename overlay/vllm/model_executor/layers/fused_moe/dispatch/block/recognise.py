@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 
+from vllm.model_executor.kernels.gemv.layouts import STEP
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
     BACKENDS,
@@ -26,7 +27,6 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.router import (
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.shared import shared_mlp
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import GATE_ROWS
-from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import STEP
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
     MoEPrepareAndFinalizeNoDPEPMonolithic,

@@ -6,14 +6,12 @@ from functools import cached_property
 from pathlib import Path
 
 from vllm.model_executor.kernels import gemv
-from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES, Unquantized
+from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES, STEP, Unquantized, steps
 from vllm.model_executor.kernels.gemv.matrix import Stored
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
-    STEP,
     Tiling,
     shared_warps,
-    steps,
 )
 
 DIRECTORIES = (Path(gemv.__file__).parent, Path(__file__).parent)

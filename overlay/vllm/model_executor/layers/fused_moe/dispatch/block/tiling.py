@@ -9,7 +9,6 @@ from vllm.utils.math_utils import cdiv
 
 # The kernels are compiled for each of these largest token counts.
 CAPACITIES = (1, 16, 32)
-STEP = 64
 _SMS = 132
 
 
@@ -49,12 +48,6 @@ def _down(kind: Kind, capacity: int) -> Shape:
         return Shape(16, 3072, 64)
     # Each warp has sums for every token in shared memory.
     return Shape(24, 2048, 80) if capacity <= 16 else Shape(16, 6144, 128)
-
-
-def steps(columns: int, bits: int, burst: int) -> int:
-    """The most steps that fit in a burst and divide a row."""
-    total, most = columns // STEP, max(burst // (2 * STEP * bits), 1)
-    return max(n for n in range(1, most + 1) if total % n == 0)
 
 
 def shared_warps(kind: Kind, capacity: int, warps: int) -> int:

@@ -26,6 +26,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.start import (
     calibrate_indexers,
 )
 from vllm.model_executor.layers import sparse_attn_indexer
+from vllm.overlay import measured
 from vllm.v1.worker import workspace
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
@@ -45,9 +46,7 @@ def start(info, layers=2):
 @pytest.fixture
 def one_rank(monkeypatch, tmp_path):
     monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(
-        calibrate, "get_tp_group", lambda: SimpleNamespace(world_size=1)
-    )
+    monkeypatch.setattr(measured, "get_tp_group", lambda: SimpleNamespace(world_size=1))
 
 
 @pytest.fixture

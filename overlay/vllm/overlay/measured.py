@@ -1,0 +1,58 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Keep what a first start has measured in vLLM's cache, and share it among ranks."""
+
+import hashlib
+import json
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+
+import vllm.envs as envs
+from vllm.distributed import get_tp_group
+from vllm.utils.file_utils import atomic_writer
+
+_Result = TypeVar("_Result")
+
+
+def path_for(name: str, settings: object, *sources: Path) -> Path:
+    """Another card, version or source file in these directories gives another name."""
+    versions = [version(each) for each in ("vllm", "torch", "triton")]
+    key = settings, torch.cuda.get_device_name(), versions
+    digest = hashlib.sha256(repr(key).encode())
+    for directory in sources:
+        for source in sorted([*directory.glob("*.py"), *directory.glob("*.cuh")]):
+            digest.update(source.read_bytes())
+    return Path(
+        envs.VLLM_CACHE_ROOT, "overlay", f"{name}-{digest.hexdigest()[:16]}.json"
+    )
+
+
+def load(path: Path, parse: Callable[[Any], _Result]) -> _Result | None:
+    """None if the file is missing or damaged. It is then measured again."""
+    try:
+        return parse(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, LookupError):
+        return None
+
+
+def save(path: Path, result: object) -> str:
+    """Say how it went, for the log."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic_writer(path) as file:
+            json.dump(result, file, indent=2)
+    except OSError as error:
+        return f"not saved ({error}). Set VLLM_CACHE_ROOT to keep it"
+    return f"saved in {path}"
+
+
+def of_all_ranks(own: _Result) -> list[_Result]:
+    """Every rank of the tensor-parallel group has to call this."""
+    group = get_tp_group()
+    ranks = [own] * group.world_size
+    if group.world_size > 1:
+        torch.distributed.all_gather_object(ranks, own, group.cpu_group)
+    return ranks
