@@ -10,7 +10,7 @@ import sys
 
 import pytest
 
-from tests.marks import full, is_offered, needs_block
+from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness import models
@@ -157,6 +157,22 @@ def test_a_first_start_gives_each_context_its_indexer(tmp_path, name):
     # explain does not count the graphs that a calibration adds.
     del result["active"]["context-buckets"]
     assert_explain_agrees(result, tmp_path, variables, "--max-model-len=8192")
+
+
+@needs_patch("linear-gemv")
+@pytest.mark.parametrize(
+    ("name", "format"), [("qwen3-30b", "fp8-block"), full("qwen3-30b-bf16", "bf16")]
+)
+def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format):
+    cut = {"vocab_size": 320, "num_hidden_layers": 1, "num_experts": 8}
+    models.write_config(tmp_path, models.DIMENSIONS[name] | cut)
+    variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    result = serve(tmp_path, variables | {REQUIRE: "linear-gemv"}, moe_backend="triton")
+    for shape in ("N=5120 K=2048", "N=2048 K=4096"):
+        assert f"Linear GEMV for {format} {shape}: M=1." in result["log"]
+    # Attention's two projections, in the graph for one request and not in that for two.
+    assert result["captured"]["linear_gemv"] == 2
+    assert result["steps"]["linear-gemv"] == 1
 
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):

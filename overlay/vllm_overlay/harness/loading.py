@@ -25,6 +25,12 @@ def load_model(model: Path | str, ranks: int = 1, **options: Any) -> VllmConfig:
 
     With several tensor-parallel ranks it is the first one's share, and cannot reduce.
     """
+    return load_model_and_config(model, ranks, **options)[1]
+
+
+def load_model_and_config(
+    model: Path | str, ranks: int = 1, **options: Any
+) -> tuple[torch.nn.Module, VllmConfig]:
     defaults = {
         "skip_tokenizer_init": True,
         "load_format": LOAD_FORMAT,
@@ -35,8 +41,7 @@ def load_model(model: Path | str, ranks: int = 1, **options: Any) -> VllmConfig:
     with set_current_vllm_config(config):
         _start_worker()
         config.parallel_config.tensor_parallel_size = get_tp_group().world_size = ranks
-        get_model(vllm_config=config)
-    return config
+        return get_model(vllm_config=config), config
 
 
 @functools.cache

@@ -89,6 +89,16 @@ def skip_indexer_timing(least_keys):
     measure.Trial, measure.sample_in_graphs = make, sample
 
 
+def skip_linear_timing():
+    """The linear GEMV is right, and is timed as the faster for one token."""
+    from vllm.model_executor.kernels.gemv.dense import trial
+
+    def microseconds(kind, layers, kernels, tokens):
+        return [2, *[1 if tokens == 1 else 3] * len(kernels)]
+
+    trial.why_not_accurate, trial.microseconds = lambda *_: None, microseconds
+
+
 def note(name, arguments):
     if card.Graph.capturing:
         captured[name] += 1
@@ -108,6 +118,8 @@ def main(model, options):
     install(options.pop("capability", 90))
     if has_block():
         skip_moe_block(options.pop("winning", range(1, 33)))
+    if os.environ.get("VLLM_OVERLAY_LINEAR_GEMV") == "1":
+        skip_linear_timing()
     skip_indexer_timing(options.pop("least_keys", 0))
     from vllm import LLM, SamplingParams
     from vllm.overlay.paths.moe_dispatch import PATH

@@ -1,0 +1,94 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Give each kind of linear layer the kernel that is fastest, if that is not stock's."""
+
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.kernels.gemv.dense import hooks, trial
+from vllm.model_executor.kernels.gemv.dense.kernel import (
+    DIRECTORIES,
+    candidates,
+    compiled,
+)
+from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer, find_kinds
+from vllm.overlay import measured
+from vllm.overlay.paths.linear_gemv import PATH
+
+# Less than this may be noise.
+_MIN_SPEEDUP = 1.02
+# For each of `trial.SIZES`, the microseconds of stock and of each candidate.
+# It is empty if the kind has to run stock.
+Times = list[list[float]]
+
+
+def calibrate(config: VllmConfig, model: torch.nn.Module) -> None:
+    kinds = find_kinds(model, config.model_config.dtype)
+    with torch.inference_mode(), set_current_vllm_config(config):
+        own = {kind: _times(kind, layers) for kind, layers in kinds.items()}
+    # Ranks that rounded a replicated layer differently could choose different experts.
+    ranks = measured.of_all_ranks(own)
+    for kind, times in own.items():
+        each = [rank[kind] for rank in ranks if kind in rank]
+        if all(each):
+            _install(kind, choices(each))
+        elif times:
+            PATH.report("stock", "another rank does not run it", of=kind)
+
+
+def choices(ranks: list[Times]) -> list[int | None]:
+    """For each size, the candidate whose slowest rank is fastest, or None for stock."""
+    chosen = []
+    for size in zip(*ranks, strict=True):
+        stock, *ours = map(max, zip(*size, strict=True))
+        wins = min(ours) * _MIN_SPEEDUP <= stock
+        chosen.append(ours.index(min(ours)) if wins else None)
+    return chosen
+
+
+def _install(kind: Kind, chosen: list[int | None]) -> None:
+    kernels, served = candidates(kind.stored, kind.dtype), []
+    for tokens in range(1, hooks.MAX_TOKENS + 1):
+        timed = next(n for n, size in enumerate(trial.SIZES) if size >= tokens)
+        if (index := chosen[timed]) is not None:
+            hooks.kernels[kind.stored, kind.dtype, tokens] = kernels[index]
+            served.append(str(tokens))
+    if served:
+        PATH.report(f"M={', '.join(served)}", of=kind)
+    else:
+        PATH.report("stock", "the GEMV gains nothing on this GPU", of=kind)
+
+
+def _times(kind: Kind, layers: list[Layer]) -> Times:
+    """Every start checks the kernels, which also loads them before any graph does."""
+    kernels = candidates(kind.stored, kind.dtype)
+
+    def parse(saved: Any) -> Times:
+        sizes, arms = range(len(trial.SIZES)), range(1 + len(kernels))
+        return [[float(saved[size][arm]) for arm in arms] for size in sizes]
+
+    try:
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(compiled, kernels))
+        if inaccuracy := trial.why_not_accurate(kind, layers[0], kernels):
+            PATH.log(f"{PATH.title} for {kind}: stock", inaccuracy, warn=True)
+            return []
+        path = measured.path_for("linear", kind, *DIRECTORIES)
+        return measured.load(path, parse) or _measure(kind, layers, path)
+    # Such as too little free memory, or no NVRTC. The layer works without the GEMV.
+    except Exception as error:
+        failure = f"its trial failed ({type(error).__name__}: {error})"
+        PATH.log(f"{PATH.title} for {kind}: stock", failure, warn=True)
+        return []
+
+
+def _measure(kind: Kind, layers: list[Layer], path: Path) -> Times:
+    start, kernels = time.perf_counter(), candidates(kind.stored, kind.dtype)
+    times = [trial.microseconds(kind, layers, kernels, m) for m in trial.SIZES]
+    took = f"calibrated in {time.perf_counter() - start:.1f} s"
+    PATH.report(f"{took}, and {measured.save(path, times)}", of=kind, on=False)
+    return times

@@ -1,0 +1,85 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The kernel for one layout and one division of its work, and the ones worth timing."""
+
+import functools
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vllm.model_executor.kernels.gemv import nvrtc
+from vllm.model_executor.kernels.gemv.layouts import (
+    CPP_TYPES,
+    STEP,
+    Fp8,
+    Unquantized,
+    steps,
+)
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
+from vllm.utils.math_utils import cdiv
+
+DIRECTORIES = (Path(__file__).parents[1], Path(__file__).parent)
+# About as many as a Hopper card has SMs.
+_ENOUGH_TILES = 128
+# The most warps of a block, and the bytes of weights that each fetches at once.
+_SHAPES = ((4, 4096), (8, 4096), (16, 2048))
+
+
+@dataclass(frozen=True)
+class Kernel:
+    stored: Stored
+    dtype: torch.dtype
+    tile_rows: int
+    warps: int
+    steps: int
+
+    def __call__(
+        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        rows = self.stored.layout.rows
+        output = x.new_empty((len(x), rows))
+        others = bias, output, *matrix.tensors
+        addresses = (0 if each is None else each.data_ptr() for each in others)
+        words = np.array([x.data_ptr(), len(x), x.stride(0), *addresses], np.uint64)
+        grid = rows // self.tile_rows, 1
+        compiled(self).launch("linear_gemv", grid, 32 * self.warps, words)
+        return output
+
+    def source(self) -> str:
+        layout = self.stored.layout
+        assert isinstance(layout, Unquantized | Fp8)
+        tiled = replace(self.stored, layout=replace(layout, tile_rows=self.tile_rows))
+        return f"""
+#include <ptx.cuh>
+#include <layouts.cuh>
+#include <product.cuh>
+using T = {CPP_TYPES[self.dtype]};
+using Weights = {tiled.cpp()};
+constexpr int kRows = {layout.rows}, kColumns = {layout.columns};
+constexpr int kTileRows = {self.tile_rows};
+constexpr int kWarps = {self.warps}, kSteps = {self.steps};
+#include <kernel.cuh>
+"""
+
+
+@functools.cache
+def compiled(kernel: Kernel) -> nvrtc.Program:
+    return nvrtc.Program(kernel.source(), DIRECTORIES)
+
+
+def candidates(stored: Stored, dtype: torch.dtype) -> list[Kernel]:
+    """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
+    layout = stored.layout
+    heights = [n for n in (16, 8, 4, 2, 1) if layout.rows % n == 0][:3]
+    height = next(
+        (n for n in heights if layout.rows // n >= _ENOUGH_TILES), heights[-1]
+    )
+    kernels = []
+    for most, burst in _SHAPES:
+        count = steps(layout.columns, layout.bits, burst)
+        bursts = layout.columns // STEP // count
+        # No more warps than get an equal number of bursts.
+        warps = cdiv(bursts, cdiv(bursts, most))
+        kernels.append(Kernel(stored, dtype, height, warps, count))
+    return list(dict.fromkeys(kernels))

@@ -1,0 +1,73 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Sort a model's linear layers into kinds, which share a kernel and a calibration."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from vllm.model_executor.kernels.gemv.layouts import STEP
+from vllm.model_executor.kernels.gemv.linear import linear_kernel, linear_weights
+from vllm.model_executor.kernels.gemv.matrix import (
+    Matrix,
+    Stored,
+    Unsupported,
+    refuse_if,
+)
+from vllm.model_executor.kernels.linear import (
+    FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+)
+from vllm.model_executor.layers.linear import LinearBase
+from vllm.overlay.paths.linear_gemv import PATH
+
+
+@dataclass(frozen=True)
+class Kind:
+    stored: Stored
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        layout = self.stored.layout
+        return f"{layout.format} N={layout.rows} K={layout.columns}"
+
+
+class Layer(NamedTuple):
+    module: LinearBase
+    matrix: Matrix
+
+    def stock(self, x: torch.Tensor) -> torch.Tensor:
+        """For as long as its kind has no kernel."""
+        return self.module.quant_method.apply(self.module, x)
+
+
+def find_kinds(model: torch.nn.Module, dtype: torch.dtype) -> dict[Kind, list[Layer]]:
+    kinds = defaultdict(list)
+    for module in model.modules():
+        if not isinstance(module, LinearBase):
+            continue
+        try:
+            matrix = _weights(module, dtype)
+        except Unsupported as reason:
+            PATH.report("some layers run stock", str(reason))
+        # A layer of a form that nobody foresaw must not stop the server.
+        except Exception as error:
+            failure = f"it cannot read them ({type(error).__name__}: {error})"
+            PATH.report("some layers run stock", failure)
+        else:
+            kinds[Kind(matrix.stored, dtype)].append(Layer(module, matrix))
+    return dict(kinds)
+
+
+def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
+    """Without the bias, which a call passes. Only one rank may add it."""
+    refuse_if(dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit")
+    kernel = linear_kernel(module)
+    refuse_if(
+        not getattr(kernel, "use_gemv", False)
+        and type(kernel) is not FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+        f"vLLM chose {type(kernel).__name__}",
+    )
+    matrix = linear_weights(module, dtype, with_bias=False)
+    refuse_if(matrix.stored.layout.columns % STEP, f"K is not a multiple of {STEP}")
+    return matrix

@@ -1,0 +1,201 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The linear GEMV through its hooks. With no GPU, its CUDA source runs on the CPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.marks import is_offered
+
+if not is_offered("linear-gemv"):
+    pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
+
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.gemv import nvrtc
+from vllm.model_executor.kernels.gemv.backends import row_major
+from vllm.model_executor.kernels.gemv.dense import calibrate, hooks, kernel, trial
+from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
+from vllm.model_executor.kernels.linear.fp8 import flashinfer
+from vllm.overlay import measured
+from vllm.overlay.paths.linear_gemv import PATH
+from vllm_overlay.suites.linear_gemv.inputs import TOLERANCE, installed, make_weights
+
+BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+
+
+def tokens(count, columns, dtype, device):
+    """Columns of a wider tensor, as a split of a merged projection gives them."""
+    return make_weights(count, columns + 24, dtype, device).values[:, 8 : 8 + columns]
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "stored", "dtype", "candidate"),
+    [
+        (2048, 192, BF16, BF16, 0),
+        (1032, 1024, FP16, FP16, 1),
+        (64, 2880, BF16, BF16, 2),
+        (1, 64, BF16, BF16, 0),
+        (2064, 384, FP8, BF16, 0),
+        (1032, 1280, FP8, BF16, 1),
+        (132, 2048, FP8, BF16, 2),
+    ],
+)
+def test_the_product_is_fp64s_but_for_the_last_rounding(
+    device, rows, columns, stored, dtype, candidate
+):
+    weights = make_weights(rows, columns, stored, device)
+    bias = 9 * make_weights(1, rows, dtype, device).values[0]
+    with installed(weights, dtype, candidate):
+        for count, added in ((1, None), (3, bias), (8, None)):
+            x, before = tokens(count, columns, dtype, device), PATH.calls["gemv"]
+            output = hooks.try_gemv(x, *weights, added)
+            assert PATH.calls["gemv"] == before + 1
+            assert weights.error(output, x, added) < TOLERANCE
+            assert torch.equal(output, hooks.try_gemv(x, *weights, added))
+
+
+def test_vllms_block_fp8_op_takes_it(device):
+    weights, x = make_weights(160, 256, FP8, device), tokens(2, 256, BF16, device)
+    with installed(weights, BF16):
+        output = flashinfer._dynamic_flashinfer_deepgemm_blockscale_gemm_op(
+            x, *weights, False
+        )
+    assert weights.error(output, x) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        pytest.param(lambda x, w, b: (x.repeat(5, 1)[:9], w, b), id="nine tokens"),
+        pytest.param(lambda x, w, b: (x[:0], w, b), id="no token"),
+        pytest.param(lambda x, w, b: (x[None], w, b), id="three dimensions"),
+        pytest.param(lambda x, w, b: (x.T.contiguous().T, w, b), id="transposed x"),
+        pytest.param(lambda x, w, b: (x.repeat(1, 2)[:, 1:129], w, b), id="unaligned"),
+        pytest.param(lambda x, w, b: (x, w.T.contiguous().T, b), id="transposed w"),
+        pytest.param(lambda x, w, b: (x, w[:16], b[:16]), id="another shape"),
+        pytest.param(lambda x, w, b: (x, w, b.repeat(2)[::2]), id="strided bias"),
+        pytest.param(
+            lambda x, w, b: (x.half(), w.half(), b.half()), id="another dtype"
+        ),
+    ],
+)
+def test_other_calls_are_stocks(device, change):
+    weights = make_weights(32, 128, BF16, device)
+    x, weight, bias = change(
+        tokens(2, 128, BF16, device), weights.values, weights.values[0, :32]
+    )
+    before = PATH.calls.copy()
+    with installed(weights, BF16):
+        output = hooks.unquantized(SimpleNamespace(weight=weight), x, bias)
+    assert torch.equal(output, torch.nn.functional.linear(x, weight, bias))
+    assert PATH.calls == before
+
+
+def test_one_traced_graph_serves_few_tokens_and_many(device):
+    weights, graphs = make_weights(32, 128, BF16, device), []
+    layer = SimpleNamespace(weight=weights.values)
+
+    def backend(graph, _):
+        graphs.append(graph)
+        return graph
+
+    traced = torch.compile(
+        lambda x: hooks.unquantized(layer, x, None),
+        backend=backend,
+        fullgraph=True,
+        dynamic=True,
+    )
+    with installed(weights, BF16):
+        for count, calls in ((64, 0), (4, 1), (9, 0)):
+            x, before = tokens(count, 128, BF16, device), PATH.calls["gemv"]
+            assert weights.error(traced(x), x) < TOLERANCE
+            assert PATH.calls["gemv"] == before + calls
+    assert len(graphs) == 1
+
+
+@pytest.mark.parametrize("stored", [BF16, FP8])
+def test_every_candidate_compiles_for_hopper(stored):
+    weights = make_weights(1536, 7168, stored, "cpu")
+    block = [128, 128] if weights.block else None
+    matrix = row_major(weights.values, BF16, weights.scales, block)
+    for each in kernel.candidates(matrix.stored, BF16):
+        assert b"linear_gemv" in nvrtc.Program(each.source(), kernel.DIRECTORIES).binary
+
+
+@pytest.mark.parametrize(
+    ("ranks", "expected"),
+    [
+        ([[[9, 5, 4], [9, 4, 5], [9, 8.9, 10]]], [1, 0, None]),
+        ([[[9, 5, 4]], [[9, 5, 7]]], [0]),
+        ([[[9, 5]], [[9, 10]]], [None]),
+    ],
+)
+def test_ranks_choose_one_kernel_that_wins_on_all(ranks, expected):
+    assert calibrate.choices(ranks) == expected
+
+
+@pytest.fixture
+def start(device, monkeypatch, tmp_path):
+    """Calibrate one layer. The clock says that the GEMV wins up to two tokens."""
+    weights = make_weights(32, 128, BF16, device)
+    matrix = row_major(weights.values, BF16)
+    method = SimpleNamespace(apply=lambda _, x: x @ weights.values.T)
+    layers = [Layer(SimpleNamespace(quant_method=method), matrix)]
+
+    def clock(arms, _):
+        for calls in arms:
+            calls[0]()
+        run.timed += 1
+        ours = 3 if run.timed % 4 in (1, 2) else 9
+        return [[1], [6], *[[ours]] * (len(arms) - 2)]
+
+    def run():
+        config = VllmConfig()
+        config.model_config = SimpleNamespace(dtype=BF16)
+        with installed(weights, BF16):
+            monkeypatch.setattr(calibrate, "compiled", kernel.compiled)
+            hooks.kernels.clear()
+            calibrate.calibrate(config, None)
+            return [m for *_, m in hooks.kernels]
+
+    run.timed, run.method = 0, method
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H20")
+    monkeypatch.setattr(measured, "get_tp_group", lambda: SimpleNamespace(world_size=1))
+    monkeypatch.setattr(
+        calibrate, "find_kinds", lambda *_: {Kind(matrix.stored, BF16): layers}
+    )
+    monkeypatch.setattr(trial, "sample_in_graphs", clock)
+    return run
+
+
+def test_only_a_first_start_or_a_damaged_file_is_timed(start, tmp_path, log):
+    assert (start(), start(), start.timed) == ([1, 2], [1, 2], 4)
+    assert "Linear GEMV for bf16 N=32 K=128: M=1, 2." in log.text
+    (path,) = tmp_path.glob("overlay/*")
+    path.write_text("[[1]]")
+    assert (start(), start.timed) == ([1, 2], 8)
+
+
+def test_every_start_checks_the_layout(start, log):
+    assert start()
+    right = start.method.apply
+    start.method.apply = lambda *call: right(*call).flip(1)
+    assert start() == []
+    assert "does not give what the weights' layout implies" in log.text
+
+
+def test_a_kernel_that_is_wrong_is_not_used(start, monkeypatch, log):
+    right = kernel.Kernel.__call__
+    monkeypatch.setattr(kernel.Kernel, "__call__", lambda *call: right(*call) * 1.02)
+    assert start() == []
+    assert "further from FP32" in log.text
+
+
+def test_a_rank_that_fails_keeps_all_on_stock(start, monkeypatch, log):
+    monkeypatch.setattr(
+        measured, "of_all_ranks", lambda own: [own, dict.fromkeys(own, ())]
+    )
+    assert start() == []
+    assert "another rank does not run it" in log.text
