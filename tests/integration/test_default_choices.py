@@ -175,6 +175,17 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
     assert result["steps"]["linear-gemv"] == 1
 
 
+@pytest.mark.full
+@needs_patch("linear-gemv")
+def test_the_linear_gemv_leaves_a_grouped_projection_alone(tmp_path):
+    dsv4.write_config(tmp_path, (0,), moe_intermediate_size=256)
+    variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    log = serve(tmp_path, variables)["log"]
+    assert "some layers run stock, because they hold a matrix for each group" in log
+    assert "Linear GEMV for fp8-block N=32768 K=1024: M=1." in log
+    assert "fp8-block N=1024 K=4096" not in log
+
+
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):
     write_model(tmp_path, shared=256)
     result = serve(tmp_path, NO_BLOCK)

@@ -68,6 +68,7 @@ def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
         and type(kernel) is not FlashInferFp8DeepGemmDynamicBlockLinearKernel,
         f"vLLM chose {type(kernel).__name__}",
     )
+    refuse_if(module.weight.ndim != 2, "they hold a matrix for each group")
     matrix = linear_weights(module, dtype, with_bias=False)
     refuse_if(matrix.stored.layout.columns % STEP, f"K is not a multiple of {STEP}")
     return matrix
