@@ -48,8 +48,9 @@ def make_repo(directory):
 def excerpt(source, directory):
     """A few files of a release, for tests that need speed and not size."""
     for path in ("README.md", "vllm/__init__.py", VERSION, MATH, *PATCHED_FILES):
-        (directory / path).parent.mkdir(parents=True, exist_ok=True)
-        shutil.copy(source / path, directory / path)
+        if (source / path).exists():  # An older release lacks some.
+            (directory / path).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(source / path, directory / path)
     return directory
 
 

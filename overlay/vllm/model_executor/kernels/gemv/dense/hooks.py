@@ -4,7 +4,6 @@
 A call is matched by the layout of its weights, so nothing here outlives a reload.
 """
 
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -20,6 +19,7 @@ from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custo
 
 if TYPE_CHECKING:
     from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
+    from vllm.v1.worker.gpu_worker import Worker
 
 MAX_TOKENS = 8
 # By layout, activations' dtype and number of tokens. Calibration fills it.
@@ -47,17 +47,15 @@ def is_wanted(config: VllmConfig | None) -> bool:
     return config is not None and not why_not_engine(config)
 
 
-def prepare_linear_layers(
-    config: VllmConfig, get_model: Callable[[], torch.nn.Module]
-) -> None:
+def prepare_linear_layers(worker: "Worker") -> None:
     """Every rank of a tensor-parallel group has to call this, before graphs exist."""
     kernels.clear()
-    if reason := why_not_engine(config):
+    if reason := why_not_engine(worker.vllm_config):
         PATH.report("off", reason)
         return
     from vllm.model_executor.kernels.gemv.dense.calibrate import calibrate
 
-    calibrate(config, get_model())
+    calibrate(worker.vllm_config, worker.get_model())
 
 
 def try_gemv(

@@ -6,7 +6,8 @@ from vllm.config import VllmConfig
 
 def calibrate_indexers(config: VllmConfig) -> None:
     # vLLM's own tests of the worker give it a configuration without layers.
-    layers = getattr(config.compilation_config, "static_forward_context", {}).values()
+    compilation = getattr(config, "compilation_config", None)
+    layers = getattr(compilation, "static_forward_context", {}).values()
     if indexers := [each for each in layers if hasattr(each, "decode_indexer")]:
         from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import (
             calibrate,
