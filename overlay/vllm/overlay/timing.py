@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import torch
 
+# Less than this may be noise.
+MIN_SPEEDUP = 1.02
 _LAUNCH_CYCLES = 500_000
 
 

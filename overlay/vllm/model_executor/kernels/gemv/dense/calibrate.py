@@ -18,9 +18,8 @@ from vllm.model_executor.kernels.gemv.dense.kernel import (
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer, find_kinds
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.timing import MIN_SPEEDUP
 
-# Less than this may be noise.
-_MIN_SPEEDUP = 1.02
 # For each of `trial.SIZES`, the microseconds of stock and of each candidate.
 # It is empty if the kind has to run stock.
 Times = list[list[float]]
@@ -45,7 +44,7 @@ def choices(ranks: list[Times]) -> list[int | None]:
     chosen = []
     for size in zip(*ranks, strict=True):
         stock, *ours = map(max, zip(*size, strict=True))
-        wins = min(ours) * _MIN_SPEEDUP <= stock
+        wins = min(ours) * MIN_SPEEDUP <= stock
         chosen.append(ours.index(min(ours)) if wins else None)
     return chosen
 

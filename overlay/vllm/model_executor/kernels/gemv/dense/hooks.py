@@ -8,13 +8,12 @@ from typing import TYPE_CHECKING
 
 import torch
 
-import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.matrix import Stored, Unsupported
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
+from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
-from vllm.platforms import current_platform
 from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custom_op
 
 if TYPE_CHECKING:
@@ -29,17 +28,7 @@ kernels: dict[tuple[Stored, torch.dtype, int], "Kernel"] = {}
 @predicate
 def why_not_engine(config: VllmConfig) -> Checks:
     yield ENABLED.read() != "1", "VLLM_OVERLAY_LINEAR_GEMV is not 1"
-    yield (
-        not (current_platform.is_cuda() and current_platform.is_device_capability(90)),
-        "it needs a Hopper GPU",
-    )
-    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
-    yield config.lora_config is not None, "LoRA is enabled"
-    offload = config.offload_config
-    yield (
-        offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
-        "weights are offloaded",
-    )
+    yield unless(why_not_kernels(config))
 
 
 def is_wanted(config: VllmConfig | None) -> bool:

@@ -9,14 +9,16 @@ import torch
 from vllm.model_executor.kernels.gemv.dense.hooks import MAX_TOKENS
 from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
+from vllm.model_executor.kernels.gemv.requirements import (
+    ERROR_RATIO,
+    ROUNDING,
+    STOCK_ERROR,
+)
 from vllm.overlay.fast_path import Checks, predicate
 from vllm.overlay.timing import sample_in_graphs
 
 SIZES = (1, 2, 4, MAX_TOKENS)
 _CALLS, _ROUNDS = 8, 9
-# Stock is this close to FP32 unless we misread the layout. FP8 activations give 0.03.
-_STOCK_ERROR = 0.2
-_ERROR_RATIO, _ROUNDING = 1.1, 2.0**-8
 
 
 def random_tokens(kind: Kind, layer: Layer, count: int) -> torch.Tensor:
@@ -36,12 +38,12 @@ def why_not_accurate(kind: Kind, layer: Layer, kernels: list[Kernel]) -> Checks:
 
     stock = error(layer.stock(x))
     yield (
-        not stock <= _STOCK_ERROR,
+        not stock <= STOCK_ERROR,
         "vLLM's kernel does not give what the weights' layout implies",
     )
     for kernel in kernels:
         yield (
-            not error(kernel(layer.matrix, x)) <= _ERROR_RATIO * stock + _ROUNDING,
+            not error(kernel(layer.matrix, x)) <= ERROR_RATIO * stock + ROUNDING,
             "it is further from FP32 than vLLM's kernel",
         )
 

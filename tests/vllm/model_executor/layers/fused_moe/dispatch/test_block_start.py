@@ -15,11 +15,13 @@ from vllm.model_executor.layers.fused_moe.dispatch import table as old_table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.overlay import measured
 from vllm.overlay.paths import moe_dispatch
 
 if not has_block():
     pytest.skip("this vLLM has no fused block", allow_module_level=True)
 
+from vllm.model_executor.kernels.gemv import requirements
 from vllm.model_executor.kernels.gemv.matrix import Unsupported
 from vllm.model_executor.layers.fused_moe.dispatch.block import (
     hook,
@@ -151,7 +153,7 @@ def test_ranks_settle_on_the_sizes_that_all_of_them_have(monkeypatch):
         to[:] = mine, other
 
     group = SimpleNamespace(world_size=2, cpu_group=None)
-    monkeypatch.setattr(start, "get_tp_group", lambda: group)
+    monkeypatch.setattr(measured, "get_tp_group", lambda: group)
     monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
     assert start._agree(own) == {"a": range(2, 17), "b": range(0), "c": range(0)}
 
@@ -160,7 +162,7 @@ def test_another_platform_imports_nothing_that_needs_cuda(monkeypatch):
     layers = {"layer": MoERunner.__new__(MoERunner)}
     compilation = SimpleNamespace(static_forward_context=layers)
     monkeypatch.setattr(
-        hook, "current_platform", SimpleNamespace(is_cuda=lambda: False)
+        requirements, "current_platform", SimpleNamespace(is_cuda=lambda: False)
     )
     monkeypatch.setitem(sys.modules, start.__name__, None)
     hook.prepare_moe_blocks(SimpleNamespace(compilation_config=compilation))

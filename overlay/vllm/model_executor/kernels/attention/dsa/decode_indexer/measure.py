@@ -18,7 +18,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.trial import (
     Trial,
     random_cache,
 )
-from vllm.overlay.timing import sample_in_graphs
+from vllm.overlay.timing import MIN_SPEEDUP, sample_in_graphs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.indexer import (
     _supports_native_decode,
@@ -29,8 +29,6 @@ REQUESTS = (1, 8, 32)
 # In units of the top-k, and as the default context buckets have them.
 _FLOORS = (0, 1, 2, 8, 32, 64)
 _CALLS, _ROUNDS = 4, 5
-# Less than this may be noise.
-_MIN_SPEEDUP = 1.02
 # The two may break ties within rounding differently.
 _MIN_OVERLAP = 0.99
 
@@ -77,7 +75,7 @@ class Sweep:
 
 def least_floor(floors: list[int], speedups: list[float]) -> int | None:
     """From which on it never loses, if it gains at the last speed-up's length."""
-    if speedups[-1] < _MIN_SPEEDUP:
+    if speedups[-1] < MIN_SPEEDUP:
         return None
     return next((n for i, n in enumerate(floors) if min(speedups[i:]) >= 1), None)
 

@@ -23,8 +23,6 @@ from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.import_utils import has_deep_gemm
 
-NOT_CALIBRATED = "the fused route is not calibrated for these heads, top-k and rows"
-
 
 class Route(NamedTuple):
     name: str
@@ -70,7 +68,10 @@ def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str
     if wins is not None:
         return "upstream", "calibration found stock faster for some of these batches"
     if not is_benchmarked(size):
-        return "upstream", NOT_CALIBRATED
+        return (
+            "upstream",
+            "the fused route is not calibrated for these heads, top-k and rows",
+        )
     return "fused", "it is the fastest on Hopper"
 
 

@@ -3,6 +3,11 @@
 
 import torch
 
+from vllm.model_executor.kernels.gemv.requirements import (
+    ERROR_RATIO,
+    ROUNDING,
+    STOCK_ERROR,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock, Output
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, Pairing
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import CAPACITIES
@@ -10,9 +15,6 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
 from vllm.overlay.fast_path import Checks, predicate
 
 _TOKENS = 6
-# Stock is this close to FP32 unless we misread the layout. FP8 activations give 0.05.
-_STOCK_ERROR = 0.2
-_ERROR_RATIO, _ROUNDING = 1.1, 2.0**-8
 
 
 @predicate
@@ -23,15 +25,13 @@ def why_not_accurate(block: MoEBlock) -> Checks:
     expected = reference(sample)
     stock = errors(sample.unfused(), expected)
     yield (
-        (~(stock <= _STOCK_ERROR)).any(0).sum() > 1,
+        (~(stock <= STOCK_ERROR)).any(0).sum() > 1,
         "vLLM's kernels do not give what the weights' layout implies",
     )
     for capacity in CAPACITIES:
         calls = [trial[n : n + capacity] for n in range(0, _TOKENS, capacity)]
         output = torch.cat([stacked(each.fused()) for each in calls], 1)
-        close = (
-            errors(output[:, :_TOKENS], expected) <= _ERROR_RATIO * stock + _ROUNDING
-        )
+        close = errors(output[:, :_TOKENS], expected) <= ERROR_RATIO * stock + ROUNDING
         yield (~close).any(0).sum() > 1, "it is further from FP32 than vLLM's kernels"
 
 

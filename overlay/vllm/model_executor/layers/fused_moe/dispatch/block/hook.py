@@ -3,10 +3,10 @@
 
 import vllm.envs as envs
 from vllm.config import VllmConfig
+from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.moe_dispatch import PATH
-from vllm.platforms import current_platform
 
 
 def prepare_moe_blocks(config: VllmConfig) -> None:
@@ -34,17 +34,7 @@ def moe_runners(config: VllmConfig) -> list[MoERunner]:
 def why_not_engine(config: VllmConfig) -> Checks:
     backend = envs.VLLM_OVERLAY_MOE_BACKEND
     yield backend not in ("auto", "block"), f"VLLM_OVERLAY_MOE_BACKEND is {backend}"
-    yield (
-        not (current_platform.is_cuda() and current_platform.is_device_capability(90)),
-        "it needs a Hopper GPU",
-    )
-    yield config.lora_config is not None, "LoRA is enabled"
-    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
-    offload = config.offload_config
-    yield (
-        offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0,
-        "weights are offloaded",
-    )
+    yield unless(why_not_kernels(config))
     parallel = config.parallel_config
     yield parallel.enable_eplb, "EPLB is enabled"
     yield parallel.use_ubatching, "microbatching is enabled"

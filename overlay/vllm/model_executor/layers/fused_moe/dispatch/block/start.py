@@ -6,11 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
-import torch
-
 import vllm.envs as envs
 from vllm.config import VllmConfig
-from vllm.distributed import get_tp_group
 from vllm.model_executor.kernels.gemv.matrix import Unsupported
 from vllm.model_executor.layers.fused_moe.dispatch.block import table, timing
 from vllm.model_executor.layers.fused_moe.dispatch.block.accuracy import (
@@ -28,6 +25,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import trying
 from vllm.model_executor.layers.fused_moe.dispatch.plan import device_name
 from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay.measured import of_all_ranks
 from vllm.overlay.paths.moe_dispatch import CALIBRATE, PATH
 
 _EVERY_SIZE = range(1, MAX_TOKENS + 1)
@@ -161,11 +159,7 @@ def _calibrate(blocks: list[MoEBlock], device: str) -> range:
 
 def _agree(own: dict[str, range]) -> dict[str, range]:
     """Ranks that computed the logits differently could choose different experts."""
-    group = get_tp_group()
-    if group.world_size == 1:
-        return own
-    ranks: list[dict[str, range]] = [{} for _ in range(group.world_size)]
-    torch.distributed.all_gather_object(ranks, own, group.cpu_group)
+    ranks = of_all_ranks(own)
     everywhere = {name: [each.get(name, range(0)) for each in ranks] for name in own}
     return {
         name: range(max(s.start for s in sizes), min(s.stop for s in sizes))

@@ -7,13 +7,11 @@ from functools import partial
 
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
-from vllm.overlay.timing import sample_in_graphs
+from vllm.overlay.timing import MIN_SPEEDUP, sample_in_graphs
 
 # vLLM's default capture sizes, as far as the kernels go.
 SIZES = (1, 2, 4, 8, 16, 24, 32)
 _CALLS, _ROUNDS = 8, 9
-# Less than this may be noise.
-_MIN_SPEEDUP = 1.02
 Arm = Callable[[Trial], object]
 
 
@@ -41,6 +39,6 @@ def speedups(blocks: Sequence[MoEBlock]) -> dict[int, float]:
 
 def winning_sizes(speedups: dict[int, float]) -> range:
     """The longest run of timed sizes that win, with the sizes between them."""
-    runs = itertools.groupby(speedups, lambda m: speedups[m] >= _MIN_SPEEDUP)
+    runs = itertools.groupby(speedups, lambda m: speedups[m] >= MIN_SPEEDUP)
     best = max((list(run) for wins, run in runs if wins), key=len, default=None)
     return range(best[0], best[-1] + 1) if best else range(0)
