@@ -52,9 +52,7 @@ def prepare_layer(
     )
     if vllm_config.kernel_config.enable_jit_warmup:
         most_rows = 1 + vllm_config.num_speculative_tokens
-        warm_up.register_warmup(
-            info.top_k, most_rows, layer.max_model_len, deep_gemm, info.heads
-        )
+        warm_up.register_warmup(info, most_rows, layer.max_model_len)
 
 
 def _may_calibrate(layer: "SparseAttnIndexer", vllm_config: VllmConfig) -> bool:

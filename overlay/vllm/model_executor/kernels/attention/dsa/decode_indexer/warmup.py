@@ -21,13 +21,15 @@ from vllm.overlay.warmup import Build, WarmUp
 
 class DecodeIndexer(WarmUp):
     def builds(self, *arguments: Any) -> Iterator[Build]:
-        top_k, most_rows, most_keys, deep_gemm, heads = arguments
+        info, most_rows, most_keys = arguments
+        top_k, heads = info.top_k, info.heads
+        # Whatever a calibration may find, if the layer can have one.
+        wins = True if info.max_keys else None
         for rows in range(1, most_rows + 1):
             # Between the shortest and the longest context no other route turns up.
             for keys in (1, min(most_keys, MAX_KEYS)):
                 size = Size(1, rows, keys, top_k, heads)
-                # Whatever a calibration may find.
-                route = choose_route(size, deep_gemm, wins=True)
+                route = choose_route(size, info.deep_gemm, wins)
                 if route.name == "upstream":
                     continue
                 yield Build(compile_select, (top_k,))

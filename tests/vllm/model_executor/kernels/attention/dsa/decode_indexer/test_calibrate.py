@@ -25,6 +25,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.start import (
     calibrate_indexers,
 )
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.layers import sparse_attn_indexer
 from vllm.overlay import measured
 from vllm.v1.worker import workspace
@@ -255,3 +256,10 @@ def test_calibration_on_the_card(one_rank, log, info):
     print(crossovers)
     assert "saved in" in log.text
     assert [each.requests for each in crossovers] == list(measure.REQUESTS)
+
+
+def test_the_warm_up_builds_nothing_for_a_layer_that_cannot_be_fused(gpu):
+    gpu(9, 0)
+    assert warm_up.get_warmup_keys(GLM5, 1, 4096)
+    assert not warm_up.get_warmup_keys(replace(GLM5, max_keys=0), 1, 4096)
+    assert warm_up.get_warmup_keys(replace(V4, max_keys=0), 1, 4096)
