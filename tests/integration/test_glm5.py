@@ -13,10 +13,12 @@ from vllm_overlay.suites.popular.models import MODELS
 pytestmark = pytest.mark.gpu
 STEPS = 24
 PROMPTS = {"short": 2048 - 12, "long": 131072 - 12}
+# The linear GEMV does not round its input to FP8, so the queries would differ.
+ALIKE = {"VLLM_OVERLAY_LINEAR_GEMV": "0"}
 ARMS = {
     "stock": {"VLLM_OVERLAY_DISABLE": "all"},
-    "fused": {"VLLM_OVERLAY_INDEXER_BACKEND": "fused"},
-    "calibrated": {},
+    "fused": ALIKE | {"VLLM_OVERLAY_INDEXER_BACKEND": "fused"},
+    "calibrated": ALIKE,
 }
 
 

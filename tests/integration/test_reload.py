@@ -63,6 +63,7 @@ def runs(tmp_path_factory):
         _, options, variables, _ = ARMS[arm]
         result = work / f"{arm}-{len(models)}.json"
         env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
+        env["VLLM_OVERLAY_LINEAR_GEMV"] = "always"  # Or timings would choose kernels.
         command = (sys.executable, SCRIPT, result, json.dumps(options), *models)
         done = run("timeout", "600", *command, env=env, check=False)
         log = done.stdout + done.stderr

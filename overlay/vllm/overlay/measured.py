@@ -1,9 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Keep what a first start has measured in vLLM's cache, and share it among ranks."""
 
+import gc
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
@@ -47,6 +49,22 @@ def save(path: Path, result: object) -> str:
     except OSError as error:
         return f"not saved ({error}). Set VLLM_CACHE_ROOT to keep it"
     return f"saved in {path}"
+
+
+@contextmanager
+def outside_memory_peak() -> Iterator[None]:
+    """Or vLLM would withhold a trial's scratch memory from the KV cache for good."""
+    try:
+        from vllm.utils.mem_utils import active_peak_tracker
+
+        tracker = active_peak_tracker.get()
+    except ImportError:  # An older release sizes the cache before any trial.
+        tracker = None
+    before = tracker.allocated_peak() if tracker else 0
+    yield
+    if tracker:
+        gc.collect()
+        tracker.exclude_since(before)
 
 
 def of_all_ranks(own: _Result) -> list[_Result]:

@@ -6,7 +6,7 @@ from vllm.overlay.variables import choice
 
 ENABLED = choice(
     "VLLM_OVERLAY_LINEAR_GEMV",
-    ("0", "1"),
+    ("1", "0", "always"),
     affects_compile_cache=True,
     ranks_must_agree=True,
 )

@@ -123,6 +123,7 @@ Value read_once(const Value* from) {
 
 auto pinned(auto pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
+inline void prefetch_to_l2(const void*, u32) {}
 inline void await_previous_kernel() {}
 inline void start_next_kernel() {}
 

@@ -16,13 +16,20 @@ CASES = (
     *((1024, batch) for batch in (1, 4, 16, 32)),
     *((tokens, 1) for tokens in (1900, 32668, 178479, 287077)),
 )
+# Without the patches that gain at every length.
+_OTHERS = {
+    "VLLM_OVERLAY_MOE_BACKEND": "upstream",
+    "VLLM_OVERLAY_LINEAR_GEMV": "0",
+    "VLLM_OVERLAY_STEP_GRAPHS": "off",
+}
+_ARMS = ARMS | {"overlay": _OTHERS}
 
 
 def bench(output: Path | None) -> None:
     check_writable(output)
     launch.enable("context-buckets")
     gpu = require_gpu()
-    with engine_pair(ARMS, max(batch for _, batch in CASES)) as engines:
+    with engine_pair(_ARMS, max(batch for _, batch in CASES)) as engines:
         rows = [measure(gpu, engines, *case) for case in CASES]
         rows[0].details["cost"] = engines[1]("bucket_cost")
     results.save(output, rows)

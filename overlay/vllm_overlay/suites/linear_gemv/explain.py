@@ -7,13 +7,13 @@ from vllm.overlay.paths.linear_gemv import PATH
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm_overlay.harness.outlook import Outlook, from_decisions
 
-_CHANGES = {"LINEAR_GEMV is": "Set VLLM_OVERLAY_LINEAR_GEMV=1. It is experimental."}
-
 
 def outlook(runner: GPUModelRunner) -> Outlook:
+    formats = []
     if reason := why_not_engine(runner.vllm_config):
         PATH.report("off", reason)
     else:
         for kind in find_kinds(runner.get_model(), runner.model_config.dtype):
             PATH.report("wherever the first start finds it faster", of=kind)
-    return from_decisions(PATH.decisions, _CHANGES)
+            formats.append((sum(kind.stored.sizes()), kind.stored.layout.format))
+    return from_decisions(PATH.decisions, format=max(formats, default=(0, ""))[1])

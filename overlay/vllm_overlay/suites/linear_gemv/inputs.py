@@ -3,7 +3,7 @@
 
 import functools
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 from unittest import mock
 
@@ -11,6 +11,7 @@ import torch
 
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import hooks, kernel
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.utils.math_utils import cdiv
 from vllm_overlay.harness.cpu_cuda import CpuProgram
 
@@ -48,16 +49,23 @@ def make_weights(rows: int, columns: int, dtype: torch.dtype, device: str) -> We
     return Weights(values, (0.5 + scales).to(device), BLOCK)
 
 
-@contextmanager
 def installed(
     weights: Weights, dtype: torch.dtype, candidate: int = 0
+) -> AbstractContextManager[None]:
+    block = [weights.block] * 2 if weights.block else None
+    matrix = row_major(weights.values, dtype, weights.scales, block)
+    return installed_for(matrix, dtype, candidate)
+
+
+@contextmanager
+def installed_for(
+    matrix: Matrix, dtype: torch.dtype, candidate: int = 0
 ) -> Iterator[None]:
     """On the CPU, g++ compiles the kernel's CUDA source."""
-    block = [weights.block] * 2 if weights.block else None
-    stored = row_major(weights.values, dtype, weights.scales, block).stored
+    stored = matrix.stored
     chosen = kernel.candidates(stored, dtype)[candidate]
     sizes = range(1, hooks.MAX_TOKENS + 1)
-    build = kernel.compiled if weights.values.is_cuda else _for_the_cpu
+    build = kernel.compiled if matrix.tensors.values.is_cuda else _for_the_cpu
     with (
         mock.patch.dict(hooks.kernels, {(stored, dtype, m): chosen for m in sizes}),
         mock.patch.object(kernel, "compiled", build),

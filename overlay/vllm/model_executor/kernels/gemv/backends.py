@@ -133,3 +133,19 @@ def marlin(tensors: Tensors, is_fp4: bool, dtype: torch.dtype) -> Matrix:
         second = layouts.MarlinSecondScale(torch.float32, 1, activations=dtype)
     biases = per_row(tensors.biases, rows, count, humming=True)
     return Matrix(Stored(layout, second, biases), tensors, count)
+
+
+def machete(tensors: Tensors, dtype: torch.dtype) -> Matrix:
+    """One 4-bit matrix. Its tensors keep the shapes that they had before repacking."""
+    values, scales = tensors.values, tensors.scales
+    assert scales is not None
+    rows, columns = values.shape[1], 8 * len(values)
+    group = columns // len(scales)
+    refuse_if(
+        scales.dtype != dtype or group not in (64, 128),
+        f"Machete has {scales.dtype} scales in groups of {group}",
+    )
+    layout = layouts.Machete(
+        rows, columns, group, dtype, tensors.zero_points is not None
+    )
+    return Matrix(Stored(layout, None, per_row(tensors.biases, rows)), tensors)

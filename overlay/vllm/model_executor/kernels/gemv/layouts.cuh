@@ -15,6 +15,7 @@
 #pragma once
 
 constexpr int kStepColumns = 64;
+constexpr u32 kAllLanes = 0xffffffff;
 
 struct Matrix {
   const u8 *values, *scales, *zero_points, *row_scales, *biases;
@@ -199,6 +200,14 @@ struct Interleaved {
   }
 };
 
+// The two nibbles 16 bits apart at the bottom of a word, less a zero point.
+template <class T>
+u32 integer_pair(u32 word, u32 zero) {
+  // The smallest number whose last mantissa bit counts 1.
+  constexpr u32 kBase = twice((T::kBias + T::kMantissa) << T::kMantissa);
+  return T::subtract(mask_or(word, twice(15), kBase), kBase + twice(zero));
+}
+
 // Humming turns symmetric INT4 into a sign and a size if no weight is -8.
 enum class Nibbles { kE2m1, kSignAndSize, kOffsetBy8, kZeroPoints };
 
@@ -250,12 +259,10 @@ struct Fragments {
         const u32 size = shift_left(word, kShift - bit) & twice(7 << kShift);
         pairs.at[n] = rebias<T, 1>(mask_or(word << (12 - bit), twice(0x8000), size));
       } else {
-        // The smallest number whose last mantissa bit counts 1.
-        constexpr u32 kBase = twice((T::kBias + T::kMantissa) << T::kMantissa);
         u32 zero = 8;
         if constexpr (kNibbles == Nibbles::kZeroPoints)
           zero = step.zero_points[mma * kGroups / 4].of(half);
-        pairs.at[n] = T::subtract(mask_or(word >> bit, twice(15), kBase), kBase + twice(zero));
+        pairs.at[n] = integer_pair<T>(word >> bit, zero);
       }
     }
     return pairs;
@@ -302,6 +309,42 @@ struct HummingForFp8 : AdjacentRows {
   static float scale(const Step& step, int group, int half) {
     return __uint_as_float(pick_bytes(step.exponents[group], 0, 0x4440 + half) * (1 << 23) + (127 << 23));
   }
+};
+
+// Machete's INT4, of one matrix. A word is one MMA's share. It keeps each zero point
+// multiplied by minus its scale.
+template <class T, int kRows, int kColumns, int kGroup, bool kHasZeroPoints>
+struct Machete : AdjacentRows {
+  static constexpr int kRun = 2, kGroups = 1;
+  struct Step {
+    Words<4> words;
+    T scales[2], offsets[2];
+  };
+
+  static Step fetch(const Matrix& matrix, int, int tile, int first, int n) {
+    const auto words = pointer<Words<4>>(matrix.values, i64(first) * 2 * kRows + (tile * 32 + lane()));
+    Step to = {read_once(pinned(words) + n * 2 * kRows)};
+    const int group = group_of<kGroup>(first), own = group * kRows + row(tile, lane_row());
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const int offset = (group_of<kGroup>(first + n) - group) * kRows + 8 * half;
+      to.scales[half] = pinned(pointer<T>(matrix.scales, own))[offset];
+      if constexpr (kHasZeroPoints) to.offsets[half] = pinned(pointer<T>(matrix.zero_points, own))[offset];
+    }
+    return to;
+  }
+
+  static Words<4> operand(const Step& step, int mma) {
+    Words<4> pairs;
+    UNROLL for (int n = 0; n < 4; ++n) {
+      u32 zero = 8;
+      if constexpr (kHasZeroPoints)
+        zero = fmaxf(0.5f - __fdividef(float(step.offsets[n % 2]), float(step.scales[n % 2])), 0);
+      pairs.at[n] = integer_pair<T>(step.words.at[mma] >> 4 * n, zero);
+    }
+    return pairs;
+  }
+
+  static float scale(const Step& step, int, int half) { return float(step.scales[half]); }
 };
 
 // A value for each row or for each expert: a second scale, or a bias.

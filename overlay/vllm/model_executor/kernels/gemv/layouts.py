@@ -247,6 +247,39 @@ class HummingForFp8(Layout):
 
 
 @dataclass(frozen=True)
+class Machete(Layout):
+    """INT4 with scales in the activations' dtype. It is never a stack."""
+
+    group: int
+    dtype: torch.dtype
+    has_zero_points: bool
+    bits = 4
+    format = "int4"
+
+    def cpp(self) -> str:
+        zero_points = str(self.has_zero_points).lower()
+        return f"Machete<T, {self.rows}, {self.columns}, {self.group}, {zero_points}>"
+
+    def sizes(self) -> tuple[int, int, int]:
+        scales = self.rows * self.columns // self.group * self.dtype.itemsize
+        return self.value_bytes, scales, scales if self.has_zero_points else 0
+
+    def decode(self, one: Tensors) -> torch.Tensor:
+        def by_row(flat: torch.Tensor | None) -> torch.Tensor:
+            assert flat is not None
+            return flat.view(self.dtype).view(-1, self.rows).T.float()
+
+        # Step, tile, row, run, MMA, odd column, high column, high row.
+        codes = _nibbles(one.values).view(-1, self.rows // 16, 8, 4, 4, 2, 2, 2)
+        codes = codes.permute(1, 7, 2, 0, 4, 6, 3, 5)
+        values, scales = codes.reshape(self.rows, -1, self.group), by_row(one.scales)
+        if not self.has_zero_points:
+            return _scaled(values.float() - 8, scales)
+        zero_points = (-by_row(one.zero_points) / scales).nan_to_num().round()
+        return _scaled(values - zero_points[..., None], scales)
+
+
+@dataclass(frozen=True)
 class PerRow:
     """A scale or a bias for each row. With one row, it is the whole matrix's."""
 

@@ -1,10 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Recognise the weights of a linear layer."""
 
+from typing import Any
+
 import torch
 
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.gemv.backends import row_major
+from vllm.model_executor.kernels.gemv.backends import machete, row_major
+from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 
@@ -17,10 +20,10 @@ _BLOCK_FP8 = (
 )
 
 
-def linear_kernel(layer: LinearBase) -> object:
+def linear_kernel(layer: LinearBase) -> Any:
     """What multiplies for the layer. compressed-tensors keeps it one level down."""
     method = getattr(layer, "scheme", layer.quant_method)
-    return getattr(method, "fp8_linear", method)
+    return getattr(method, "fp8_linear", None) or getattr(method, "kernel", method)
 
 
 def linear_weights(
@@ -39,4 +42,10 @@ def linear_weights(
         return row_major(layer.weight, dtype, scales, block, bias)
     if type(kernel) is kernels.CutlassFp8LinearKernel:
         return row_major(layer.weight.T, dtype, layer.weight_scale, biases=bias)
+    if type(kernel) is kernels.MacheteLinearKernel:
+        bits = kernel.config.weight_type.size_bits
+        refuse_if(bits != 4, f"Machete has {bits}-bit weights")
+        values, scales, offsets = kernel._get_weight_params(layer)
+        offsets = offsets if kernel.config.zero_points else None
+        return machete(Tensors(values, scales, offsets, biases=bias), dtype)
     raise Unsupported(f"vLLM chose {type(kernel).__name__}")

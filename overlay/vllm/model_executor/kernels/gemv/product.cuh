@@ -3,9 +3,31 @@
 //
 // The lanes 4g to 4g + 3 supply token g. Lane 4g + t ends with sums[2h + c] for row
 // g + 8h and token 2t + c.
+//
+// One or two tokens would leave most of an MMA's columns idle. So those hold the same tokens'
+// next three steps, and lane 4g + t counts only step t of the four. A burst's activations
+// then take a quarter of the loads and registers, and arrive in one trip.
 #pragma once
 
-constexpr int kMmaTokens = 8;
+constexpr int kMmaTokens = 8, kFewTokens = 2;
+
+// Those of one product. There are at most kMost.
+template <int kMost>
+struct Tokens {
+  static constexpr bool kAreFew = kMost <= kFewTokens;
+  static constexpr int kColumns = kAreFew ? kFewTokens : kMmaTokens;
+  int count;
+
+  // The one that this lane supplies.
+  int own() const { return kMost == 1 ? 0 : min(lane_row() % kColumns, count - 1); }
+
+  // Add up what the lanes have counted apart.
+  static void gather(float (&sums)[4]) {
+    if (!kAreFew) return;
+    UNROLL for (int n = 0; n < 4; n += kMost == 1 ? 2 : 1)
+      UNROLL for (int bit = 1; bit < 4; bit *= 2) sums[n] += __shfl_xor_sync(kAllLanes, sums[n], bit);
+  }
+};
 
 // A lane's activations for one step, in the order of a layout's runs.
 template <int kRun, class T>
@@ -42,16 +64,33 @@ struct Burst {
   }
 
   template <class T>
-  void multiply(int n, const Words<8>& x, float (&sums)[4]) const {
+  void multiply(int n, const Words<8>& x, bool counts, float (&sums)[4]) const {
     constexpr int kMmas = 4 / Layout::kGroups;
     UNROLL for (int group = 0; group < Layout::kGroups; ++group) {
       float part[4] = {};
       UNROLL for (int mma = group * kMmas; mma < (group + 1) * kMmas; ++mma)
         T::mma(part, Layout::operand(steps[n], mma), x.at[2 * mma], x.at[2 * mma + 1]);
-      UNROLL for (int i = 0; i < 4; ++i) sums[i] += part[i] * Layout::scale(steps[n], group, i / 2);
+      UNROLL for (int i = 0; i < 4; ++i) {
+        const float sum = sums[i] + part[i] * Layout::scale(steps[n], group, i / 2);
+        sums[i] = counts ? sum : sums[i];
+      }
     }
   }
 };
+
+// `x` is where the bursts begin in the lane's own token.
+template <int kRun, class Tokens, class Layout, int kSteps, int kTiles, class T>
+void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const T* x, float (&sums)[kTiles][4]) {
+  constexpr int kAtOnce = kMmaTokens / Tokens::kColumns;
+  UNROLL for (int first = 0; first < kSteps; first += kAtOnce) {
+    const int count = min(kSteps - first, kAtOnce);
+    Words<8> values;
+    read_step<kRun>(values, x + min(lane_row() / Tokens::kColumns, count - 1) * kStepColumns, first);
+    UNROLL for (int step = 0; step < count; ++step)
+      UNROLL for (int n = 0; n < kTiles; ++n)
+        bursts[n].template multiply<T>(first + step, values, kAtOnce == 1 || lane_run() == step, sums[n]);
+  }
+}
 
 // Work through the units `unit`, `unit + stride`, ... below `end`. Each is fetched
 // before `ready` is called.
@@ -72,9 +111,10 @@ template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps>
 struct Rows {
   float parts[kWarps][kTiles][16][kMmaTokens];
 
-  // `x` is the lane's token. Lanes with no token of their own may pass any.
-  template <class T, class Ready>
-  void multiply(const Matrix& matrix, int expert, const int (&tiles)[kTiles], const T* x, Ready ready) {
+  // `x` is the lane's own token.
+  template <int kMost, class T, class Ready>
+  void multiply(const Matrix& matrix, int expert, const int (&tiles)[kTiles], Tokens<kMost> tokens,
+                const T* x, Ready ready) {
     struct Unit {
       Burst<Layout, kSteps> tiles[kTiles];
     };
@@ -87,16 +127,14 @@ struct Rows {
       return unit;
     };
     const auto use = [&](const Unit& unit, int index) {
-      UNROLL for (int step = 0; step < kSteps; ++step) {
-        Words<8> values;
-        read_step<Layout::kRun>(values, x + index * kSteps * kStepColumns, step);
-        UNROLL for (int n = 0; n < kTiles; ++n) unit.tiles[n].template multiply<T>(step, values, sums[n]);
-      }
+      multiply_bursts<Layout::kRun, Tokens<kMost>>(unit.tiles, x + index * kSteps * kStepColumns, sums);
     };
     stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
-    UNROLL for (int n = 0; n < kTiles; ++n)
-      UNROLL for (int i = 0; i < 4; ++i)
+    UNROLL for (int n = 0; n < kTiles; ++n) {
+      tokens.gather(sums[n]);
+      UNROLL for (int i = 0; i < 4; i += kMost == 1 ? 2 : 1)
         parts[warp][n][lane_row() + i / 2 * 8][2 * lane_run() + i % 2] = sums[n][i];
+    }
   }
 
   // Call this after a barrier.

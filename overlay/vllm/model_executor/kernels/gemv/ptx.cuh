@@ -30,6 +30,11 @@ struct alignas(4 * kCount) Words {
       asm("cvt.rn." ptx ".f32 %0, %1;" : "=h"(result.bits) : "f"(value));                 \
       return result;                                                                      \
     }                                                                                     \
+    static u32 pack(float low, float high) {                                              \
+      u32 pair;                                                                           \
+      asm("cvt.rn." ptx "x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));         \
+      return pair;                                                                        \
+    }                                                                                     \
     static u32 multiply(u32 a, u32 b) {                                                   \
       asm("mul.rn." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                             \
       return a;                                                                           \
@@ -94,6 +99,10 @@ const Value* pinned(const Value* pointer) {
 }
 
 inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
+inline void prefetch_to_l2(const void* at, u32 bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+}
 
 // Programmatic dependent launch.
 inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The linear GEMV through its hooks. With no GPU, its CUDA source runs on the CPU."""
 
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
@@ -11,15 +12,25 @@ from tests.marks import is_offered
 if not is_offered("linear-gemv"):
     pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
 
+import vllm._custom_ops as ops
+from tests.integration.absent_card import machete
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv import nvrtc
+from vllm.model_executor.kernels.gemv import backends, nvrtc
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import calibrate, hooks, kernel, trial
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
+from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import PATH
-from vllm_overlay.suites.linear_gemv.inputs import TOLERANCE, installed, make_weights
+from vllm.scalar_type import scalar_types
+from vllm_overlay.suites.linear_gemv.inputs import (
+    TOLERANCE,
+    Weights,
+    installed,
+    installed_for,
+    make_weights,
+)
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 
@@ -34,7 +45,7 @@ def tokens(count, columns, dtype, device):
     [
         (2048, 192, BF16, BF16, 0),
         (1032, 1024, FP16, FP16, 1),
-        (64, 2880, BF16, BF16, 2),
+        (64, 2880, BF16, BF16, -1),
         (1, 64, BF16, BF16, 0),
         (2064, 384, FP8, BF16, 0),
         (1032, 1280, FP8, BF16, 1),
@@ -47,12 +58,39 @@ def test_the_product_is_fp64s_but_for_the_last_rounding(
     weights = make_weights(rows, columns, stored, device)
     bias = 9 * make_weights(1, rows, dtype, device).values[0]
     with installed(weights, dtype, candidate):
-        for count, added in ((1, None), (3, bias), (8, None)):
+        for count, added in ((1, None), (2, bias), (3, bias), (8, None)):
             x, before = tokens(count, columns, dtype, device), PATH.calls["gemv"]
             output = hooks.try_gemv(x, *weights, added)
             assert PATH.calls["gemv"] == before + 1
             assert weights.error(output, x, added) < TOLERANCE
             assert torch.equal(output, hooks.try_gemv(x, *weights, added))
+
+
+@pytest.mark.parametrize("has_zero_points", [False, True])
+def test_machetes_weights_give_the_checkpoints_product(device, has_zero_points):
+    rows, columns, group = 128, 384, 64 if has_zero_points else 128
+    draw = partial(torch.randint, generator=torch.Generator().manual_seed(0))
+    codes = draw(16, (rows, columns), dtype=torch.uint8)
+    scales = (draw(-99, 99, (columns // group, rows)) / 997).bfloat16()
+    zero_points = draw(16, scales.shape) if has_zero_points else torch.tensor(8)
+    exact = (
+        codes.long().T.unflatten(0, (-1, group)).movedim(1, 0) - zero_points
+    ) * scales.double()
+    weights = Weights(exact.movedim(0, 1).flatten(0, 1).T.to(device))
+
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32).T.to(device)
+    stored = scalar_types.uint4 if has_zero_points else scalar_types.uint4b8
+    prepack = machete.prepack if device == "cpu" else ops.machete_prepack_B
+    offsets = (-scales * zero_points).to(device) if has_zero_points else None
+    tensors = Tensors(prepack(packed, BF16, stored, BF16), scales.to(device), offsets)
+    with installed_for(backends.machete(tensors, BF16), BF16):
+        for count in (1, 5):
+            x, before = tokens(count, columns, BF16, device), PATH.calls["gemv"]
+            output = hooks.machete_mm(
+                x, tensors.values, stored, offsets, tensors.scales, group
+            )
+            assert PATH.calls["gemv"] == before + 1
+            assert weights.error(output, x) < TOLERANCE
 
 
 def test_vllms_block_fp8_op_takes_it(device):
@@ -176,6 +214,17 @@ def test_only_a_first_start_or_a_damaged_file_is_timed(start, tmp_path, log):
     (path,) = tmp_path.glob("overlay/*")
     path.write_text("[[1]]")
     assert (start(), start.timed) == ([1, 2], 8)
+
+
+def test_always_takes_every_size_with_no_timing(start, monkeypatch):
+    monkeypatch.setenv("VLLM_OVERLAY_LINEAR_GEMV", "always")
+    assert (start(), start.timed) == ([*range(1, 9)], 0)
+
+
+def test_the_trial_takes_nothing_from_the_kv_cache(start, allocator_peak, monkeypatch):
+    monkeypatch.setattr(trial, "why_not_accurate", lambda *_: allocator_peak.reach(99))
+    assert start()
+    assert allocator_peak.as_vllm_sees_it() == allocator_peak.before
 
 
 def test_every_start_checks_the_layout(start, log):

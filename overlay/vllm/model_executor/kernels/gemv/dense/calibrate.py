@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Give each kind of linear layer the kernel that is fastest, if that is not stock's."""
 
+import math
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,7 +18,7 @@ from vllm.model_executor.kernels.gemv.dense.kernel import (
 )
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer, find_kinds
 from vllm.overlay import measured
-from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.paths.linear_gemv import ENABLED, PATH
 from vllm.overlay.timing import MIN_SPEEDUP
 
 # For each of `trial.SIZES`, the microseconds of stock and of each candidate.
@@ -27,7 +28,11 @@ Times = list[list[float]]
 
 def calibrate(config: VllmConfig, model: torch.nn.Module) -> None:
     kinds = find_kinds(model, config.model_config.dtype)
-    with torch.inference_mode(), set_current_vllm_config(config):
+    with (
+        measured.outside_memory_peak(),
+        torch.inference_mode(),
+        set_current_vllm_config(config),
+    ):
         own = {kind: _times(kind, layers) for kind, layers in kinds.items()}
     # Ranks that rounded a replicated layer differently could choose different experts.
     ranks = measured.of_all_ranks(own)
@@ -76,6 +81,8 @@ def _times(kind: Kind, layers: list[Layer]) -> Times:
         if inaccuracy := trial.why_not_accurate(kind, layers[0], kernels):
             PATH.log(f"{PATH.title} for {kind}: stock", inaccuracy, warn=True)
             return []
+        if ENABLED.read() == "always":  # As if the first kernel had won.
+            return [[math.inf, *range(len(kernels))] for _ in trial.SIZES]
         path = measured.path_for("linear", kind, *DIRECTORIES)
         return measured.load(path, parse) or _measure(kind, layers, path)
     # Such as too little free memory, or no NVRTC. The layer works without the GEMV.

@@ -4,16 +4,20 @@
 A call is matched by the layout of its weights, so nothing here outlives a reload.
 """
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
 
-from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.matrix import Stored, Unsupported
+import vllm._custom_ops as ops
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.model_executor.kernels.gemv.backends import machete, row_major
+from vllm.model_executor.kernels.gemv.layouts import Tensors
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
 from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
+from vllm.scalar_type import ScalarType, scalar_types
 from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custom_op
 
 if TYPE_CHECKING:
@@ -27,12 +31,13 @@ kernels: dict[tuple[Stored, torch.dtype, int], "Kernel"] = {}
 
 @predicate
 def why_not_engine(config: VllmConfig) -> Checks:
-    yield ENABLED.read() != "1", "VLLM_OVERLAY_LINEAR_GEMV is not 1"
+    yield ENABLED.read() == "0", "VLLM_OVERLAY_LINEAR_GEMV is 0"
     yield unless(why_not_kernels(config))
 
 
-def is_wanted(config: VllmConfig | None) -> bool:
+def is_wanted(config: VllmConfig | None = None) -> bool:
     """This decides what torch.compile sees, so it must not depend on any timing."""
+    config = config or get_current_vllm_config_or_none()
     return config is not None and not why_not_engine(config)
 
 
@@ -55,32 +60,38 @@ def try_gemv(
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
     """None leaves the call to stock. `block` is the edge of a square of FP8 weights."""
-    if not kernels or len(x) > MAX_TOKENS or not _is_readable(x, weight, bias):
+    if not kernels or len(x) > MAX_TOKENS or weight.ndim != 2:
         return None
+    square = [block, block] if block else None
+    return _try(x, lambda: row_major(weight, x.dtype, scales, square), bias)
+
+
+def _try(
+    x: torch.Tensor, recognise: Callable[[], Matrix], bias: torch.Tensor | None = None
+) -> torch.Tensor | None:
     try:
-        matrix = row_major(weight, x.dtype, scales, [block, block] if block else None)
+        matrix = recognise()
     except Unsupported:
         return None
-    if (kernel := kernels.get((matrix.stored, x.dtype, len(x)))) is None:
+    kernel = kernels.get((matrix.stored, x.dtype, len(x)))
+    if kernel is None or not _is_readable(x, matrix, bias):
         return None
     PATH.count("gemv")
     return kernel(matrix, x, bias)
 
 
-def _is_readable(
-    x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
-) -> bool:
+def _is_readable(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> bool:
     """The tokens may be columns of a wider tensor, if each starts at 16 bytes."""
+    layout = matrix.stored.layout
     return (
-        x.ndim == weight.ndim == 2
-        and x.shape[1] == weight.shape[1]
-        and x.device == weight.device
+        x.shape[1:] == (layout.columns,)
+        and x.device == matrix.tensors.values.device
         and x.stride(1) == 1
         and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0
         and (
             bias is None
             or (bias.dtype, bias.shape, bias.stride())
-            == (x.dtype, weight.shape[:1], (1,))
+            == (x.dtype, (layout.rows,), (1,))
         )
     )
 
@@ -111,5 +122,45 @@ def _unquantized_fake(
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
+def machete_mm(
+    a: torch.Tensor,
+    b_q: torch.Tensor,
+    b_type: ScalarType,
+    b_group_zeros: torch.Tensor | None,
+    b_group_scales: torch.Tensor,
+    b_group_size: int,
+) -> torch.Tensor:
+    """In place of vLLM's operator, for 4-bit weights."""
+    output: torch.Tensor = _int4_op(a, b_q, b_group_scales, b_group_zeros, b_group_size)
+    return output
+
+
+def _int4(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor | None,
+    group: int,
+) -> torch.Tensor:
+    if kernels and len(x) <= MAX_TOKENS:
+        tensors = Tensors(weight, scales, offsets)
+        if (output := _try(x, lambda: machete(tensors, x.dtype))) is not None:
+            return output
+    stored = scalar_types.uint4b8 if offsets is None else scalar_types.uint4
+    return ops.machete_mm(x, weight, stored, None, scales, offsets, group)
+
+
+def _int4_fake(
+    x: torch.Tensor,
+    weight: torch.Tensor,
+    scales: torch.Tensor,
+    offsets: torch.Tensor | None,
+    group: int,
+) -> torch.Tensor:
+    return x.new_empty((x.shape[0], weight.shape[1]))
+
+
 direct_register_custom_op("linear_gemv", _unquantized, fake_impl=_unquantized_fake)
+direct_register_custom_op("linear_gemv_int4", _int4, fake_impl=_int4_fake)
 _op = eager_bypass_custom_op("linear_gemv", _unquantized)
+_int4_op = eager_bypass_custom_op("linear_gemv_int4", _int4)

@@ -15,14 +15,17 @@ struct Arguments {
 
 extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Arguments arguments) {
   __shared__ Rows<Weights, 1, kColumns, kWarps, kSteps> rows;
-  const int tile = blockIdx.x, tokens = arguments.tokens;
-  const T* x = arguments.x + min(lane_row(), tokens - 1) * arguments.x_stride;
-  rows.multiply(arguments.matrix, 0, {tile}, x, [] { await_previous_kernel(), start_next_kernel(); });
+  const int tile = blockIdx.x, count = arguments.tokens;
+  const int index = threadIdx.x % kTileRows, row = Weights::row(tile, index);
+  const T bias = arguments.biases ? arguments.biases[row] : T{};
+  const float scale = Weights::row_scale(arguments.matrix, 0, row);
+  const auto multiply = [&](auto tokens) {
+    const T* x = arguments.x + tokens.own() * arguments.x_stride;
+    rows.multiply(arguments.matrix, 0, {tile}, tokens, x, [] { await_previous_kernel(), start_next_kernel(); });
+  };
+  if (count <= kFewTokens) multiply(Tokens<kFewTokens>{count});
+  else multiply(Tokens<kMmaTokens>{count});
   __syncthreads();
-  for (int n = threadIdx.x; n < kTileRows * tokens; n += 32 * kWarps) {
-    const int index = n % kTileRows, token = n / kTileRows, row = Weights::row(tile, index);
-    const float bias = arguments.biases ? float(arguments.biases[row]) : 0;
-    const float scale = Weights::row_scale(arguments.matrix, 0, row);
-    arguments.output[token * kRows + row] = T::round(rows.sum(0, index, token) * scale + bias);
-  }
+  NO_UNROLL for (int token = threadIdx.x / kTileRows; token < count; token += 32 * kWarps / kTileRows)
+    arguments.output[token * kRows + row] = T::round(rows.sum(0, index, token) * scale + float(bias));
 }

@@ -23,7 +23,7 @@ DIRECTORIES = (Path(__file__).parents[1], Path(__file__).parent)
 # About as many as a Hopper card has SMs.
 _ENOUGH_TILES = 128
 # The most warps of a block, and the bytes of weights that each fetches at once.
-_SHAPES = ((4, 4096), (8, 4096), (16, 2048))
+_SHAPES = ((16, 2048), (16, 4096), (8, 4096), (16, 1024))
 
 
 @dataclass(frozen=True)
@@ -48,14 +48,14 @@ class Kernel:
 
     def source(self) -> str:
         layout = self.stored.layout
-        assert isinstance(layout, Unquantized | Fp8)
-        tiled = replace(self.stored, layout=replace(layout, tile_rows=self.tile_rows))
+        if isinstance(layout, Unquantized | Fp8):
+            layout = replace(layout, tile_rows=self.tile_rows)
         return f"""
 #include <ptx.cuh>
 #include <layouts.cuh>
 #include <product.cuh>
 using T = {CPP_TYPES[self.dtype]};
-using Weights = {tiled.cpp()};
+using Weights = {replace(self.stored, layout=layout).cpp()};
 constexpr int kRows = {layout.rows}, kColumns = {layout.columns};
 constexpr int kTileRows = {self.tile_rows};
 constexpr int kWarps = {self.warps}, kSteps = {self.steps};
@@ -71,7 +71,9 @@ def compiled(kernel: Kernel) -> nvrtc.Program:
 def candidates(stored: Stored, dtype: torch.dtype) -> list[Kernel]:
     """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
     layout = stored.layout
-    heights = [n for n in (16, 8, 4, 2, 1) if layout.rows % n == 0][:3]
+    heights = [16]
+    if isinstance(layout, Unquantized | Fp8):
+        heights = [n for n in (16, 8, 4, 2, 1) if layout.rows % n == 0][:3]
     height = next(
         (n for n in heights if layout.rows // n >= _ENOUGH_TILES), heights[-1]
     )

@@ -68,7 +68,8 @@ def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
         and type(kernel) is not FlashInferFp8DeepGemmDynamicBlockLinearKernel,
         f"vLLM chose {type(kernel).__name__}",
     )
-    refuse_if(module.weight.ndim != 2, "they hold a matrix for each group")
+    is_stack = hasattr(module, "weight") and module.weight.ndim != 2
+    refuse_if(is_stack, "their weights are not one matrix")
     matrix = linear_weights(module, dtype, with_bias=False)
     refuse_if(matrix.stored.layout.columns % STEP, f"K is not a multiple of {STEP}")
     return matrix

@@ -4,6 +4,7 @@
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -181,3 +182,12 @@ def test_a_quantised_router_is_left_to_vllm():
 def test_a_layer_that_cannot_be_read_gets_no_block_and_stops_nothing():
     assert start.find_blocks([object()]) == {}
     assert said("no fused block, because it cannot read the layer (AttributeError")
+
+
+def test_the_trial_takes_nothing_from_the_kv_cache(allocator_peak, monkeypatch):
+    monkeypatch.setattr(start, "find_blocks", lambda _: {KEY: []})
+    monkeypatch.setattr(start, "trying", nullcontext)
+    monkeypatch.setattr(start, "of_all_ranks", lambda own: [own])
+    monkeypatch.setattr(start, "_sizes", lambda _: allocator_peak.reach(99))
+    start.attach_blocks(None, [])
+    assert allocator_peak.as_vllm_sees_it() == allocator_peak.before

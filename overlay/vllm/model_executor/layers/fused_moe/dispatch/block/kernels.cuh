@@ -13,6 +13,7 @@ constexpr bool kHasGateKernel = Block::kHasGate || Block::kHasSharedGate;
 // For one token, each block routes for itself, which is quicker than another kernel.
 constexpr bool kHasPlanKernel = Block::kTokens > 1;
 constexpr int kVisitTokens = Block::kTokens < kMmaTokens ? Block::kTokens : kMmaTokens;
+using VisitTokens = Tokens<kVisitTokens>;
 
 struct Plan {
   int count;
@@ -33,8 +34,8 @@ void gate_rows(const Arguments& arguments, const u8* tokens, const Matrix& matri
   const int index = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
   const int row = Layout::row(tile, index);
   const float scale = Layout::row_scale(matrix, 0, row), bias = Layout::bias(matrix, 0, row);
-  const T* x = token_row(tokens, first + min(lane_row(), count - 1));
-  rows.multiply(matrix, 0, {tile}, x, [] { await_previous_kernel(), start_next_kernel(); });
+  const T* x = token_row(tokens, first + VisitTokens{count}.own());
+  rows.multiply(matrix, 0, {tile}, VisitTokens{count}, x, [] { await_previous_kernel(), start_next_kernel(); });
   __syncthreads();
   if (token >= count) return;
   const float logit = rows.sum(0, index, token) * scale + bias;
@@ -102,7 +103,7 @@ void project_up(const Mlp& mlp, int number, int slice, int expert, int count, co
   }
 
   Product& rows = *static_cast<Product*>(memory);
-  rows.multiply(mlp.up, expert, tiles, x, [] {});
+  rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, x, [] {});
   __syncthreads();
 
   T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
@@ -125,7 +126,7 @@ moe_block_up(const Arguments arguments) {
     constexpr int kSlices = kHasShared ? Shared::kWidth / 16 : 1;
     start_next_kernel();
     const int group = blockIdx.x / kSlices, count = min(int(arguments.tokens) - 8 * group, 8);
-    const T* x = token_row(arguments.shared_x, 8 * group + min(lane_row(), count - 1));
+    const T* x = token_row(arguments.shared_x, 8 * group + VisitTokens{count}.own());
     return project_up<Shared>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory);
   }
 
@@ -146,7 +147,7 @@ moe_block_up(const Arguments arguments) {
     __syncwarp();
     if (number >= visits) return;
     expert = head.at[0], count = head.at[1];
-    token = pick_bytes(head.at[2], head.at[3], min(lane_row(), count - 1)) & 0xff;
+    token = pick_bytes(head.at[2], head.at[3], VisitTokens{count}.own()) & 0xff;
   } else {
     __shared__ int chosen;
     if (threadIdx.x < 32) {
@@ -172,13 +173,13 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
   constexpr int kSteps = Expert::kDownSteps;
   constexpr u32 kBursts = Expert::kWidth / kStepColumns / kSteps;
   struct Unit {
-    Burst<Down, kSteps> burst;
+    Burst<Down, kSteps> burst[1];
     float scales[2], biases[2];
   };
   const auto fetch = [&](int number) {
     const int expert = visits[number / kBursts].expert;
     Unit unit;
-    unit.burst.fetch(mlp.down, expert, blockIdx.x, number % kBursts);
+    unit.burst[0].fetch(mlp.down, expert, blockIdx.x, number % kBursts);
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = Down::row(blockIdx.x, lane_row() + 8 * half);
       unit.scales[half] = Down::row_scale(mlp.down, expert, row);
@@ -186,25 +187,18 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
     }
     return unit;
   };
-  const auto activations = [&](int number) {
-    const int visit = number / kBursts;
-    const int column = kVisitTokens > 1 ? min(lane_row(), visits[visit].count - 1) : 0;
-    const int first = number % kBursts * kSteps * kStepColumns;
-    return pointer<T>(mlp.inner, (visit * kVisitTokens + column) * Expert::kWidth + first);
-  };
   const auto use = [&](const Unit& unit, int number) {
-    const T* x = activations(number);
-    float parts[4] = {};
-    UNROLL for (int step = 0; step < kSteps; ++step) {
-      Words<8> values;
-      read_step<Merged<Down>::kRun>(values, x, step);
-      unit.burst.template multiply<T>(step, values, parts);
-    }
     const Visit& visit = visits[number / kBursts];
+    const VisitTokens tokens = {visit.count};
+    const int row = number / kBursts * kVisitTokens + tokens.own();
+    const T* x = pointer<T>(mlp.inner, row * Expert::kWidth + number % kBursts * kSteps * kStepColumns);
+    float parts[1][4] = {};
+    multiply_bursts<Merged<Down>::kRun, VisitTokens>(unit.burst, x, parts);
+    tokens.gather(parts[0]);
     UNROLL for (int n = 0; n < 4; n += kVisitTokens > 1 ? 1 : 2) {
       const int column = 2 * lane_run() + n % 2, half = n / 2;
       if (column >= visit.count) continue;
-      const float value = parts[n] * unit.scales[half] + (number % kBursts ? 0 : unit.biases[half]);
+      const float value = parts[0][n] * unit.scales[half] + (number % kBursts ? 0 : unit.biases[half]);
       sums[visit.tokens[column]][lane_row() + 8 * half] += value * visit.weights[column];
     }
   };

@@ -2,8 +2,6 @@
 // From router logits to a list of visits: each an expert, and the tokens that chose it.
 #pragma once
 
-constexpr u32 kAllLanes = 0xffffffff;
-
 // An expert with more tokens than an MMA takes has several visits.
 struct alignas(16) Visit {
   int expert, count;

@@ -25,7 +25,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import trying
 from vllm.model_executor.layers.fused_moe.dispatch.plan import device_name
 from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.measured import of_all_ranks
+from vllm.overlay.measured import of_all_ranks, outside_memory_peak
 from vllm.overlay.paths.moe_dispatch import CALIBRATE, PATH
 
 _EVERY_SIZE = range(1, MAX_TOKENS + 1)
@@ -34,7 +34,7 @@ _OFF = "no fused block"
 
 def attach_blocks(config: VllmConfig, runners: list[MoERunner]) -> None:
     kinds = find_blocks(runners)
-    with trying(config):
+    with outside_memory_peak(), trying(config):
         own = {kind: _sizes(blocks) for kind, blocks in kinds.items()}
     layers = {b.runner.layer_name: own[b.kind] for each in kinds.values() for b in each}
     agreed = _agree(layers)

@@ -29,7 +29,7 @@ class Tiling:
 
 
 def tiling(kind: Kind, capacity: int) -> Tiling:
-    """From sweeps over the models of `bench moe-block`, on an H100."""
+    """From sweeps over the models of `bench moe-block`, on an H100 and an H200."""
     return Tiling(_up(kind, capacity), _down(kind, capacity))
 
 
@@ -38,16 +38,21 @@ def _up(kind: Kind, capacity: int) -> Shape:
     if layout.bits == 16 or (capacity == 1 and isinstance(layout, SwizzledMxfp4)):
         return Shape(8, 4096, 80)
     if capacity == 1 and kind.shared:
-        return Shape(8, 2048, 64)
+        return Shape(8, 2048, 64) if layout.bits == 8 else Shape(4, 4096, 96)
     return Shape(4, 4096, 128)
 
 
 def _down(kind: Kind, capacity: int) -> Shape:
     # With more blocks than SMs, two have to fit on one.
-    if capacity == 1 or kind.hidden // 16 > _SMS:
-        return Shape(16, 3072, 64)
+    is_wide = kind.hidden // 16 > _SMS
+    if capacity == 1:
+        return Shape(12, 4096, 80) if is_wide or kind.shared else Shape(24, 2048, 80)
+    if is_wide:
+        return Shape(12, 4096, 80) if kind.shared else Shape(16, 3072, 64)
     # Each warp has sums for every token in shared memory.
-    return Shape(24, 2048, 80) if capacity <= 16 else Shape(16, 6144, 128)
+    if capacity > 16:
+        return Shape(16, 6144, 128)
+    return Shape(24, 4096 if kind.routed.down.layout.bits == 8 else 2048, 80)
 
 
 def shared_warps(kind: Kind, capacity: int, warps: int) -> int:
