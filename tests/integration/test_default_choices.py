@@ -161,18 +161,29 @@ def test_a_first_start_gives_each_context_its_indexer(tmp_path, name):
 
 @needs_patch("linear-gemv")
 @pytest.mark.parametrize(
-    ("name", "format"), [("qwen3-30b", "fp8-block"), full("qwen3-30b-bf16", "bf16")]
+    ("name", "format"),
+    [
+        ("qwen3-30b", "fp8-block"),
+        full("qwen3-30b-bf16", "bf16"),
+        full("qwen3-30b-int4", "int4"),
+    ],
 )
 def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format):
     cut = {"vocab_size": 320, "num_hidden_layers": 1, "num_experts": 8}
     models.write_config(tmp_path, models.DIMENSIONS[name] | cut)
     variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
-    result = serve(tmp_path, variables | {REQUIRE: "linear-gemv"}, moe_backend="triton")
+    variables[REQUIRE] = "linear-gemv,decode-attention"
+    result = serve(
+        tmp_path, variables, moe_backend="auto" if "int4" in name else "triton"
+    )
     for shape in ("N=5120 K=2048", "N=2048 K=4096"):
         assert f"Linear GEMV for {format} {shape}: M=1." in result["log"]
     # Attention's two projections, in the graph for one request and not in that for two.
     assert result["captured"]["linear_gemv"] == 2
     assert result["steps"]["linear-gemv"] == 1
+    for kernel in ("write", "attend", "combine"):
+        assert result["captured"][f"decode_attention_{kernel}"] == 2
+    assert result["steps"]["decode-attention"] == 1
 
 
 @pytest.mark.full
@@ -181,7 +192,7 @@ def test_the_linear_gemv_leaves_a_grouped_projection_alone(tmp_path):
     dsv4.write_config(tmp_path, (0,), moe_intermediate_size=256)
     variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     log = serve(tmp_path, variables)["log"]
-    assert "some layers run stock, because they hold a matrix for each group" in log
+    assert "some layers run stock, because their weights are not one matrix" in log
     assert "Linear GEMV for fp8-block N=32768 K=1024: M=1." in log
     assert "fp8-block N=1024 K=4096" not in log
 

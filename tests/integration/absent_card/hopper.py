@@ -19,7 +19,8 @@ from types import SimpleNamespace
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from tests.integration.absent_card import card, compilers, libraries
+from tests.integration.absent_card import card, compilers, libraries, machete
+from tests.marks import is_offered
 from vllm_overlay.suites.moe_dispatch.block_models import has_block
 
 OURS = ("moe_block", "moe_gemv", "indexer_", "portable_")
@@ -34,6 +35,7 @@ def install(capability):
     card.install(capability, "NVIDIA H200" if capability == 90 else None)
     compilers.skip_all(capability, note)
     libraries.install()
+    machete.install()
     with suppress(ImportError):  # An older release has no step graphs.
         from vllm.v1.worker.gpu.step_graphs import capture
 
@@ -99,6 +101,12 @@ def skip_linear_timing():
     trial.why_not_accurate, trial.microseconds = lambda *_: None, microseconds
 
 
+def skip_attention_check():
+    from vllm.model_executor.kernels.attention.single_query import start
+
+    start._why_not_accurate = lambda *_: None
+
+
 def note(name, arguments):
     if card.Graph.capturing:
         captured[name] += 1
@@ -118,7 +126,9 @@ def main(model, options):
     install(options.pop("capability", 90))
     if has_block():
         skip_moe_block(options.pop("winning", range(1, 33)))
-    if os.environ.get("VLLM_OVERLAY_LINEAR_GEMV") == "1":
+    if is_offered("decode-attention"):
+        skip_attention_check()
+    if is_offered("linear-gemv"):
         skip_linear_timing()
     skip_indexer_timing(options.pop("least_keys", 0))
     from vllm import LLM, SamplingParams

@@ -1,0 +1,47 @@
+# SPDX-License-Identifier: Apache-2.0
+"""vLLM's attention backend for one layer, with the kernels attached and no engine."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+from unittest import mock
+
+import torch
+
+from vllm.model_executor.kernels.attention.single_query import launch, start
+from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+from vllm_overlay.harness.cpu_cuda import CpuProgram
+
+# Rounding the weights and the output to BF16 gives 0.003.
+TOLERANCE = 0.005
+
+
+class Heads(NamedTuple):
+    for_queries: int
+    for_keys: int
+    size: int
+    window: int | None = None
+    has_sinks: bool = False
+
+
+@contextmanager
+def attention_layer(
+    heads: Heads, dtype: torch.dtype, device: str, sms: int | None = None
+) -> Iterator[FlashAttentionImpl]:
+    """On the CPU, g++ compiles the kernels' CUDA source, and `sms` is needed."""
+    sinks = None
+    if heads.has_sinks:
+        sinks = torch.linspace(-2, 6, heads.for_queries, dtype=dtype, device=device)
+    shape = heads.for_queries, heads.size, heads.size**-0.5, heads.for_keys
+    layer = FlashAttentionImpl(*shape, None, heads.window, "auto")
+    layer.sinks, layer.vllm_flash_attn_version = sinks, 3
+    layer.single_query = start.kernels_for(layer, dtype, sms)
+    build = _for_the_cpu if device == "cpu" else launch.compiled
+    with mock.patch.object(launch, "compiled", build):
+        yield layer
+
+
+@functools.cache
+def _for_the_cpu(kernels: launch.Kernels) -> CpuProgram:
+    return CpuProgram(kernels.source(), launch.DIRECTORIES)
