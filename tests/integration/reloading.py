@@ -5,6 +5,7 @@ With other weights, it goes on to reload and to sleep as an RL trainer does.
 """
 
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -74,3 +75,5 @@ def main(result, options, model, other=None):
 
 if __name__ == "__main__":
     main(*sys.argv[1:])
+    sys.stdout.flush()
+    os._exit(0)  # A rank's shutdown may wait for the other's.

@@ -160,6 +160,30 @@ CASES = {
         "int4",
         HUMMING,
     ),
+    # Machete has the shared expert, which is GPTQ's here and AWQ's below.
+    "gptq-shared": Case(
+        "qwen3-30b",
+        quantized(
+            WITH_SHARED,
+            {"quant_method": "gptq", "bits": 4, "group_size": 128}
+            | {"sym": True, "desc_act": False}
+            | {"dynamic": {"-:.*self_attn.*": {}, "-:.*gate$": {}}},
+        ),
+        "int4",
+        HUMMING,
+        "gate top-k shared shared-gate",
+    ),
+    "awq-shared": Case(
+        "qwen3-30b",
+        quantized(
+            WITH_SHARED,
+            {"quant_method": "awq", "bits": 4, "group_size": 64, "zero_point": True}
+            | {"modules_to_not_convert": ["mlp.gate", "expert_gate", "self_attn"]},
+        ),
+        "int4",
+        HUMMING,
+        "gate top-k shared shared-gate",
+    ),
     "gptq": Case(
         "qwen3-30b",
         quantized(

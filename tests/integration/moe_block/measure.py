@@ -64,7 +64,25 @@ def measure(case):
         if ON_GPU and case.has_stock:
             result["stock"] = [error(trial[:m].unfused()) for m in SIZES]
             result["inaccuracy"] = accuracy.why_not_accurate(block)
+            result["tied"] = _errors_with_ties(trial, accuracy)
     return result
+
+
+def _errors_with_ties(trial, accuracy):
+    """Against vLLM's own top-k, when every five experts have the same logit."""
+    parts = trial.block.parts
+    firsts = torch.arange(trial.logits.shape[1], device=trial.x.device) // 5 * 5
+    trial.logits.copy_(trial.logits[:, firsts])
+    gate = parts.gate.tensors.values if parts.gate else None
+    for each in (gate, parts.router.biases):
+        if each is not None:
+            each.data.copy_(each[firsts])
+    expected = accuracy.reference(trial)
+    calls = (trial[:m].fused() for m in SIZES)
+    return [
+        accuracy.errors(output, expected[:, :m]).max().item()
+        for m, output in zip(SIZES, calls, strict=True)
+    ]
 
 
 def _shares(trial):

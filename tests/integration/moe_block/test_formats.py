@@ -18,7 +18,7 @@ pytestmark = needs_block
 # Rounding the activations and the output to BF16 gives 0.003.
 TOLERANCE = 0.005
 QUICK = ("fp8-block", "bf16", "grouped", "gpt-oss", "v4-hash", "gptq", "awq", "nvfp4")
-QUICK += ("awq-marlin",)
+QUICK += ("awq-marlin", "awq-shared")
 
 
 def measure(work, names, *wrapper, **variables):
@@ -41,6 +41,7 @@ def check(name, result):
     assert result["repeats"]
     if HAS_CARD and case.has_stock:
         assert result["inaccuracy"] is None
+        assert max(result["tied"]) < TOLERANCE
         for ours, stock in zip(result["errors"], result["stock"], strict=True):
             assert ours <= 1.1 * stock
 

@@ -3,7 +3,6 @@
 
 import json
 import os
-import socket
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +11,7 @@ from dataclasses import dataclass, field
 import pytest
 import torch
 
+from tests.integration.ranks import rank_variables
 from tests.integration.step_graphs import models
 from tests.marks import needs_patch
 from tests.sandbox import ROOT, run
@@ -127,6 +127,7 @@ def play(work, case, ways=(), **variables):
     if "absent_card" in setup:
         env = absent_card_environment()
     env["VLLM_MAX_STOP_STRINGS"] = "32"
+    env["VLLM_OVERLAY_LINEAR_GEMV"] = "always"  # Or timings would choose kernels.
 
     def rank(number, own):
         result = work / f"rank-{number}.json"
@@ -141,22 +142,6 @@ def play(work, case, ways=(), **variables):
     ranks = rank_variables(case.options.get("tensor_parallel_size", 1))
     with ThreadPoolExecutor() as pool:
         return list(pool.map(rank, range(len(ranks)), ranks))
-
-
-def rank_variables(count):
-    if count == 1:
-        return [{}]
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": count}
-    shared |= {"NCCL_SOCKET_IFNAME": "lo", "GLOO_SOCKET_IFNAME": "lo"}
-    ranks = [shared | {"RANK": n, "LOCAL_RANK": n} for n in range(count)]
-    if torch.cuda.device_count() < count:
-        # NCCL lets ranks share a GPU only if it takes them for different hosts.
-        for own in ranks:
-            own |= {"LOCAL_RANK": 0, "NCCL_HOSTID": own["RANK"], "NCCL_NET": "Socket"}
-            own |= {"VLLM_ALLREDUCE_USE_SYMM_MEM": 0}
-    return [{name: str(value) for name, value in own.items()} for own in ranks]
 
 
 @pytest.fixture(scope="module")

@@ -1,0 +1,83 @@
+# SPDX-License-Identifier: Apache-2.0
+"""IBM's Granite 3.1 1B-A400M, as published or rounded to the nearest FP8 or INT4."""
+
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+from tests.sandbox import run
+from vllm_overlay.core import launch
+from vllm_overlay.harness import models
+
+_DOWNLOAD = """
+import sys
+from huggingface_hub import hf_hub_download, try_to_load_from_cache
+name = "ibm-granite/granite-3.1-1b-a400m-instruct"
+for file in sys.argv[1:]:
+    print(try_to_load_from_cache(name, file) or hf_hub_download(name, file))
+"""
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+_BLOCK = 128
+
+
+def _fp8(weight):
+    blocks = weight.unflatten(1, (-1, _BLOCK)).unflatten(0, (-1, _BLOCK))
+    scales = blocks.abs().amax((1, 3)).clamp(min=1e-9) / 448
+    values = (blocks / scales[:, None, :, None]).to(torch.float8_e4m3fn)
+    return {"weight": values.view(weight.shape), "weight_scale_inv": scales}
+
+
+def _int4(weight):
+    groups = weight.unflatten(1, (-1, _BLOCK))
+    scales = (groups.abs().amax(2).clamp(min=1e-9) / 7.5).bfloat16()
+    codes = ((groups / scales[..., None]).round().clamp(-8, 7) + 8).byte().flatten(1)
+    packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
+    shape = torch.tensor(weight.shape)
+    return {"weight_packed": packed, "weight_scale": scales, "weight_shape": shape}
+
+
+_INT4 = models.DIMENSIONS["qwen3-30b-int4"]["quantization_config"]
+FORMATS = {
+    "bf16": None,
+    "fp8-block": (_fp8, models.FP8),
+    "int4": (_int4, _INT4 | {"ignore": ["lm_head", "re:.*gate$"]}),
+}
+
+
+def write(directory, format):
+    env = launch.environment(HF_HUB_OFFLINE="0")
+    done = run(sys.executable, "-c", _DOWNLOAD, *_FILES, env=env)
+    *small, weights = done.stdout.splitlines()
+    for path in small:
+        shutil.copyfile(path, directory / Path(path).name)
+    if FORMATS[format] is None:
+        return (directory / "model.safetensors").symlink_to(weights)
+    quantize, section = FORMATS[format]
+    tensors = {}
+    for name, tensor in load_file(weights).items():
+        matrices = _matrices(name, tensor)
+        for prefix, matrix in matrices.items():
+            tensors |= {f"{prefix}.{n}": t for n, t in quantize(matrix.float()).items()}
+        if not matrices:
+            tensors[name] = tensor
+    save_file(tensors, directory / "model.safetensors")
+    config = json.loads((directory / "config.json").read_text())
+    config["quantization_config"] = section
+    (directory / "config.json").write_text(json.dumps(config))
+
+
+def _matrices(name, tensor):
+    """Those to quantise. The checkpoint stacks the experts and their two halves."""
+    if found := re.fullmatch(r"(.*)\.(in|out)put_linear\.weight", name):
+        parts = ("gate_proj", "up_proj") if found[2] == "in" else ("down_proj",)
+        return {
+            f"{found[1]}.experts.{number}.{part}": matrix
+            for number, expert in enumerate(tensor)
+            for part, matrix in zip(parts, expert.chunk(len(parts)), strict=True)
+        }
+    return {name.removesuffix(".weight"): tensor} if "self_attn" in name else {}
