@@ -75,14 +75,17 @@ def describe(rows: list[results.Row]) -> str:
         floor = row.details["floor_us"]
         return f"{results.pair(row.stock_us, row.overlay_us)} ({floor:.0f})"
 
-    def line(model: object) -> tuple[object, ...]:
-        return model, *map(cell, results.select(rows, "moe-block", model=model))
-
     sizes = list(dict.fromkeys(row.case["m"] for row in rows))
     means = (
         results.mean_speedup(results.select(rows, "moe-block", m=m)) for m in sizes
     )
-    lines = map(line, dict.fromkeys(row.case["model"] for row in rows))
+    lines = []
+    for model in dict.fromkeys(row.case["model"] for row in rows):
+        own = results.select(rows, "moe-block", model=model)
+        lines.append((model, *map(cell, own)))
+        rivals = [row.details.get("monomoe_us", "") for row in own]
+        if any(rivals):
+            lines.append(("its MonoMoE", *rivals))
     return format_table(
         ("model", *(f"M={m}" for m in sizes)),
         [*lines, ("speed-up", *(f"{mean:.2f}x" for mean in means))],

@@ -18,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial, try
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.loading import load_model
 from vllm_overlay.harness.timing import bytes_per_microsecond
+from vllm_overlay.suites.moe_dispatch import monomoe
 
 _ROUNDS = 31
 
@@ -50,7 +51,8 @@ class Probe:
             floor = (
                 statistics.mean(map(_weight_bytes, trials)) / bytes_per_microsecond()
             )
-        return {
+            rival = monomoe.microseconds(trials, _ROUNDS)
+        return ({"monomoe_us": rival} if rival else {}) | {
             "us": [statistics.median(times) for times in samples],
             "format": block.kind.format,
             "stock": type(block.runner._quant_method.moe_kernel.fused_experts).__name__,

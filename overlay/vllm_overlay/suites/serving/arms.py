@@ -21,7 +21,7 @@ _MEMORY = {
     "qwen3-30b-int4": (20000, 485),
     "qwen3-30b-bf16": (61500, 485),
     "gpt-oss-20b": (17000, 250),
-    "v4-flash": (49000, 400),
+    "v4-flash": (49000, 1100),
 }
 # vLLM's dummy loader leaves packed integers as it finds them.
 _PACKED = ("qwen3-30b-int4", "gpt-oss-20b", "v4-flash")
@@ -98,4 +98,6 @@ class Setup:
         ]
 
     def _cache_bytes(self) -> int:
-        return (self.largest_batch + 1) * _MEMORY[self.model][1] * _MIB
+        # Nearly all of DeepSeek-V4's is for tokens in prefill, which a step limits.
+        requests = min(self.largest_batch, 10 if self.model == "v4-flash" else 1 << 20)
+        return (requests + 1) * _MEMORY[self.model][1] * _MIB

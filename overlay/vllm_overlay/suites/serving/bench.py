@@ -32,6 +32,8 @@ from vllm_overlay.suites.serving.record import Record
 BATCHES = (1, 4, 16, 64)
 _REPEATS = 3
 _WARM_UP_TOKENS = 32
+# The time to a first token is noisy, so it gets further rounds of this many requests.
+_PREFILLS = 24
 
 
 def bench(
@@ -98,7 +100,9 @@ def _time(
         outputs, _ = complete(server, prompts, _WARM_UP_TOKENS)
         if setup.random_weights and arm == "overlay":
             texts = [a + b for a, b in zip(prompts, outputs, strict=True)]
-            figures[arm]["experts_touched"] = evidence.experts_touched(server, texts)
+            experts = evidence.experts_touched(server, texts)
+            floor = evidence.call_probe(server, "floor", str(experts))
+            figures[arm] = {"experts_touched": experts} | floor
 
     repeats: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
     for _ in range(_REPEATS):
@@ -112,6 +116,10 @@ def _time(
                 f"first token, then {timing.token_us / 1000:.3f} ms a token",
                 flush=True,
             )
+    for _ in range(_PREFILLS // batch):
+        for arm, server in servers.items():
+            _, timing = complete(server, prompts, 1)
+            repeats[arm].append({"first_token_us": timing.first_token_us})
     for arm, timings in repeats.items():
         for field in timings[0]:
             median = statistics.median(each[field] for each in timings if field in each)
@@ -136,6 +144,7 @@ def _describe(record: Record, batches: list[int]) -> str:
     lines = []
     for batch in batches:
         stock = record.figures[batch]["stock"]
+        floor = record.figures[batch]["overlay"].get("floor_us")
         for arm in ARMS:
             own = record.figures[batch][arm]
             calls = (f"{count} {path}" for path, count in own["moe_calls"].items())
@@ -149,13 +158,14 @@ def _describe(record: Record, batches: list[int]) -> str:
                     f"{own['first_token_us'] / 1000:.1f}",
                     f"{own['token_us'] / 1000:.3f}",
                     own.get("gpu_busy_percent", ""),
+                    f"{floor / own['token_us']:.0%}" if floor else "",
                     own.get("experts_touched", ""),
                     ", ".join(calls) or "another backend",
                 )
             )
     header = (
         *("batch", "arm", "tokens a second", "first token, ms", "ms a token"),
-        *("GPU busy, %", "experts a step"),
+        *("GPU busy, %", "of bandwidth", "experts a step"),
         f"MoE calls in a prefill and {evidence.PROFILED_STEPS} steps",
     )
     return format_table(header, lines)

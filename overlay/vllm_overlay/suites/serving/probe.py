@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 from vllm_overlay.harness import random_weights  # noqa: F401 (registers a load format)
+from vllm_overlay.harness.timing import bytes_per_microsecond
 
 # Far more than all the layers add to a token.
 _EMBEDDING_SIZE = 1e4
@@ -30,6 +32,17 @@ class RoutingProbe:
             if type(module) is VocabParallelEmbedding:
                 generator = torch.Generator(module.weight.device).manual_seed(0)
                 module.weight.data.normal_(0, _EMBEDDING_SIZE, generator=generator)
+
+    def floor(self, experts: str) -> dict[str, float]:
+        """The time to read a step's weights, with that many of each layer's experts."""
+        size = 0.0
+        for module in self.model_runner.get_model().modules():
+            own = sum(each.nbytes for each in module.parameters(recurse=False))
+            if isinstance(module, RoutedExperts):
+                size += own * float(experts) / module.moe_config.num_experts
+            elif type(module) is not VocabParallelEmbedding:
+                size += own
+        return {"floor_us": round(size / bytes_per_microsecond(), 1)}
 
     def record_routing(self) -> None:
         """Keep the routes of eager calls. Graph replays run no Python."""

@@ -8,6 +8,8 @@ import pytest
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
+from vllm_overlay.suites.serving import bench
+from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
 from vllm_overlay.suites.serving.record import Record
@@ -91,3 +93,18 @@ def test_another_kind_of_file_is_refused_and_kept(tmp_path, content):
     with pytest.raises(OverlayError, match="does not hold a benchmark's rows"):
         Record(path, "m", "GPU", "setup")
     assert json.loads(path.read_text()) == content
+
+
+def test_the_table_gives_each_arms_share_of_the_bandwidth():
+    record = Record(None, "m", "GPU", "setup")
+    common = {"tokens_per_second": 1, "first_token_us": 1, "moe_calls": {}}
+    overlay = common | {"token_us": 2000, "floor_us": 800}
+    record.add(1, {"stock": common | {"token_us": 4000}, "overlay": overlay})
+    *_, stock, ours = bench._describe(record, [1]).splitlines()
+    assert "| 20% " in stock
+    assert "| 40% " in ours
+
+
+def test_deepseek_v4_gets_the_cache_that_vllm_asks_for_one_request(tmp_path):
+    sizes = (Setup("v4-flash", [], n, tmp_path)._cache_bytes() for n in (1, 64))
+    assert all(1.96 < size / 2**30 < 16 for size in sizes)
