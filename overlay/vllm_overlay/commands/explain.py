@@ -54,7 +54,9 @@ def explanation(
 
     outlooks = {each.name: _outlook(each, answer) for each in merge.patches}
     # Whole servers have been measured only with such experts on our kernels.
-    has_served = first_format == "fp8-block" and outlooks["moe-dispatch"].active
+    has_served = first_format in ("fp8-block", "int4", "mxfp4")
+    has_served &= outlooks["moe-dispatch"].active
+    like = {"vllm": merge.vllm_version, "format": first_format or ""}
     return {
         "model": model,
         "gpu": card.name,
@@ -79,9 +81,7 @@ def explanation(
             }
             for name, each in outlooks.items()
         ],
-        "served_gain": (
-            gain(gains.SERVED, {"vllm": merge.vllm_version}) if has_served else None
-        ),
+        "served_gain": (gain(gains.SERVED, like) if has_served else None),
     }
 
 

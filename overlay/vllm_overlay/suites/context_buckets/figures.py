@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the docs show of this suite's saved rows."""
 
+import statistics
+
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.results import Row, select
 from vllm_overlay.harness.tables import (
@@ -15,8 +17,8 @@ from vllm_overlay.suites.context_buckets import bench
 def headline(rows: list[Row]) -> Headline:
     rows = newest_run(select(rows, "buckets"))
     shares = [1 - 1 / row.speedup for row in rows if row.details["bound"]]
-    gain = f"{min(shares):.1%} to {max(shares):.1%} off a short step ({card(rows)})"
-    return Headline("DeepSeek-V4, V3.2*, GLM-5*", "NVIDIA", gain)
+    gain = f"{statistics.mean(shares):.1%} off a short step ({card(rows)})"
+    return Headline("DeepSeek-V4, V3.2*, GLM-5", "NVIDIA", gain)
 
 
 def _gains(rows: list[Row]) -> list[Gain]:

@@ -1,4 +1,4 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`linear-gemv`: a check and a benchmark."""
+"""`linear-gemv`: a check, a benchmark and its figures."""
 
 CHECKS_ON = (90,)

@@ -4,9 +4,27 @@
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gains import SERVED, Gain, gain_of
 from vllm_overlay.harness.models import expert_shape
+from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
-from vllm_overlay.harness.tables import card, for_each_run
+from vllm_overlay.harness.tables import card, for_each_run, newest_run
+
+# Of the experts, where they are not block FP8.
+_FORMATS = {
+    "qwen3-30b-int4": "int4",
+    "qwen3-30b-bf16": "bf16",
+    "gpt-oss-20b": "mxfp4",
+    "v4-flash": "mxfp4",
+}
+
+
+def _bandwidth(row: Row) -> str:
+    floor = row.details["overlay"].get("floor_us")
+    return (
+        pair(100 * floor / row.stock_us, 100 * floor / row.overlay_us, 0)
+        if floor
+        else ""
+    )
 
 
 def _serve(rows: list[Row]) -> str:
@@ -21,34 +39,59 @@ def _serve(rows: list[Row]) -> str:
             pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
             pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
             pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
+            _bandwidth(row),
             f"{overlay['experts_touched']:.0f}",
             ", ".join(f"{n} {path}" for path, n in calls if path in ("block", "gemv")),
         )
 
     header = (
         *("model", "batch", "tokens a second", "gain", "ms a token"),
-        *("first token, ms", "GPU busy, %", "experts a step", "our MoE calls"),
+        *(
+            "first token, ms",
+            "GPU busy, %",
+            "of bandwidth, %",
+            "experts a step",
+            "our MoE calls",
+        ),
     )
     return format_table(header, map(line, rows))
 
 
-def _summary(rows: list[Row]) -> str:
-    def line(row: Row) -> tuple[object, ...]:
-        arms = [row.details[arm] for arm in ("stock", "overlay")]
-        rates = [arm["tokens_per_second"] for arm in arms]
-        return (
-            *(row.case["model"], card([row]), row.details["vllm"]),
-            pair(rates[0], rates[1], 0),
-            f"{rates[1] / rates[0] - 1:+.1%}",
-            f"{arms[1]['gpu_busy_percent']:.0f}%",
-        )
+def _one_request(rows: list[Row]) -> dict[str, list[float]]:
+    """Each model's tokens a second in the newest run, stock's first."""
+    return {
+        str(row.case["model"]): [row.details[arm]["tokens_per_second"] for arm in ARMS]
+        for row in newest_run(select(rows, "serve", batch=1))
+    }
 
-    # Each model's newest run on each card.
-    newest: dict[tuple[object, ...], Row] = {}
-    for row in select(rows, "serve", batch=1):
-        newest.setdefault((row.case["model"], row.gpu), row)
-    header = ("Model", "GPU", "vLLM", "Tokens a second", "Gain", "GPU busy")
-    return format_table(header, (line(newest[key]) for key in sorted(newest)))
+
+def _summary(rows: list[Row]) -> str:
+    lines = (
+        (model, pair(stock, ours, 0), f"{ours / stock:.2f}x")
+        for model, (stock, ours) in _one_request(rows).items()
+    )
+    return format_table(("Model", "Tokens a second", "Gain"), lines)
+
+
+def draw(rows: list[Row]) -> bytes:
+    """Served tokens a second, stock beside the overlay, as a PNG."""
+    from matplotlib.figure import Figure
+
+    rates, run = _one_request(rows), newest_run(select(rows, "serve"))
+    figure = Figure(figsize=(7.5, 3), dpi=110, layout="constrained")
+    axes = figure.subplots()
+    for n, (arm, colour) in enumerate(zip(ARMS, ("silver", "C0"), strict=True)):
+        places = [place + 0.4 * n - 0.2 for place in range(len(rates))]
+        heights = [both[n] for both in rates.values()]
+        axes.bar_label(
+            axes.bar(places, heights, 0.4, color=colour, label=arm), fmt="%.0f"
+        )
+    axes.set_xticks(range(len(rates)), list(rates), fontsize="small")
+    axes.set(ylabel="tokens a second", ymargin=0.2)
+    version = run[0].details["vllm"]
+    axes.set_title(f"One request on an {card(run)}, vLLM {version}, random weights")
+    axes.legend(frameon=False, ncols=2)
+    return png(figure)
 
 
 def _gains(rows: list[Row]) -> list[Gain]:
@@ -56,10 +99,12 @@ def _gains(rows: list[Row]) -> list[Gain]:
         stock, overlay = (row.details[arm]["tokens_per_second"] for arm in ARMS)
         text = f"{overlay / stock - 1:+.1%} tokens a second at batch 1"
         model = str(row.case["model"])
-        return gain_of(row, text, model, expert_shape(model), vllm=row.details["vllm"])
+        like = {"vllm": row.details["vllm"], "format": _FORMATS.get(model, "fp8-block")}
+        return gain_of(row, text, model, expert_shape(model), **like)
 
     return list(map(gain, select(rows, "serve", batch=1)))
 
 
 TABLES = {"serve": for_each_run(_serve, "serve"), "served": _summary}
+PLOTS = {"docs/served.png": draw}
 GAINS = {SERVED: _gains}

@@ -1,0 +1,30 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the docs show of this suite's saved rows."""
+
+from vllm_overlay.harness.gains import Gain, gain_of
+from vllm_overlay.harness.models import expert_shape
+from vllm_overlay.harness.results import Row, mean_speedup, select
+from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
+from vllm_overlay.suites.linear_gemv import bench
+
+
+def headline(rows: list[Row]) -> Headline:
+    rows = newest_run(select(rows, "linear", m=1))
+    gain = f"{mean_speedup(rows):.2f}x a one-token linear layer ({card(rows)})"
+    return Headline("Most", "Hopper", gain)
+
+
+def _gains(rows: list[Row]) -> list[Gain]:
+    """Over a model's kinds of layer, under the format of the largest."""
+    found, rows = [], newest_run(select(rows, "linear", m=1))
+    for model in dict.fromkeys(str(row.case["model"]) for row in rows):
+        own = select(rows, "linear", model=model)
+        largest = max(own, key=lambda row: row.details["floor_us"])
+        like = {"format": str(largest.case["shape"]).split()[0]}
+        text = f"{mean_speedup(own):.2f}x a one-token linear layer"
+        found.append(gain_of(largest, text, model, expert_shape(model), **like))
+    return found
+
+
+TABLES = {"linear": for_each_run(bench.describe, "linear")}
+GAINS = {"linear-gemv": _gains}
