@@ -63,7 +63,10 @@ def assert_explain_agrees(result, model, variables, *words, gpu="H200"):
     for name in result["active"]:
         for line in patches[name]["reason"].splitlines():
             if patches[name]["active"] and "needs vLLM" not in line:
-                assert line.removesuffix(".") in result["log"]
+                timed = line.replace(
+                    ": wherever the first start finds it faster", ": M="
+                )
+                assert timed.removesuffix(".") in result["log"]
     for kind in found["moe"]:
         assert kind["backend"] in result["log"]
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.marks import full, needs_block
+from tests.marks import full, is_offered, needs_block
 from tests.sandbox import PATCHES, ROOT
 from vllm_overlay.commands import cli, explain, report, survey
 from vllm_overlay.harness import gains, models
@@ -46,7 +46,8 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys):
     assert list(patches) == [patch.name for patch in PATCHES]
     assert all(each["reason"] for each in patches.values())
     active = {name for name, each in patches.items() if each["active"]}
-    assert active == {"overlay-hooks", "moe-dispatch", "readiness", "metrics"}
+    newer = set(filter(is_offered, ("linear-gemv", "decode-attention")))
+    assert active == {"overlay-hooks", "moe-dispatch", "readiness", "metrics"} | newer
     assert "--enforce-eager" in patches["step-graphs"]["changes"][0]
     assert patches["step-graphs"]["gain"] is None
     text = "\n".join(explain.describe(found))
@@ -60,6 +61,10 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys):
     [
         full("qwen3-30b -- --enable-lora", "moe-dispatch", "--enable-lora"),
         full("qwen3-30b -- -dp 2 -ep", "step-graphs", "not data parallelism"),
+        full(
+            "qwen3-30b -- --kv-cache-dtype fp8", "decode-attention", "--kv-cache-dtype"
+        ),
+        full("qwen3-30b -- --enable-lora", "linear-gemv", "--enable-lora"),
         full("qwen3-30b -- -pp 2", "step-graphs", "not pipeline parallelism"),
         full("qwen3-30b -tp 2 -- -ep", "moe-dispatch", True),
         full("qwen3-30b -- --enable-sleep-mode", "step-graphs", True),
@@ -103,6 +108,14 @@ def test_an_unknown_card_or_model_is_refused_at_once(tmp_path, capsys, monkeypat
 @pytest.mark.parametrize("text", ["H100", " h100 ", "NVIDIA H100", H100])
 def test_a_card_is_found_as_people_write_it(text):
     assert find_card(text) == CARDS["H100"]
+
+
+def test_a_served_gain_is_quoted_from_the_same_format():
+    qwen = (128, 768, 2048, 8)
+    for format, model in (("int4", "qwen3-30b-int4"), ("fp8-block", "qwen3-30b")):
+        assert (
+            gains.nearest(gains.SERVED, {"format": format}, qwen, H200).model == model
+        )
 
 
 def test_the_docs_name_every_card():
