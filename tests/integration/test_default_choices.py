@@ -176,13 +176,12 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
     models.write_config(tmp_path, models.DIMENSIONS[name] | cut)
     variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     variables[REQUIRE] = "linear-gemv,decode-attention"
-    result = serve(
-        tmp_path, variables, moe_backend="auto" if "int4" in name else "triton"
-    )
+    result = serve(tmp_path, variables, moe_backend="triton")
     for shape in ("N=5120 K=2048", "N=2048 K=4096"):
         assert f"Linear GEMV for {format} {shape}: M=1." in result["log"]
     # Attention's two projections, in the graph for one request and not in that for two.
-    assert result["captured"]["linear_gemv"] == 2
+    # The block does not read Triton's INT4, so there the router is a third.
+    assert result["captured"]["linear_gemv"] == 2 + (format == "int4")
     assert result["steps"]["linear-gemv"] == 1
     for kernel in ("write", "attend", "combine"):
         assert result["captured"][f"decode_attention_{kernel}"] == 2

@@ -67,6 +67,11 @@ def kernels_for(
 
 @predicate
 def _why_not_layer(module: Attention) -> Checks:
+    yield module.dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit"
+    yield (
+        module.kv_cache_torch_dtype != module.dtype,
+        f"the KV cache is {module.kv_cache_dtype}",
+    )
     layer = module.impl
     yield type(layer) is not FlashAttentionImpl, f"vLLM chose {type(layer).__name__}"
     yield layer.vllm_flash_attn_version != 3, "FlashAttention's version is not 3"
@@ -74,11 +79,6 @@ def _why_not_layer(module: Attention) -> Checks:
     yield layer.kv_sharing_target_layer_name, "the layer reads another's cache"
     yield layer.alibi_slopes is not None, "the layer has ALiBi"
     yield layer.logits_soft_cap, "the layer caps its scores"
-    yield module.dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit"
-    yield (
-        module.kv_cache_torch_dtype != module.dtype,
-        f"the KV cache is {layer.kv_cache_dtype}",
-    )
     yield (
         layer.head_size not in SIZES or module.head_size_v != layer.head_size,
         "the size of a head is not 64, 128 or 256",
