@@ -73,3 +73,8 @@ def _record(row: Row) -> dict[str, Any]:
     if not row.details:
         del record["details"]
     return record
+
+
+def with_floor(row: Row) -> str:
+    """Both times, and the floor in brackets."""
+    return f"{pair(row.stock_us, row.overlay_us)} ({row.details['floor_us']:.0f})"

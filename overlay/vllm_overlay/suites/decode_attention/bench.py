@@ -47,11 +47,7 @@ def measure(gpu: str) -> Iterator[results.Row]:
 
 
 def describe(rows: list[results.Row]) -> str:
-    def cell(row: results.Row) -> str:
-        floor = row.details["floor_us"]
-        return f"{results.pair(row.stock_us, row.overlay_us)} ({floor:.0f})"
-
     groups = itertools.groupby(rows, lambda row: (row.case["model"], row.case["batch"]))
     lengths = dict.fromkeys(f"{row.case['tokens']} tokens" for row in rows)
-    lines = ((*name, *map(cell, cells)) for name, cells in groups)
+    lines = ((*name, *map(results.with_floor, cells)) for name, cells in groups)
     return format_table(("layer", "batch", *lengths), lines)

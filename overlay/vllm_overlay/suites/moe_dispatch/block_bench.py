@@ -71,10 +71,6 @@ def measure(
 
 
 def describe(rows: list[results.Row]) -> str:
-    def cell(row: results.Row) -> str:
-        floor = row.details["floor_us"]
-        return f"{results.pair(row.stock_us, row.overlay_us)} ({floor:.0f})"
-
     sizes = list(dict.fromkeys(row.case["m"] for row in rows))
     means = (
         results.mean_speedup(results.select(rows, "moe-block", m=m)) for m in sizes
@@ -82,7 +78,7 @@ def describe(rows: list[results.Row]) -> str:
     lines = []
     for model in dict.fromkeys(row.case["model"] for row in rows):
         own = results.select(rows, "moe-block", model=model)
-        lines.append((model, *map(cell, own)))
+        lines.append((model, *map(results.with_floor, own)))
         rivals = [row.details.get("monomoe_us", "") for row in own]
         if any(rivals):
             lines.append(("its MonoMoE", *rivals))
