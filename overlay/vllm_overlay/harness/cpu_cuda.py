@@ -2,11 +2,13 @@
 """Run the CUDA source that vLLM gives to NVRTC on a CPU, compiled by g++."""
 
 import ctypes
+import functools
 import shutil
 import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +25,7 @@ _WORDS = 64
 
 
 class CpuProgram:
-    """Has the interface of `vllm.model_executor.kernels.gemv.nvrtc.Program`."""
+    """Has the interface of `vllm.model_executor.kernels.hopper.nvrtc.Program`."""
 
     def __init__(self, source: str, directories: Sequence[Path]) -> None:
         if not shutil.which("g++"):
@@ -37,9 +39,22 @@ class CpuProgram:
                 raise OverlayError(f"g++ cannot compile a kernel:\n{done.stderr}")
             self._library = ctypes.CDLL(library)
 
+    def load(self, name: str, shared_bytes: int = 0) -> Any:
+        return getattr(self._library, name)
+
     def launch(
-        self, name: str, grid: tuple[int, int], threads: int, words: np.ndarray
+        self,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        words: np.ndarray,
+        shared_bytes: int = 0,
     ) -> None:
         padded = np.pad(words, (0, _WORDS - len(words)))
-        kernel = getattr(self._library, name)
-        self._library.launch(kernel, *grid, threads, padded.ctypes)
+        kernel = self.load(name)
+        self._library.launch(kernel, *grid, threads, padded.ctypes, shared_bytes)
+
+
+@functools.cache
+def compiled_for_the_cpu(source: str, directories: tuple[Path, ...]) -> CpuProgram:
+    return CpuProgram(source, directories)

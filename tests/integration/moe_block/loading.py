@@ -43,7 +43,7 @@ def _install_absent_card():
     humming.install()
     marlin.install()
     routers.install()
-    from vllm.model_executor.kernels.gemv import nvrtc
+    from vllm.model_executor.kernels.hopper import nvrtc
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
 
     for_the_card = nvrtc.Program

@@ -1,11 +1,12 @@
 // SPDX-License-Identifier: Apache-2.0
-// The GEMV kernels' ptx.cuh, and the CUDA built-ins that they use, for a CPU.
+// The CUDA kernels' ptx.cuh, and the CUDA built-ins that they use, for a CPU.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <numeric>
 
 #include "cta.h"
 
@@ -20,6 +21,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 using std::max;
 using std::min;
 
@@ -35,6 +37,12 @@ struct alignas(4 * kCount) Words {
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline int __popc(u32 bits) { return std::popcount(bits); }
+inline int __popcll(u64 bits) { return std::popcount(bits); }
+inline int __clz(u32 bits) { return std::countl_zero(bits); }
+inline int __clzll(u64 bits) { return std::countl_zero(bits); }
+inline float rsqrtf(float value) { return 1 / sqrtf(value); }
+inline float approximate_inverse(float value) { return 1 / value; }
+inline void atomicAdd(u32* target, u32 amount) { *target += amount; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 #define __logf logf
@@ -42,6 +50,10 @@ inline float __fdividef(float a, float b) { return a / b; }
 inline void atomicOr(u32* target, u32 bits) { *target |= bits; }
 
 inline void __syncthreads() { cta::barrier.join(blockDim.x, threadIdx.x, 0); }
+inline void sync_some_threads(int count) {
+  static cta::Meeting barrier;
+  barrier.join(count, threadIdx.x, 0);
+}
 
 template <class Value>
 const Value* of_all_lanes(Value own) {
@@ -60,6 +72,10 @@ inline u32 __reduce_max_sync(u32, u32 value) {
   return *std::max_element(values, values + 32);
 }
 inline u32 __reduce_min_sync(u32 mask, u32 value) { return ~__reduce_max_sync(mask, ~value); }
+inline u32 __reduce_add_sync(u32, u32 value) {
+  const u32* values = of_all_lanes(value);
+  return std::accumulate(values, values + 32, 0u);
+}
 inline u32 __ballot_sync(u32, u32 holds) {
   const u32* values = of_all_lanes(holds);
   u32 bits = 0;
@@ -121,6 +137,44 @@ Value read_once(const Value* from) {
   return *from;
 }
 
+// A launch gives it a size, and rubbish for contents.
+inline u32 dynamic_size;
+alignas(1024) inline u8 dynamic_bytes[227 << 10];
+template <class Value>
+Value& dynamic_shared() {
+  if (sizeof(Value) > dynamic_size) std::abort();
+  return *reinterpret_cast<Value*>(dynamic_bytes);
+}
+
+inline float from_e4m3(u8 bits) {
+  if (bits % 128 == 127) return NAN;
+  return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20) * 0x1p120f;
+}
+
+// The fragments and the swizzle are as the PTX manual says for wgmma.m64n64k32.
+inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
+  static float rows[cta::kMaxThreads / 32][2][16][128], values[256];
+  if (!values[1])
+    for (int bits = 0; bits < 256; ++bits) values[bits] = from_e4m3(bits);
+  if (reinterpret_cast<size_t>(b) % 1024) std::abort();
+  const int warp = threadIdx.x / 32, group = threadIdx.x % 32 / 4, run = threadIdx.x % 4;
+  auto& own = rows[warp][cta::warps[warp].generation % 2];
+  for (int n = 0; n < 64; ++n) {
+    const int step = n / 16, word = n / 4 % 4, byte = n % 4;
+    own[group + word % 2 * 8][32 * step + word / 2 * 16 + 4 * run + byte] = values[u8(a[step].at[word] >> 8 * byte)];
+  }
+  __syncwarp();
+  for (int n = 0; n < 32; ++n) {
+    const int column = n / 4 * 8 + 2 * run + n % 2;
+    const u8* line = static_cast<const u8*>(b) + 128 * column;
+    float sum = 0;
+    for (int k = 0; k < 128; ++k) sum += own[group + n / 2 % 2 * 8][k] * values[line[k ^ column % 8 * 16]];
+    c[n] = sum;
+  }
+}
+inline void await_wide_product(float (&)[32], bool) {}
+inline void publish_to_tensor_cores() {}
+
 auto pinned(auto pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*, u32) {}
@@ -128,11 +182,14 @@ inline void await_previous_kernel() {}
 inline void start_next_kernel() {}
 
 // Run a kernel that takes one struct, block after block.
-extern "C" void launch(void (*kernel)(), unsigned x, unsigned y, unsigned threads, const void* words) {
+extern "C" void launch(void (*kernel)(), unsigned x, unsigned y, unsigned threads, const void* words,
+                       unsigned shared_bytes) {
   struct Large {
     i64 words[64];
   };
   for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y)
-    for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x)
+    for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) {
+      std::memset(dynamic_bytes, 0xff, dynamic_size = shared_bytes);
       cta::run(threads, [=] { reinterpret_cast<void (*)(Large)>(kernel)(*static_cast<const Large*>(words)); });
+    }
 }

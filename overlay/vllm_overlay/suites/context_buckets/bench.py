@@ -19,6 +19,7 @@ CASES = (
 # Without the patches that gain at every length.
 _OTHERS = {
     "VLLM_OVERLAY_MOE_BACKEND": "upstream",
+    "VLLM_OVERLAY_DECODE_MHC": "0",
     "VLLM_OVERLAY_LINEAR_GEMV": "0",
     "VLLM_OVERLAY_STEP_GRAPHS": "off",
 }

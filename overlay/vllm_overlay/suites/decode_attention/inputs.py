@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """vLLM's attention backend for one layer, with the kernels attached and no engine."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -11,7 +10,7 @@ import torch
 
 from vllm.model_executor.kernels.attention.single_query import launch, start
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
-from vllm_overlay.harness.cpu_cuda import CpuProgram
+from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
 
 # Rounding the weights and the output to BF16 gives 0.003.
 TOLERANCE = 0.005
@@ -42,6 +41,5 @@ def attention_layer(
         yield layer
 
 
-@functools.cache
 def _for_the_cpu(kernels: launch.Kernels) -> CpuProgram:
-    return CpuProgram(kernels.source(), launch.DIRECTORIES)
+    return compiled_for_the_cpu(kernels.source(), launch.DIRECTORIES)

@@ -26,6 +26,9 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
     )
     bench.add_argument("--tokens", nargs="+", type=positive, help="context lengths")
     plot_option(bench, "draw time per key")
+    benchmarks.add(
+        "indexer-step", f"{__package__}.whole_step:bench", "GLM-5's decode step"
+    )
 
 
 def _batch(text: str) -> tuple[int, int]:

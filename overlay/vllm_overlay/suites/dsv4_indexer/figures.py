@@ -11,7 +11,7 @@ from vllm_overlay.harness.tables import (
     for_each_run,
     newest_run,
 )
-from vllm_overlay.suites.dsv4_indexer import bench
+from vllm_overlay.suites.dsv4_indexer import bench, whole_step
 from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
 
 
@@ -66,6 +66,9 @@ def _gains(rows: list[Row]) -> list[Gain]:
 
 
 _fused = for_each_run(_indexer, "indexer")
-TABLES = {"indexer": lambda rows: _fused(bench.on_route(rows, "fused"))}
+TABLES = {
+    "indexer": lambda rows: _fused(bench.on_route(rows, "fused")),
+    "indexer-step": for_each_run(whole_step.describe, "indexer-step"),
+}
 PLOTS = {"docs/tiled.png": draw_tiled}
 GAINS = {"dsv4-indexer": _gains}

@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Seeded weights, and the GEMV installed for them without a calibration."""
 
-import functools
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
@@ -13,7 +12,7 @@ from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import hooks, kernel
 from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.utils.math_utils import cdiv
-from vllm_overlay.harness.cpu_cuda import CpuProgram
+from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
 
 BLOCK = 128
 # Rounding the output to BF16 gives 0.002.
@@ -73,6 +72,5 @@ def installed_for(
         yield
 
 
-@functools.cache
 def _for_the_cpu(chosen: kernel.Kernel) -> CpuProgram:
-    return CpuProgram(chosen.source(), kernel.DIRECTORIES)
+    return compiled_for_the_cpu(chosen.source(), kernel.DIRECTORIES)

@@ -39,6 +39,8 @@ class Setup:
     options: list[str]
     largest_batch: int
     work: Path
+    # Whether a built-in model's server leaves room for others.
+    shares_gpu: bool = True
 
     @property
     def random_weights(self) -> bool:
@@ -51,19 +53,23 @@ class Setup:
             return int(_V4["vocab_size"])
         return int(models.DIMENSIONS.get(self.model, {}).get("vocab_size", 256))
 
+    def how_many_fit(self, free_bytes: int) -> int:
+        """Of a built-in model's servers."""
+        return free_bytes // (_MEMORY[self.model][0] * _MIB + self._cache_bytes())
+
     def shifts(self, free_bytes: int) -> list[list[str]]:
         """The arms that run at once: both, if they are known to fit."""
-        if self.random_weights:
-            needed = _MEMORY[self.model][0] * _MIB + self._cache_bytes()
-            if 2 * needed <= free_bytes:
-                return [list(ARMS)]
+        if self.random_weights and self.how_many_fit(free_bytes) >= 2:
+            return [list(ARMS)]
         return [[arm] for arm in ARMS]
 
     def traces(self, arm: str) -> Path:
         return self.work / arm / "traces"
 
-    def start(self, arm: str) -> Server:
-        variables = ARMS[arm] | {"VLLM_CACHE_ROOT": str(self.work / arm / "cache")}
+    def start(self, arm: str, variables: dict[str, str] | None = None) -> Server:
+        """Only an arm that is not in `ARMS` needs `variables`."""
+        cache = {"VLLM_CACHE_ROOT": str(self.work / arm / "cache")}
+        variables = (ARMS[arm] if variables is None else variables) | cache
         model = [self.model]
         if self.random_weights:
             model = self._random_model(self.work / arm / self.model)
@@ -87,14 +93,15 @@ class Setup:
             options = ["--kv-cache-dtype=fp8"]
         else:
             models.write_config(directory, models.DIMENSIONS[self.model])
+        if self.shares_gpu:
+            # A fixed size: memory profiling would count the other server's memory.
+            options.append(f"--kv-cache-memory-bytes={self._cache_bytes()}")
+            options.append("--gpu-memory-utilization=0.05")
         return [
             *(str(directory), *options),
             f"--load-format={'random' if self.model in _PACKED else 'dummy'}",
             "--skip-tokenizer-init",
             "--worker-extension-cls=vllm_overlay.suites.serving.probe.RoutingProbe",
-            # A fixed size: memory profiling would count the other server's memory.
-            f"--kv-cache-memory-bytes={self._cache_bytes()}",
-            "--gpu-memory-utilization=0.05",
         ]
 
     def _cache_bytes(self) -> int:

@@ -3,13 +3,10 @@
 
 import hashlib
 import os
-import signal
-import statistics
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +17,7 @@ from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.harness.server import ARMS, Server
 from vllm_overlay.suites.serving import evidence
 from vllm_overlay.suites.serving.arms import Setup
+from vllm_overlay.suites.serving.choices import ROUNDS
 from vllm_overlay.suites.serving.client import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
@@ -28,12 +26,13 @@ from vllm_overlay.suites.serving.client import (
     make_prompts,
 )
 from vllm_overlay.suites.serving.record import Record
+from vllm_overlay.suites.serving.rounds import (
+    WARM_UP_TOKENS,
+    stopping_on_sigterm,
+    time_in_turns,
+)
 
 BATCHES = (1, 4, 16, 64)
-_REPEATS = 3
-_WARM_UP_TOKENS = 32
-# The time to a first token is noisy, so it gets further rounds of this many requests.
-_PREFILLS = 24
 
 
 def bench(
@@ -41,33 +40,26 @@ def bench(
     options: list[str],
     output: Path | None,
     batches: list[int] | None = None,
+    rounds: int = ROUNDS,
 ) -> None:
     check_writable(output)
     current_merge()  # Report a broken patch set before loading a model.
     gpu = require_gpu()
     batches = sorted(set(batches or BATCHES))
-    record = Record(output, model, gpu, _digest(options))
-    with _stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
+    record = Record(output, model, gpu, _digest(options, rounds))
+    with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, batches[-1], Path(work))
         for arms in setup.shifts(free_memory()):
             if wanted := record.lacking("moe_calls", batches, arms):
-                _measure(setup, arms, wanted, record)
+                _measure(setup, arms, wanted, record, rounds)
     record.save()
     print(f"{gpu}, {model}, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out.")
     print(_describe(record, batches))
 
 
-@contextmanager
-def _stopping_on_sigterm() -> Iterator[None]:
-    """Unwind as on Ctrl-C, or the servers would live on and hold the GPU."""
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, previous)
-
-
-def _measure(setup: Setup, arms: list[str], batches: list[int], record: Record) -> None:
+def _measure(
+    setup: Setup, arms: list[str], batches: list[int], record: Record, rounds: int
+) -> None:
     print(f"Starting the server for: {', '.join(arms)}.", flush=True)
     with ThreadPoolExecutor() as pool, ExitStack() as stack:
         servers = {arm: stack.enter_context(setup.start(arm)) for arm in arms}
@@ -79,7 +71,7 @@ def _measure(setup: Setup, arms: list[str], batches: list[int], record: Record) 
         if setup.random_weights:
             on_all(lambda arm: evidence.call_probe(servers[arm], "spread_routing"))
         for batch in record.lacking("token_us", batches, arms):
-            record.add(batch, _time(setup, servers, batch))
+            record.add(batch, _time(setup, servers, batch, rounds))
         # Last, because the profiler can slow a process even after it has stopped.
         for batch in batches:
             prompts = make_prompts(batch, setup.vocabulary)
@@ -92,42 +84,24 @@ def _measure(setup: Setup, arms: list[str], batches: list[int], record: Record) 
 
 
 def _time(
-    setup: Setup, servers: dict[str, Server], batch: int
+    setup: Setup, servers: dict[str, Server], batch: int, rounds: int
 ) -> dict[str, dict[str, float]]:
     prompts = make_prompts(batch, setup.vocabulary)
-    figures: dict[str, dict[str, float]] = {arm: {} for arm in servers}
-    for arm, server in servers.items():
-        outputs, _ = complete(server, prompts, _WARM_UP_TOKENS)
-        if setup.random_weights and arm == "overlay":
-            texts = [a + b for a, b in zip(prompts, outputs, strict=True)]
-            experts = evidence.experts_touched(server, texts)
-            floor = evidence.call_probe(server, "floor", str(experts))
-            figures[arm] = {"experts_touched": experts} | floor
-
-    repeats: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
-    for _ in range(_REPEATS):
-        for arm, server in servers.items():
-            with evidence.gpu_load() as load:
-                _, timing = complete(server, prompts, OUTPUT_TOKENS)
-            busy = {"gpu_busy_percent": statistics.median(load)} if load else {}
-            repeats[arm].append(asdict(timing) | busy)
-            print(
-                f"batch {batch}, {arm}: {timing.first_token_us / 1000:.1f} ms to the "
-                f"first token, then {timing.token_us / 1000:.3f} ms a token",
-                flush=True,
-            )
-    for _ in range(_PREFILLS // batch):
-        for arm, server in servers.items():
-            _, timing = complete(server, prompts, 1)
-            repeats[arm].append({"first_token_us": timing.first_token_us})
-    for arm, timings in repeats.items():
-        for field in timings[0]:
-            median = statistics.median(each[field] for each in timings if field in each)
-            figures[arm][field] = round(median, 2)
+    outputs = {
+        arm: complete(server, prompts, WARM_UP_TOKENS)[0]
+        for arm, server in servers.items()
+    }
+    figures = time_in_turns(servers, prompts, rounds)
+    # Afterwards, so that both arms come to their timing in the same state.
+    if setup.random_weights and "overlay" in servers:
+        texts = [a + b for a, b in zip(prompts, outputs["overlay"], strict=True)]
+        experts = evidence.experts_touched(servers["overlay"], texts)
+        floor = evidence.call_probe(servers["overlay"], "floor", str(experts))
+        figures["overlay"] |= {"experts_touched": experts} | floor
     return figures
 
 
-def _digest(options: list[str]) -> str:
+def _digest(options: list[str], rounds: int) -> str:
     """Cover what a resumed run must share with the one that it continues."""
     variables = sorted(
         each for each in os.environ.items() if each[0].startswith("VLLM_")
@@ -136,7 +110,7 @@ def _digest(options: list[str]) -> str:
     from vllm import envs
 
     tables = getattr(envs, "VLLM_OVERLAY_MOE_TABLES_DIGEST", None)
-    setup = (options, current_merge().digest, tables, variables)
+    setup = (options, rounds, current_merge().digest, tables, variables)
     return hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
 
 

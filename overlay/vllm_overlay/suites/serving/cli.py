@@ -4,7 +4,7 @@
 from pathlib import Path
 
 from vllm_overlay.harness.arguments import Commands, positive, positives
-from vllm_overlay.harness.models import DIMENSIONS
+from vllm_overlay.suites.serving.choices import BUILT_IN, ROUNDS, WITHOUT
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
@@ -27,12 +27,32 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
         "options", nargs="*", metavar="-- OPTION", help="vLLM's engine options"
     )
 
-    bench = benchmarks.add(
-        "serve", f"{__package__}.bench:bench", "`vllm serve`, off and on"
+    _add_benchmarks(benchmarks)
+
+
+def _add_benchmarks(benchmarks: Commands) -> None:
+    serve, patches, start = (
+        benchmarks.add(name, f"{__package__}.{module}:bench", summary)
+        for name, module, summary in (
+            ("serve", "bench", "`vllm serve`, off and on"),
+            ("patches", "shares", "`vllm serve` without each patch in turn"),
+            ("start", "start", "a server's start and KV cache, off and on"),
+        )
     )
-    names = ", ".join((*DIMENSIONS, "v4-flash"))
-    bench.add_argument("model", help=f"a model, or for random weights one of {names}")
-    bench.add_argument(
+    names = ", ".join(BUILT_IN)
+    for each in (serve, start):
+        each.add_argument(
+            "model", help=f"a model, or for random weights one of {names}"
+        )
+    patches.add_argument("model", choices=BUILT_IN, help="with random weights")
+    patches.add_argument(
+        "--patch",
+        dest="patches",
+        choices=WITHOUT,
+        action="append",
+        help="may be repeated; default: all",
+    )
+    serve.add_argument(
         "--batch",
         dest="batches",
         type=positives,
@@ -40,6 +60,11 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
         metavar="SIZES",
         help="comma-separated; default: 1,4,16,64",
     )
-    bench.add_argument(
-        "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
-    )
+    for each in (serve, patches):
+        each.add_argument(
+            "--rounds", type=positive, default=ROUNDS, help=f"default: {ROUNDS}"
+        )
+    for each in (serve, patches, start):
+        each.add_argument(
+            "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
+        )

@@ -14,14 +14,14 @@
 //   scale     A group's scale, for the lane's first or second row.
 #pragma once
 
+#include <warp.cuh>
+
 constexpr int kStepColumns = 64;
-constexpr u32 kAllLanes = 0xffffffff;
 
 struct Matrix {
   const u8 *values, *scales, *zero_points, *row_scales, *biases;
 };
 
-inline int lane() { return threadIdx.x % 32; }
 inline int lane_row() { return lane() / 4; }
 inline int lane_run() { return lane() % 4; }
 constexpr u32 twice(u32 half) { return half * 0x10001; }

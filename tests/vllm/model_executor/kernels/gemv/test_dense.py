@@ -15,12 +15,14 @@ if not is_offered("linear-gemv"):
 import vllm._custom_ops as ops
 from tests.integration.absent_card import machete
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv import backends, nvrtc
+from vllm.model_executor.kernels.gemv import backends
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import calibrate, hooks, kernel, trial
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
 from vllm.model_executor.kernels.gemv.layouts import Tensors
+from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
+from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import PATH
 from vllm.scalar_type import scalar_types
@@ -91,6 +93,17 @@ def test_machetes_weights_give_the_checkpoints_product(device, has_zero_points):
             )
             assert PATH.calls["gemv"] == before + 1
             assert weights.error(output, x) < TOLERANCE
+
+
+def test_deepseek_v4s_compressor_gets_unrounded_sums(device):
+    weights, x = make_weights(64, 256, BF16, device), tokens(3, 256, BF16, device)
+    before = PATH.calls["gemv"]
+    with installed(weights, BF16):
+        output = DeepseekV4CompressorKVScoreLinear.forward(
+            SimpleNamespace(weight=weights.values), x
+        )
+    assert (output.dtype, PATH.calls["gemv"]) == (torch.float32, before + 1)
+    assert weights.error(output, x) < 1e-5
 
 
 def test_vllms_block_fp8_op_takes_it(device):
@@ -211,7 +224,7 @@ def start(device, monkeypatch, tmp_path):
 def test_only_a_first_start_or_a_damaged_file_is_timed(start, tmp_path, log):
     assert (start(), start(), start.timed) == ([1, 2], [1, 2], 4)
     assert "Linear GEMV for bf16 N=32 K=128: M=1, 2." in log.text
-    (path,) = tmp_path.glob("overlay/*")
+    (path,) = tmp_path.glob("overlay/*.json")
     path.write_text("[[1]]")
     assert (start(), start.timed) == ([1, 2], 8)
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 
 from vllm.model_executor.kernels import gemv
-from vllm.model_executor.kernels.gemv import nvrtc
 from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES
+from vllm.model_executor.kernels.hopper import HEADERS, nvrtc
 from vllm.overlay.paths.decode_attention import PATH
 
 if TYPE_CHECKING:
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
         FlashAttentionMetadata,
     )
 
-DIRECTORIES = (Path(gemv.__file__).parent, Path(__file__).parent)
+DIRECTORIES = (HEADERS, Path(gemv.__file__).parent, Path(__file__).parent)
 # By the size of a head: a block's warps, and the threads that limit its registers.
 # The registers that it leaves let the next kernel start beside it.
 SIZES = {64: (16, 640), 128: (12, 512), 256: (8, 256)}

@@ -10,13 +10,13 @@ from typing import Any
 import torch
 
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.kernels.gemv.dense import hooks, trial
+from vllm.model_executor.kernels.gemv.dense import grouped, hooks, trial
 from vllm.model_executor.kernels.gemv.dense.kernel import (
     DIRECTORIES,
     candidates,
     compiled,
 )
-from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer, find_kinds
+from vllm.model_executor.kernels.gemv.dense.kinds import AnyLayer, Kind, find_kinds
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
 from vllm.overlay.timing import MIN_SPEEDUP
@@ -27,6 +27,7 @@ Times = list[list[float]]
 
 
 def calibrate(config: VllmConfig, model: torch.nn.Module) -> None:
+    grouped.kernels.clear()
     kinds = find_kinds(model, config.model_config.dtype)
     with (
         measured.outside_memory_peak(),
@@ -59,7 +60,10 @@ def _install(kind: Kind, chosen: list[int | None]) -> None:
     for tokens in range(1, hooks.MAX_TOKENS + 1):
         timed = next(n for n, size in enumerate(trial.SIZES) if size >= tokens)
         if (index := chosen[timed]) is not None:
-            hooks.kernels[kind.stored, kind.dtype, tokens] = kernels[index]
+            if kind.groups:
+                grouped.kernels[kind.stored, kind.groups, tokens] = kernels[index]
+            else:
+                hooks.kernels[kind.stored, kind.dtype, tokens] = kernels[index]
             served.append(str(tokens))
     if served:
         PATH.report(f"M={', '.join(served)}", of=kind)
@@ -67,7 +71,7 @@ def _install(kind: Kind, chosen: list[int | None]) -> None:
         PATH.report("stock", "the GEMV gains nothing on this GPU", of=kind)
 
 
-def _times(kind: Kind, layers: list[Layer]) -> Times:
+def _times(kind: Kind, layers: list[AnyLayer]) -> Times:
     """Every start checks the kernels, which also loads them before any graph does."""
     kernels = candidates(kind.stored, kind.dtype)
 
@@ -92,7 +96,7 @@ def _times(kind: Kind, layers: list[Layer]) -> Times:
         return []
 
 
-def _measure(kind: Kind, layers: list[Layer], path: Path) -> Times:
+def _measure(kind: Kind, layers: list[AnyLayer], path: Path) -> Times:
     start, kernels = time.perf_counter(), candidates(kind.stored, kind.dtype)
     times = [trial.microseconds(kind, layers, kernels, m) for m in trial.SIZES]
     took = f"calibrated in {time.perf_counter() - start:.1f} s"

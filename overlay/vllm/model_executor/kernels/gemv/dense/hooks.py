@@ -58,16 +58,25 @@ def try_gemv(
     scales: torch.Tensor | None = None,
     block: int = 0,
     bias: torch.Tensor | None = None,
+    fp32: bool = False,
 ) -> torch.Tensor | None:
     """None leaves the call to stock. `block` is the edge of a square of FP8 weights."""
-    if not kernels or len(x) > MAX_TOKENS or weight.ndim != 2:
+    if not kernels or x.shape[0] > MAX_TOKENS or weight.ndim != 2:
         return None
     square = [block, block] if block else None
-    return _try(x, lambda: row_major(weight, x.dtype, scales, square), bias)
+    return _try(x, lambda: row_major(weight, x.dtype, scales, square), bias, fp32)
+
+
+def try_gemv_to_fp32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
+    """For callers outside a custom op."""
+    return None if torch.compiler.is_compiling() else try_gemv(x, weight, fp32=True)
 
 
 def _try(
-    x: torch.Tensor, recognise: Callable[[], Matrix], bias: torch.Tensor | None = None
+    x: torch.Tensor,
+    recognise: Callable[[], Matrix],
+    bias: torch.Tensor | None = None,
+    fp32: bool = False,
 ) -> torch.Tensor | None:
     try:
         matrix = recognise()
@@ -77,7 +86,7 @@ def _try(
     if kernel is None or not _is_readable(x, matrix, bias):
         return None
     PATH.count("gemv")
-    return kernel(matrix, x, bias)
+    return kernel(matrix, x, bias, fp32)
 
 
 def _is_readable(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> bool:
@@ -142,7 +151,7 @@ def _int4(
     offsets: torch.Tensor | None,
     group: int,
 ) -> torch.Tensor:
-    if kernels and len(x) <= MAX_TOKENS:
+    if kernels and x.shape[0] <= MAX_TOKENS:
         tensors = Tensors(weight, scales, offsets)
         if (output := _try(x, lambda: machete(tensors, x.dtype))) is not None:
             return output

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vllm.model_executor.kernels.gemv import nvrtc
 from vllm.model_executor.kernels.gemv.layouts import (
     CPP_TYPES,
     STEP,
@@ -17,9 +16,10 @@ from vllm.model_executor.kernels.gemv.layouts import (
     steps,
 )
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
+from vllm.model_executor.kernels.hopper import HEADERS, nvrtc
 from vllm.utils.math_utils import cdiv
 
-DIRECTORIES = (Path(__file__).parents[1], Path(__file__).parent)
+DIRECTORIES = (HEADERS, Path(__file__).parents[1], Path(__file__).parent)
 # About as many as a Hopper card has SMs.
 _ENOUGH_TILES = 128
 # The most warps of a block, and the bytes of weights that each fetches at once.
@@ -35,15 +35,23 @@ class Kernel:
     steps: int
 
     def __call__(
-        self, matrix: Matrix, x: torch.Tensor, bias: torch.Tensor | None = None
+        self,
+        matrix: Matrix,
+        x: torch.Tensor,
+        bias: torch.Tensor | None = None,
+        fp32: bool = False,
     ) -> torch.Tensor:
-        rows = self.stored.layout.rows
-        output = x.new_empty((len(x), rows))
+        """An `x` of [tokens, groups, K] gives each group an equal share of the rows."""
+        groups = x.shape[1:-1].numel()
+        rows = self.stored.layout.rows // groups
+        dtype = torch.float32 if fp32 else x.dtype
+        output = x.new_empty((*x.shape[:-1], rows), dtype=dtype)
+        tiles = rows // self.tile_rows
+        sizes = len(x), x.stride(0), x.stride(1), tiles, fp32
         others = bias, output, *matrix.tensors
         addresses = (0 if each is None else each.data_ptr() for each in others)
-        words = np.array([x.data_ptr(), len(x), x.stride(0), *addresses], np.uint64)
-        grid = rows // self.tile_rows, 1
-        compiled(self).launch("linear_gemv", grid, 32 * self.warps, words)
+        words = np.array([x.data_ptr(), *sizes, *addresses], np.uint64)
+        compiled(self).launch("linear_gemv", (tiles, groups), 32 * self.warps, words)
         return output
 
     def source(self) -> str:

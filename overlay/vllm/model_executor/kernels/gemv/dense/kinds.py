@@ -7,6 +7,8 @@ from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
+from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 from vllm.model_executor.kernels.gemv.layouts import STEP
 from vllm.model_executor.kernels.gemv.linear import linear_kernel, linear_weights
 from vllm.model_executor.kernels.gemv.matrix import (
@@ -26,10 +28,13 @@ from vllm.overlay.paths.linear_gemv import PATH
 class Kind:
     stored: Stored
     dtype: torch.dtype
+    # Of a `GroupedLayer`.
+    groups: int = 0
 
     def __str__(self) -> str:
         layout = self.stored.layout
-        return f"{layout.format} N={layout.rows} K={layout.columns}"
+        groups = f" in {self.groups} groups" if self.groups else ""
+        return f"{layout.format} N={layout.rows} K={layout.columns}{groups}"
 
 
 class Layer(NamedTuple):
@@ -40,14 +45,25 @@ class Layer(NamedTuple):
         """For as long as its kind has no kernel."""
         return self.module.quant_method.apply(self.module, x)
 
+    def gemv(self, kernel: Kernel, x: torch.Tensor) -> torch.Tensor:
+        return kernel(self.matrix, x)
 
-def find_kinds(model: torch.nn.Module, dtype: torch.dtype) -> dict[Kind, list[Layer]]:
+    def exact(self, x: torch.Tensor) -> torch.Tensor:
+        return self.matrix.apply(x.float())
+
+
+AnyLayer = Layer | GroupedLayer
+
+
+def find_kinds(
+    model: torch.nn.Module, dtype: torch.dtype
+) -> dict[Kind, list[AnyLayer]]:
     kinds = defaultdict(list)
     for module in model.modules():
         if not isinstance(module, LinearBase):
             continue
         try:
-            matrix = _weights(module, dtype)
+            kind, layer = _recognise(module, dtype)
         except Unsupported as reason:
             PATH.report("some layers run stock", str(reason))
         # A layer of a form that nobody foresaw must not stop the server.
@@ -55,8 +71,17 @@ def find_kinds(model: torch.nn.Module, dtype: torch.dtype) -> dict[Kind, list[La
             failure = f"it cannot read them ({type(error).__name__}: {error})"
             PATH.report("some layers run stock", failure)
         else:
-            kinds[Kind(matrix.stored, dtype)].append(Layer(module, matrix))
+            kinds[kind].append(layer)
     return dict(kinds)
+
+
+def _recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:
+    if hasattr(module, "grouped_forward"):
+        refuse_if(dtype != torch.bfloat16, "the grouped projection is not for BF16")
+        layer = GroupedLayer(module)
+        return Kind(layer.matrix.stored, dtype, layer.groups), layer
+    matrix = _weights(module, dtype)
+    return Kind(matrix.stored, dtype), Layer(module, matrix)
 
 
 def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:

@@ -8,7 +8,7 @@ import torch
 
 from vllm.model_executor.kernels.gemv.dense.hooks import MAX_TOKENS
 from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
-from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
+from vllm.model_executor.kernels.gemv.dense.kinds import AnyLayer, Kind
 from vllm.model_executor.kernels.gemv.requirements import (
     ERROR_RATIO,
     ROUNDING,
@@ -21,17 +21,17 @@ SIZES = (1, 2, 4, MAX_TOKENS)
 _CALLS, _ROUNDS = 8, 9
 
 
-def random_tokens(kind: Kind, layer: Layer, count: int) -> torch.Tensor:
+def random_tokens(kind: Kind, layer: AnyLayer, count: int) -> torch.Tensor:
     device = layer.matrix.tensors.values.device
     random = torch.Generator(device).manual_seed(0)
-    shape = count, kind.stored.layout.columns
+    shape = count, max(kind.groups, 1) * kind.stored.layout.columns
     return torch.randn(shape, generator=random, device=device, dtype=kind.dtype)
 
 
 @predicate
-def why_not_accurate(kind: Kind, layer: Layer, kernels: list[Kernel]) -> Checks:
+def why_not_accurate(kind: Kind, layer: AnyLayer, kernels: list[Kernel]) -> Checks:
     x = random_tokens(kind, layer, MAX_TOKENS)
-    expected = layer.matrix.apply(x.float()).double()
+    expected = layer.exact(x).double()
 
     def error(output: torch.Tensor) -> float:
         return float((output - expected).norm() / expected.norm().clamp(min=1e-30))
@@ -43,13 +43,13 @@ def why_not_accurate(kind: Kind, layer: Layer, kernels: list[Kernel]) -> Checks:
     )
     for kernel in kernels:
         yield (
-            not error(kernel(layer.matrix, x)) <= ERROR_RATIO * stock + ROUNDING,
+            not error(layer.gemv(kernel, x)) <= ERROR_RATIO * stock + ROUNDING,
             "it is further from FP32 than vLLM's kernel",
         )
 
 
 def microseconds(
-    kind: Kind, layers: list[Layer], kernels: list[Kernel], tokens: int
+    kind: Kind, layers: list[AnyLayer], kernels: list[Kernel], tokens: int
 ) -> list[float]:
     """Stock's and then each kernel's, in the fastest round, less the spacer's.
 
@@ -66,7 +66,7 @@ def microseconds(
         [layer.stock for layer in layers],
     ]
     for kernel in kernels:
-        arms.append([partial(kernel, layer.matrix) for layer in layers])
+        arms.append([partial(layer.gemv, kernel) for layer in layers])
     calls = [[partial(spaced, call) for call in arm] for arm in arms]
     spacer, *times = map(min, sample_in_graphs(calls, _ROUNDS))
     return [each - spacer for each in times]

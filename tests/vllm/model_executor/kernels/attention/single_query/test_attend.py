@@ -13,7 +13,7 @@ if not is_offered("decode-attention"):
 
 from vllm.model_executor.kernels.attention.single_query import launch, start
 from vllm.model_executor.kernels.attention.single_query.trial import Trial
-from vllm.model_executor.kernels.gemv import nvrtc
+from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.overlay.paths.decode_attention import PATH
 from vllm_overlay.suites.decode_attention.inputs import (
     TOLERANCE,

@@ -74,3 +74,4 @@ def why_not_tensors(
         or not all(tensor.is_contiguous() for tensor in dense),
         "an input is not contiguous",
     )
+    yield queries.data_ptr() % 16, "the queries are not aligned"

@@ -17,6 +17,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import
     NOT_PLAIN,
     why_not_tensors,
 )
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import run_fused
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import LayerInfo
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import score_paged
@@ -116,6 +117,9 @@ def index_decode_rows(
 
     lengths = metadata.decode.seq_lens.view(-1)
     batch = Batch(size, queries[:count], weights[:count], lengths, table, cache)
+    if route.name == "fused":
+        run_fused(batch, indices)
+        return int(count)
     scores = new_scores(batch)
     if route.tiling:
         score_tiled(batch, scores, route.tiling)

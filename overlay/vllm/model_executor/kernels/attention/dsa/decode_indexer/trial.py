@@ -14,13 +14,9 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     Batch,
     Size,
 )
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import run_fused
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import LayerInfo
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import score_paged
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
-    MAX_KEYS,
-    select,
-)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import MAX_KEYS
 from vllm.model_executor.layers.sparse_attn_indexer import sparse_attn_indexer
 from vllm.platforms import current_platform
 from vllm.utils import deep_gemm
@@ -118,9 +114,7 @@ class Trial:
         )
 
     def fused(self) -> torch.Tensor:
-        scores = new_scores(self._batch)
-        score_paged(self._batch, scores)
-        select(self._batch, scores, self.indices)
+        run_fused(self._batch, self.indices)
         return self.indices
 
     def stock(self) -> torch.Tensor:

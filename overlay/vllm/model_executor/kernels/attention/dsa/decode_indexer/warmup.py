@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import compile_fused
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import (
     compile_paged,
 )
@@ -31,6 +32,9 @@ class DecodeIndexer(WarmUp):
                 size = Size(1, rows, keys, top_k, heads)
                 route = choose_route(size, info.deep_gemm, wins)
                 if route.name == "upstream":
+                    continue
+                if route.name == "fused":
+                    yield Build(compile_fused, (top_k, rows, heads))
                     continue
                 yield Build(compile_select, (top_k,))
                 if route.tiling:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from vllm.model_executor.kernels.gemv import nvrtc
 from vllm.model_executor.kernels.gemv.matrix import Matrix
+from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, Mlp, Parts
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
     DIRECTORIES,

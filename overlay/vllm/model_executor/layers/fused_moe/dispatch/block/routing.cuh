@@ -23,11 +23,6 @@ inline u32 to_key(float value) {
 
 inline float from_key(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffff : ~key); }
 
-inline float warp_sum(float value) {
-  UNROLL for (int bit = 16; bit; bit /= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
-  return value;
-}
-
 // A key for each of up to 32 * kEach candidates. Candidate n is in lane n % 32.
 template <int kEach>
 struct Keys {
@@ -187,11 +182,7 @@ struct Routing {
     const auto visits_of = [&](int expert) { return (__popc(tokens_of[expert]) + 7) / 8; };
     int own = 0;
     UNROLL for (int n = 0; n < kEach; ++n) own += visits_of(lane() * kEach + n);
-    int through = own;
-    UNROLL for (int distance = 1; distance < 32; distance *= 2) {
-      const int lower = __shfl_up_sync(kAllLanes, through, distance);
-      if (lane() >= distance) through += lower;
-    }
+    const int through = running_sum(own);
     if (threadIdx.x == 31) *count = through;
     const int expert = max(choice.expert, 0);
     int first = __shfl_sync(kAllLanes, through - own, expert / kEach);

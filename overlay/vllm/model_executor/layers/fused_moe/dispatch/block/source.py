@@ -8,13 +8,14 @@ from pathlib import Path
 from vllm.model_executor.kernels import gemv
 from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES, STEP, Unquantized, steps
 from vllm.model_executor.kernels.gemv.matrix import Stored
+from vllm.model_executor.kernels.hopper import HEADERS
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
     Tiling,
     shared_warps,
 )
 
-DIRECTORIES = (Path(gemv.__file__).parent, Path(__file__).parent)
+DIRECTORIES = (HEADERS, Path(gemv.__file__).parent, Path(__file__).parent)
 # A router is too small to fill the card with tiles of 16 rows.
 GATE_ROWS = 4
 _REGISTERS = 65536

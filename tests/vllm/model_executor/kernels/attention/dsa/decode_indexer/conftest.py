@@ -1,25 +1,55 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, paged, route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
+    fused,
+    hooks,
+    paged,
+    route,
+)
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
+from vllm_overlay.harness.cpu_cuda import compiled_for_the_cpu
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING
 
 WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"
 
 
-@pytest.fixture(params=["fused", "tiled", "paged"])
+@pytest.fixture
+def cuda_source(device, monkeypatch):
+    """The fused route runs Hopper's kernels. With no GPU, g++ compiles them."""
+    if device != "cpu":
+        if not current_platform.is_device_capability(90):
+            pytest.skip("needs Hopper")
+        assert fused.cuda_kernels(512, 1, 64)
+        return
+    monkeypatch.setattr(
+        fused,
+        "cuda_kernels",
+        lambda k, rows, heads: (fused.Scorer.of(heads, rows), fused.Selector(k)),
+    )
+    monkeypatch.setattr(
+        fused,
+        "compiled",
+        lambda kernel: compiled_for_the_cpu(kernel.source(), fused.DIRECTORIES),
+    )
+    monkeypatch.setattr(current_platform, "num_compute_units", lambda *_: 3)
+
+
+@pytest.fixture(params=["fused", "fused in Triton", "tiled", "paged"])
 def run(request, monkeypatch):
     """Call a step on each route, and check that the route ran and was exact."""
-    name = request.param
+    name = request.param.split()[0]
     if name == "paged":
         # As on a GPU with no FP8, and with no room for a tile.
         monkeypatch.setenv(WORKSPACE, "0")
-        monkeypatch.setattr(paged, "_has_fp8", lambda: False)
+    monkeypatch.setattr(paged, "_has_fp8", lambda: name != "paged")
+    if request.param == "fused":
+        request.getfixturevalue("cuda_source")
+        monkeypatch.setattr(fused, "score_paged", None)
     else:
-        monkeypatch.setattr(paged, "_has_fp8", lambda: True)
+        monkeypatch.setattr(fused, "cuda_kernels", lambda *_: None)
 
     def call(step):
         before = hooks.calls.copy()

@@ -10,7 +10,7 @@ from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
 
-@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8])
+@pytest.mark.parametrize("rows", [1, 2, 3, 4, 5, 6, 7, 8, 9])
 def test_causal_rows_across_a_page_edge(run, device, rows):
     run(Step([causal(577, rows, 1), causal(642, rows, 1)], device, tokens_per_key=1))
 
@@ -35,7 +35,7 @@ def test_lengths_that_are_all_zero(run, device):
 
 
 def test_a_row_that_is_selected_by_tiles(run, device):
-    run(Step([[8200]], device, max_keys=9000))
+    run(Step([[12400]], device, max_keys=13000))
 
 
 @pytest.mark.parametrize("top_k", [1024, 2048])

@@ -9,6 +9,7 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using i64 = long long;
+using u64 = unsigned long long;
 
 template <int kCount>
 struct alignas(4 * kCount) Words {
@@ -73,6 +74,11 @@ inline float approximate_root(float value) {
   return value;
 }
 
+inline float approximate_inverse(float value) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+  return value;
+}
+
 // Weights are read once, so they bypass the L1. With .nc, ptxas would move these
 // loads past any barrier.
 inline Words<4> read_once(const Words<4>* from) {
@@ -103,6 +109,48 @@ inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%
 inline void prefetch_to_l2(const void* at, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
 }
+
+// A barrier for that many of the block's threads, in whole warps.
+inline void sync_some_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+
+// The launch's dynamic shared memory.
+template <class Value>
+Value& dynamic_shared() {
+  extern __shared__ __align__(1024) u8 dynamic_bytes[];
+  return *reinterpret_cast<Value*>(dynamic_bytes);
+}
+
+// A warpgroup's product of two 64 x 128 matrices of E4M3, `a` times the transpose of `b`, which
+// runs while its threads go on. `b` is in shared memory, in the 128-byte swizzle.
+inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
+  const u64 descriptor = u64(1) << 62 | u64(1024 / 16) << 32 | u32(__cvta_generic_to_shared(b)) / 16;
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+#define EIGHT(use, n) use(c[n]), use(c[n + 1]), use(c[n + 2]), use(c[n + 3]), \
+                      use(c[n + 4]), use(c[n + 5]), use(c[n + 6]), use(c[n + 7])
+#define STEP(use, n, adds)                                                                            \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n64k32.f32.e4m3.e4m3 {"                               \
+               "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, "               \
+               "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31}, "    \
+               "{%32, %33, %34, %35}, %36, " adds ", 1, 1;"                                           \
+               : EIGHT(use, 0), EIGHT(use, 8), EIGHT(use, 16), EIGHT(use, 24)                         \
+               : "r"(a[n].at[0]), "r"(a[n].at[1]), "r"(a[n].at[2]), "r"(a[n].at[3]),                  \
+                 "l"(descriptor + 2 * n))
+  STEP("=f", 0, "0");
+  UNROLL for (int n = 1; n < 4; ++n) STEP("+f", n, "1");
+#undef STEP
+#undef EIGHT
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Wait for the product into `c`. If `but_one`, one more has been started since.
+inline void await_wide_product(float (&c)[32], bool but_one) {
+  if (but_one) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
+  else asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+  UNROLL for (float& value : c) asm volatile("" : "+f"(value)::"memory");
+}
+
+// Between a thread's stores to shared memory and the barrier after which such a product reads them.
+inline void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Programmatic dependent launch.
 inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }

@@ -1,0 +1,157 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The fused route: CUDA kernels on Hopper, and the Triton ones that serve any card."""
+
+import functools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    HEAD_DIM,
+    TILE_KEYS,
+    Batch,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import (
+    compile_paged,
+    score_paged,
+)
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
+    MAX_KEYS,
+    compile_select,
+    select,
+)
+from vllm.model_executor.kernels.hopper import HEADERS
+from vllm.overlay.paths.dsv4_indexer import PATH
+from vllm.platforms import current_platform
+from vllm.utils.math_utils import round_up
+
+if TYPE_CHECKING:
+    from vllm.model_executor.kernels.hopper.nvrtc import Program
+
+DIRECTORIES = (HEADERS, Path(__file__).parent)
+_MOST_ROWS = 8
+# For what a kernel keeps in shared memory beside its arrays.
+_SPARE_BYTES = 512
+
+
+@dataclass(frozen=True)
+class Scorer:
+    heads: int
+    # A group of rows shares each page that it reads.
+    rows: int
+    warpgroups: int = 4
+    # How many products a warpgroup has under way, and pages on their way to the L2.
+    buffers: int = 1
+    ahead: int = 2
+    name = "indexer_score"
+
+    @classmethod
+    def of(cls, heads: int, rows: int) -> "Scorer":
+        return cls(heads, next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0))
+
+    @property
+    def shared_bytes(self) -> int:
+        heads: int = round_up(self.rows * self.heads, 64)
+        return heads * (HEAD_DIM + 4) + _SPARE_BYTES
+
+    def source(self) -> str:
+        return f"""
+#include <ptx.cuh>
+constexpr int kHeads = {self.heads}, kRows = {self.rows};
+constexpr int kWarpgroups = {self.warpgroups};
+constexpr int kBuffers = {self.buffers}, kAhead = {self.ahead};
+#include <score.cuh>
+"""
+
+    def __call__(self, batch: Batch, scores: torch.Tensor) -> None:
+        size = batch.size
+        splits = size.rows // self.rows
+        groups = size.requests * splits
+        units = current_platform.num_compute_units(scores.device.index)
+        blocks = min(units, groups * size.pages)
+        tensors = batch.queries, batch.weights, batch.cache, batch.table, batch.lengths
+        words = (
+            *(each.data_ptr() for each in (*tensors, scores)),
+            *(each.stride(0) for each in (batch.cache, batch.table, scores)),
+            *(size.width, size.top_k, groups, splits, blocks),
+        )
+        _launch(self, blocks, 128 * self.warpgroups, words)
+
+
+@dataclass(frozen=True)
+class Selector:
+    top_k: int
+    threads: int = 1024
+    name = "indexer_top_k"
+
+    @property
+    def shared_bytes(self) -> int:
+        tiles = self.top_k + self.threads // 4
+        return 2 * tiles * (1 + TILE_KEYS) + 4 * self.threads + _SPARE_BYTES
+
+    def source(self) -> str:
+        return f"""
+#include <ptx.cuh>
+constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS}, kThreads = {self.threads};
+#include <select.cuh>
+"""
+
+    def __call__(
+        self, batch: Batch, scores: torch.Tensor, indices: torch.Tensor
+    ) -> None:
+        addresses = (each.data_ptr() for each in (scores, batch.lengths, indices))
+        words = *addresses, scores.stride(0), batch.size.width
+        _launch(self, len(scores), self.threads, words)
+
+
+def run_fused(batch: Batch, indices: torch.Tensor) -> None:
+    size, scores = batch.size, new_scores(batch)
+    if kernels := cuda_kernels(size.top_k, size.rows, size.heads):
+        kernels[0](batch, scores)
+        kernels[1](batch, scores, indices)
+    else:
+        score_paged(batch, scores)
+        select(batch, scores, indices)
+
+
+def compile_fused(top_k: int, rows: int, heads: int) -> None:
+    if not cuda_kernels(top_k, rows, heads):
+        compile_paged(top_k, rows, heads)
+        compile_select(top_k)
+
+
+@functools.cache
+def cuda_kernels(top_k: int, rows: int, heads: int) -> tuple[Scorer, Selector] | None:
+    """Compiled and loaded, or None where they cannot be."""
+    if not (current_platform.is_cuda() and current_platform.is_device_capability(90)):
+        return None
+    kernels = Scorer.of(heads, rows), Selector(top_k)
+    try:
+        for kernel in kernels:
+            compiled(kernel).load(kernel.name, kernel.shared_bytes)
+    # Such as no NVRTC. The route works without it.
+    except Exception as error:
+        failure = f"the CUDA ones do not build ({type(error).__name__}: {error})"
+        PATH.log(f"{PATH.title}: Triton kernels", failure, warn=True)
+        return None
+    return kernels
+
+
+@functools.cache
+def compiled(kernel: Scorer | Selector) -> "Program":
+    from vllm.model_executor.kernels.hopper import nvrtc
+
+    return nvrtc.Program(kernel.source(), DIRECTORIES)
+
+
+def _launch(
+    kernel: Scorer | Selector, blocks: int, threads: int, words: tuple[int, ...]
+) -> None:
+    packed = np.array(words, np.uint64)
+    compiled(kernel).launch(
+        kernel.name, (blocks, 1), threads, packed, kernel.shared_bytes
+    )

@@ -1,0 +1,201 @@
+// SPDX-License-Identifier: Apache-2.0
+// Score keys where they lie in the cache, for a group of rows that share their pages.
+//
+// A block keeps a group's queries in shared memory, in panels of 64 heads. Each of its warpgroups
+// takes a page at a time, from global memory straight into the registers that the tensor cores read.
+// Lane 4g + t of a warp holds keys g and g + 8 of the warp's 16, which are one tile.
+//
+// `fused.py` declares kHeads, kRows, kWarpgroups, kBuffers and kAhead before this file.
+#pragma once
+
+#include <warp.cuh>
+
+constexpr int kPageKeys = 64, kDims = 128, kTileKeys = 16, kPageBytes = kPageKeys * (kDims + 4);
+constexpr int kThreads = 128 * kWarpgroups, kPanelHeads = 64;
+constexpr int kPanels = (kRows * kHeads + kPanelHeads - 1) / kPanelHeads;
+
+struct Arguments {
+  const Words<4>* queries;
+  const float* weights;
+  const u8* cache;
+  const int *table, *lengths;
+  float* scores;
+  i64 block_stride, table_stride, row_stride, width, top_k, groups, groups_per_request, blocks;
+};
+
+struct Shared {
+  u32 queries[kPanels * kPanelHeads][kDims / 4];
+  // For each 16 heads, the four that each lane of a quad multiplies.
+  Words<4> weights[kRows * kHeads / 16][4];
+  int lengths[kRows + 1];
+};
+
+// The lane's first key in a page, and the one whose score it ends with.
+inline int first_key() { return threadIdx.x % 128 / 32 * kTileKeys + lane() / 4; }
+inline int own_key() { return first_key() + lane() % 2 * 8; }
+
+struct Page {
+  Words<4> keys[2][2];
+  u32 scale;
+
+  void fetch(const u8* page) {
+    const auto words = reinterpret_cast<const Words<4>*>(page + first_key() * kDims) + lane() % 4;
+    UNROLL for (int key = 0; key < 2; ++key)
+      UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = read_once(words + 64 * key + 4 * half);
+    scale = read_once(reinterpret_cast<const u32*>(page + kPageKeys * kDims) + own_key());
+  }
+
+  // A product is indifferent to the order of dimensions, so a lane supplies those that it loaded.
+  Words<4> operand(int step) const {
+    const auto &upper = keys[0][step / 2].at, &lower = keys[1][step / 2].at;
+    const int word = step % 2 * 2;
+    return {upper[word], lower[word], upper[word + 1], lower[word + 1]};
+  }
+};
+
+// A thread's share of what a group keeps in shared memory.
+struct Queries {
+  static constexpr int kVectors = kRows * kHeads * kDims / 16;
+  static constexpr int kTurns = (kVectors + kThreads - 1) / kThreads;
+  static_assert(kRows * kHeads <= kThreads);
+  Words<4> vectors[kTurns];
+  u32 weight;
+  int length;
+
+  Queries(const Arguments& arguments, i64 row) {
+    UNROLL for (int n = 0; n < kTurns; ++n)
+      vectors[n] = read_once(arguments.queries + row * (kVectors / kRows) + min(int(n * kThreads + threadIdx.x), kVectors - 1));
+    weight = __float_as_uint(arguments.weights[row * kHeads + threadIdx.x % (kRows * kHeads)]);
+    length = arguments.lengths[row + threadIdx.x % kRows];
+  }
+
+  void store(Shared& shared) const {
+    UNROLL for (int n = 0; n < kTurns; ++n) {
+      const u32 index = n * kThreads + threadIdx.x, head = index / 8;
+      if (index >= kVectors) break;
+      // In the order of `Page::operand`, and swizzled.
+      UNROLL for (int word = 0; word < 4; ++word)
+        shared.queries[head][((index & 4) + word ^ head % 8) * 4 + index % 4] = vectors[n].at[word];
+    }
+    const u32 head = threadIdx.x;
+    if (head < kRows * kHeads) shared.weights[head / 16][head / 2 % 4].at[head / 8 % 2 * 2 + head % 2] = weight;
+    if (head <= kRows) shared.lengths[head] = length;
+    publish_to_tensor_cores();
+  }
+};
+
+// Over two lanes that differ in `bit`: the sum of `low` in one of them, and of `high` in the other.
+inline float trade(float low, float high, int bit) {
+  const bool is_high = lane() & bit;
+  return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, bit);
+}
+
+// Store two rows' scores and their tile's maximum. They are -inf past a row's end and nowhere else.
+inline void store_scores(const Arguments& arguments, float* scores, int page, int pair, const float (&sums)[2][2],
+                         float scale) {
+  const int row = 2 * pair + lane() / 2 % 2, key = page * kPageKeys + own_key();
+  const float sum = trade(trade(sums[0][0], sums[0][1], 1), trade(sums[1][0], sums[1][1], 1), 2);
+  // This maximum also turns a NaN into the lowest score.
+  const float score = key < dynamic_shared<Shared>().lengths[row] ? fmaxf(sum * scale, -3.4e38f)
+                                                                  : __uint_as_float(0xff800000);
+  float best = score;
+  UNROLL for (int bit = 1; bit < 32; bit *= 2)
+    if (bit != 2) best = fmaxf(best, __shfl_xor_sync(kAllLanes, best, bit));
+  if (row >= kRows) return;
+  const int start = row * int(arguments.row_stride);
+  scores[start + key] = score;
+  if ((lane() & ~2) == 0) scores[start + int(arguments.width) + u32(key) / kTileKeys] = best;
+}
+
+inline void score_page(const Arguments& arguments, float* scores, int page, const Words<4> (&keys)[4], float scale) {
+  const Shared& shared = dynamic_shared<Shared>();
+  float products[kBuffers][32], sums[kRows + 1][2] = {};
+  const auto start = [&](int panel) {
+    if (panel < kPanels) start_wide_product(products[panel % kBuffers], keys, shared.queries[panel * kPanelHeads]);
+  };
+  UNROLL for (int panel = 0; panel < kBuffers; ++panel) start(panel);
+  UNROLL for (int panel = 0; panel < kPanels; ++panel) {
+    auto& own = products[panel % kBuffers];
+    await_wide_product(own, kBuffers > 1 && panel + 1 < kPanels);
+    const int end = min((panel + 1) * kPanelHeads, kRows * kHeads);
+    UNROLL for (int head = panel * kPanelHeads; head < end; head += 16) {
+      const Words<4> weights = shared.weights[head / 16][lane() % 4];
+      UNROLL for (int n = 0; n < 8; ++n) {
+        // Twice the ReLU. An addition runs at twice the rate of a maximum.
+        const float product = own[head % kPanelHeads / 2 + n];
+        sums[head / kHeads][n / 2 % 2] += (product + fabsf(product)) * __uint_as_float(weights.at[n / 4 * 2 + n % 2]);
+      }
+    }
+    start(panel + kBuffers);
+    if (end % (2 * kHeads) == 0 || end == kRows * kHeads) {
+      const int pair = (end - 1) / (2 * kHeads);
+      const auto &upper = sums[2 * pair], &lower = sums[2 * pair + 1];
+      store_scores(arguments, scores, page, pair, {{upper[0], upper[1]}, {lower[0], lower[1]}}, scale / 2);
+    }
+  }
+}
+
+// The whole block calls this for a group's pages from `first` to before `end`.
+inline void score_pages(const Arguments& arguments, int group, int first, int end) {
+  const int* table = arguments.table + u32(group) / u32(arguments.groups_per_request) * arguments.table_stride;
+  float* scores = arguments.scores + i64(group) * kRows * arguments.row_stride;
+  int page = first + __shfl_sync(kAllLanes, int(threadIdx.x / 128), 0);
+  // Counted in this warpgroup's own pages, from `page` on.
+  const auto exists = [&](int ahead) { return page + ahead * kWarpgroups < end; };
+  const auto block_at = [&](int ahead) { return exists(ahead) ? table[page + ahead * kWarpgroups] : 0; };
+  int blocks[kAhead + 2];
+  const auto address = [&](int ahead) { return arguments.cache + blocks[ahead] * arguments.block_stride; };
+  const auto prefetch = [&](int ahead) {
+    if (exists(ahead) && threadIdx.x % 128 == 0) prefetch_to_l2(address(ahead), kPageBytes);
+  };
+  UNROLL for (int n = 0; n < kAhead + 2; ++n) blocks[n] = block_at(n);
+  const Queries queries(arguments, i64(group) * kRows);
+  Page next;
+  if (exists(0)) next.fetch(address(0));
+  UNROLL for (int n = 1; n <= kAhead; ++n) prefetch(n);
+  __syncthreads();
+  queries.store(dynamic_shared<Shared>());
+  __syncthreads();
+
+  NO_UNROLL for (; exists(0); page += kWarpgroups) {
+    const Words<4> keys[4] = {next.operand(0), next.operand(1), next.operand(2), next.operand(3)};
+    const float scale = __uint_as_float(next.scale);
+    if (exists(1)) next.fetch(address(1));
+    if (kAhead) prefetch(kAhead + 1);
+    UNROLL for (int n = 1; n <= kAhead; ++n) blocks[n] = blocks[n + 1];
+    blocks[kAhead + 1] = block_at(kAhead + 2);
+    score_page(arguments, scores, page, keys, scale);
+  }
+}
+
+// A group whose rows keep all their keys needs no scores.
+inline int pages_of(const Arguments& arguments, int group) {
+  int longest = 0;
+  if (group < arguments.groups)
+    UNROLL for (int row = 0; row < kRows; ++row) longest = max(longest, arguments.lengths[group * kRows + row]);
+  longest = min(longest, int(arguments.width));
+  return longest > arguments.top_k ? (longest + kPageKeys - 1) / kPageKeys : 0;
+}
+
+// A block takes an equal share of all the groups' pages, however unequal the groups are.
+extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_score(const Arguments arguments) {
+  await_previous_kernel(), start_next_kernel();
+  const int groups = arguments.groups;
+  u32 total = 0;
+  NO_UNROLL for (int base = 0; base < groups; base += 32)
+    total += __reduce_add_sync(kAllLanes, pages_of(arguments, base + lane()));
+  if (!total) return;
+  const int share = (total - 1) / u32(arguments.blocks) + 1;
+  // Where the block's share begins, counted from the first page of group `base`.
+  int begin = blockIdx.x * share;
+  NO_UNROLL for (int base = 0; base < groups && begin + share > 0; base += 32) {
+    const int pages = pages_of(arguments, base + lane()), through = running_sum(pages);
+    const int first = max(begin - through + pages, 0), end = min(begin + share - through + pages, pages);
+    for (u32 left = __ballot_sync(kAllLanes, first < end); left;) {
+      const int n = 31 - __clz(left);
+      left ^= 1u << n;
+      score_pages(arguments, base + n, __shfl_sync(kAllLanes, first, n), __shfl_sync(kAllLanes, end, n));
+    }
+    begin -= __shfl_sync(kAllLanes, through, 31);
+  }
+}

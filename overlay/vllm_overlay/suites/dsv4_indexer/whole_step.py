@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`bench indexer-step`: the GPU time of GLM-5's decode step at a long context."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+
+from vllm_overlay.core import launch
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.output import check_writable, format_table
+from vllm_overlay.harness import models, results
+from vllm_overlay.harness.gpu import free_memory, require_gpu
+from vllm_overlay.harness.server import ARMS
+from vllm_overlay.suites.deepseek_v4.engine import Engine
+from vllm_overlay.suites.deepseek_v4.engine_pair import time_engines
+from vllm_overlay.suites.deepseek_v4.model import VOCABULARY
+from vllm_overlay.suites.popular.models import MODELS
+
+TOKENS = 131072
+# What one rank of eight has. The indexer is replicated. A step reads eight experts,
+# however many there are.
+_ONE_RANK = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 8,
+    "intermediate_size": 1536,
+    "moe_intermediate_size": 256,
+    "n_routed_experts": 16,
+    "vocab_size": VOCABULARY,
+}
+_WITHOUT = {"VLLM_OVERLAY_INDEXER_BACKEND": "upstream"}
+_ARMS = ARMS | {"without": _WITHOUT}
+_NEEDED_GIB = 72
+
+
+def bench(output: Path | None) -> None:
+    check_writable(output)
+    launch.enable("dsv4-indexer")
+    gpu = require_gpu()
+    if (free := free_memory() >> 30) < _NEEDED_GIB:
+        raise OverlayError(
+            f"the three engines take {_NEEDED_GIB} GiB, and the GPU has {free} free. "
+            "Use an idle GPU of 80 GB or more."
+        )
+    with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
+        print("Starting three engines of 78 layers. This takes minutes.", flush=True)
+        models.write_config(Path(work, "model"), MODELS["glm-5"].config | _ONE_RANK)
+        engines = [stack.enter_context(_engine(Path(work), arm)) for arm in _ARMS]
+        (stock, ours, without), _ = time_engines(engines, TOKENS, 1)
+        details = {"without_us": round(without, 2), "routes": engines[1]("routes")}
+    case: dict[str, str | int] = {"model": "glm-5", "tokens": TOKENS}
+    rows = [results.Row("indexer-step", case, gpu, stock, ours, details)]
+    results.save(output, rows)
+    print(f"{gpu}, GPU milliseconds a decode step of one request.")
+    print(describe(rows))
+
+
+def _engine(work: Path, arm: str) -> Engine:
+    return Engine(
+        work / "model",
+        work / f"{arm}.log",
+        _ARMS[arm],
+        max_model_len=TOKENS + 1024,
+        max_num_seqs=1,
+        kv_cache_memory_bytes=8 << 30,
+        compilation_config={"cudagraph_mode": "FULL_DECODE_ONLY"},
+    )
+
+
+def describe(rows: list[results.Row]) -> str:
+    def line(row: results.Row) -> tuple[object, ...]:
+        times = row.stock_us, row.details["without_us"], row.overlay_us
+        cells = (f"{us / 1000:.2f}" for us in times)
+        return *row.case.values(), *cells, f"{row.speedup:.2f}x"
+
+    header = "stock", "all other patches", "all patches", "speed-up"
+    return format_table(("model", "tokens", *header), map(line, rows))

@@ -1,0 +1,15 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What the serving benchmarks' options can name."""
+
+from vllm_overlay.harness.models import DIMENSIONS
+
+BUILT_IN = (*DIMENSIONS, "v4-flash")
+ROUNDS = 3
+# What turns one patch's fast path off, and leaves those that require the patch on.
+WITHOUT = {
+    "moe-dispatch": {"VLLM_OVERLAY_MOE_BACKEND": "upstream"},
+    "linear-gemv": {"VLLM_OVERLAY_LINEAR_GEMV": "0"},
+    "step-graphs": {"VLLM_OVERLAY_STEP_GRAPHS": "off"},
+    "decode-attention": {"VLLM_OVERLAY_DECODE_ATTENTION": "0"},
+    "decode-mhc": {"VLLM_OVERLAY_DECODE_MHC": "0"},
+}
