@@ -136,7 +136,7 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     assert "Decode indexer: fused" in result["log"]
     assert result["bounds"] == [0, 2048]
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
-    for kernel in ("indexer_select", "fill_short_context_topk_indices"):
+    for kernel in ("indexer_top_k", "fill_short_context_topk_indices"):
         assert result["captured"][kernel] == 2
     # The decode replays the short graph, which skips the indexer.
     steps = result["steps"]
@@ -154,7 +154,7 @@ def test_a_first_start_gives_each_context_its_indexer(tmp_path, name):
     assert "Decode indexer: fused, because calibration found it" in result["log"]
     assert result["bounds"] == [0, 2048, 4096]
     # For one request and for two: no indexer, then stock's, then the fused route.
-    for kernel in ("fill_all_keys", "stock_scores", "indexer_score_pages"):
+    for kernel in ("fill_all_keys", "stock_scores", "indexer_score"):
         assert result["captured"][kernel] == 2
     assert result["steps"]["context-buckets"] == 1
     # explain does not count the graphs that a calibration adds.
@@ -188,15 +188,18 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
     assert result["steps"]["decode-attention"] == 1
 
 
-@pytest.mark.full
-@needs_patch("linear-gemv")
-def test_the_linear_gemv_leaves_a_grouped_projection_alone(tmp_path):
-    dsv4.write_config(tmp_path, (0,), moe_intermediate_size=256)
-    variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
-    log = serve(tmp_path, variables)["log"]
-    assert "some layers run stock, because their weights are not one matrix" in log
-    assert "Linear GEMV for fp8-block N=32768 K=1024: M=1." in log
-    assert "fp8-block N=1024 K=4096" not in log
+@needs_patch("decode-mhc")
+def test_deepseek_v4s_graphs_hold_its_own_projections_and_the_mhc(tmp_path):
+    dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)
+    variables = {REQUIRE: "decode-mhc", "VLLM_CACHE_ROOT": str(tmp_path)}
+    result = serve(tmp_path, variables, max_model_len=4096)
+    assert "GEMV for fp8-block N=8192 K=4096 in 8 groups: M=1." in result["log"]
+    # For one request: Q and KV, Q's second half, two compressors, the indexer's head
+    # weights and the output's two. The graph for long contexts adds the indexer's Q.
+    assert result["captured"]["linear_gemv"] == 7 + 8
+    # A first layer has no sublayer before its attention.
+    assert result["captured"]["mhc_collapse"] == 4
+    assert result["steps"]["decode-mhc"] == 1
 
 
 def test_a_reload_frees_nothing_that_the_gemvs_graphs_point_at(tmp_path):

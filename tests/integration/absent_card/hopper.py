@@ -36,6 +36,11 @@ def install(capability):
     compilers.skip_all(capability, note)
     libraries.install()
     machete.install()
+    from vllm.model_executor.kernels.hopper import nvrtc
+
+    nvrtc.Program = lambda *_: SimpleNamespace(
+        load=lambda *_: None, launch=lambda name, *_: note(name, ())
+    )
     with suppress(ImportError):  # An older release has no step graphs.
         from vllm.v1.worker.gpu.step_graphs import capture
 
@@ -59,8 +64,6 @@ def skip_moe_block(winning):
             arm(timing.trials(blocks, tokens)[0])
         return [[2.0], [1.0 if tokens in winning else 3.0]]
 
-    program = SimpleNamespace(launch=lambda name, *_: note(name, ()))
-    launch.nvrtc.Program = lambda *_: program
     real_addresses, launch._addresses = launch._addresses, addresses
     start.why_not_accurate = lambda _: None
     timing.sample = sample
@@ -107,6 +110,12 @@ def skip_attention_check():
     start._why_not_accurate = lambda *_: None
 
 
+def skip_mhc_check():
+    from vllm.model_executor.kernels.decode_mhc import trial
+
+    trial.error = lambda *_: 0
+
+
 def note(name, arguments):
     if card.Graph.capturing:
         captured[name] += 1
@@ -130,6 +139,8 @@ def main(model, options):
         skip_attention_check()
     if is_offered("linear-gemv"):
         skip_linear_timing()
+    if is_offered("decode-mhc"):
+        skip_mhc_check()
     skip_indexer_timing(options.pop("least_keys", 0))
     from vllm import LLM, SamplingParams
     from vllm.overlay.paths.moe_dispatch import PATH

@@ -37,12 +37,10 @@ struct alignas(4 * kCount) Words {
 inline float __uint_as_float(u32 bits) { return std::bit_cast<float>(bits); }
 inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline int __popc(u32 bits) { return std::popcount(bits); }
-inline int __popcll(u64 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
-inline int __clzll(u64 bits) { return std::countl_zero(bits); }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
 inline float approximate_inverse(float value) { return 1 / value; }
-inline void atomicAdd(u32* target, u32 amount) { *target += amount; }
+inline u32 atomicAdd(u32* target, u32 amount) { return (*target += amount) - amount; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 #define __logf logf

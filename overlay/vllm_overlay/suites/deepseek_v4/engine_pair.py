@@ -49,14 +49,6 @@ def time_decode(
     engines: list[Engine], tokens: int, batch: int
 ) -> tuple[float, float, Any]:
     """Each engine's microseconds for a step, and the second one's graph's bound."""
-    (stock, overlay), bounds = time_engines(engines, tokens, batch)
-    return stock, overlay, bounds[1]
-
-
-def time_engines(
-    engines: list[Engine], tokens: int, batch: int
-) -> tuple[list[float], list[Any]]:
-    """For any number of engines, their microseconds and their bounds."""
     prompts = [model.prompt(tokens, seed) for seed in range(batch)]
     # Side by side and untimed. Later rounds find the prompts in the prefix cache.
     for engine, answer in [(e, e.send("time_steps", prompts, _STEPS)) for e in engines]:
@@ -65,6 +57,7 @@ def time_engines(
         [engine("time_steps", prompts, _STEPS) for engine in engines]
         for _ in range(_ROUNDS)
     ]
-    arms = zip(*rounds, strict=True)
-    times = [statistics.median(us for us, _ in arm) for arm in arms]
-    return times, [bound for _, bound in rounds[-1]]
+    stock, overlay = (
+        statistics.median(us for us, _ in arm) for arm in zip(*rounds, strict=True)
+    )
+    return stock, overlay, rounds[-1][1][1]

@@ -12,7 +12,7 @@ from vllm_overlay.harness import models, results
 from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4.engine import Engine
-from vllm_overlay.suites.deepseek_v4.engine_pair import time_engines
+from vllm_overlay.suites.deepseek_v4.engine_pair import time_decode
 from vllm_overlay.suites.deepseek_v4.model import VOCABULARY
 from vllm_overlay.suites.popular.models import MODELS
 
@@ -27,9 +27,7 @@ _ONE_RANK = {
     "n_routed_experts": 16,
     "vocab_size": VOCABULARY,
 }
-_WITHOUT = {"VLLM_OVERLAY_INDEXER_BACKEND": "upstream"}
-_ARMS = ARMS | {"without": _WITHOUT}
-_NEEDED_GIB = 72
+_NEEDED_GIB = 50
 
 
 def bench(output: Path | None) -> None:
@@ -38,15 +36,15 @@ def bench(output: Path | None) -> None:
     gpu = require_gpu()
     if (free := free_memory() >> 30) < _NEEDED_GIB:
         raise OverlayError(
-            f"the three engines take {_NEEDED_GIB} GiB, and the GPU has {free} free. "
+            f"the two engines take {_NEEDED_GIB} GiB, and the GPU has {free} free. "
             "Use an idle GPU of 80 GB or more."
         )
     with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
-        print("Starting three engines of 78 layers. This takes minutes.", flush=True)
+        print("Starting two engines of 78 layers. This takes minutes.", flush=True)
         models.write_config(Path(work, "model"), MODELS["glm-5"].config | _ONE_RANK)
-        engines = [stack.enter_context(_engine(Path(work), arm)) for arm in _ARMS]
-        (stock, ours, without), _ = time_engines(engines, TOKENS, 1)
-        details = {"without_us": round(without, 2), "routes": engines[1]("routes")}
+        engines = [stack.enter_context(_engine(Path(work), arm)) for arm in ARMS]
+        stock, ours, _ = time_decode(engines, TOKENS, 1)
+        details = {"routes": engines[1]("routes")}
     case: dict[str, str | int] = {"model": "glm-5", "tokens": TOKENS}
     rows = [results.Row("indexer-step", case, gpu, stock, ours, details)]
     results.save(output, rows)
@@ -58,7 +56,7 @@ def _engine(work: Path, arm: str) -> Engine:
     return Engine(
         work / "model",
         work / f"{arm}.log",
-        _ARMS[arm],
+        ARMS[arm],
         max_model_len=TOKENS + 1024,
         max_num_seqs=1,
         kv_cache_memory_bytes=8 << 30,
@@ -68,9 +66,7 @@ def _engine(work: Path, arm: str) -> Engine:
 
 def describe(rows: list[results.Row]) -> str:
     def line(row: results.Row) -> tuple[object, ...]:
-        times = row.stock_us, row.details["without_us"], row.overlay_us
-        cells = (f"{us / 1000:.2f}" for us in times)
-        return *row.case.values(), *cells, f"{row.speedup:.2f}x"
+        times = results.pair(row.stock_us / 1000, row.overlay_us / 1000, 2)
+        return *row.case.values(), times, f"{row.speedup:.2f}x"
 
-    header = "stock", "all other patches", "all patches", "speed-up"
-    return format_table(("model", "tokens", *header), map(line, rows))
+    return format_table(("model", "tokens", "ms a step", "speed-up"), map(line, rows))

@@ -6,6 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from torch._inductor import config
+from torch._inductor.utils import run_and_get_code
 
 from tests.marks import is_offered
 
@@ -163,6 +165,28 @@ def test_one_traced_graph_serves_few_tokens_and_many(device):
             assert weights.error(traced(x), x) < TOLERANCE
             assert PATH.calls["gemv"] == before + calls
     assert len(graphs) == 1
+
+
+def test_inductors_code_calls_it_without_the_dispatcher(device):
+    weights = make_weights(32, 128, BF16, device)
+    layer, bias = SimpleNamespace(weight=weights.values), weights.values[0, :32].clone()
+
+    def model(x):
+        """The first input is computed, and in another order than the kernel's."""
+        first = hooks.unquantized(layer, (2 * x.T).T, None)
+        return first, hooks.unquantized(layer, x, bias).neg()
+
+    hooks.bypass_the_dispatcher()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    with installed(weights, BF16), config.patch(fx_graph_cache=False):
+        _, (code,) = run_and_get_code(compiled, tokens(64, 128, BF16, device))
+        for count, calls in ((4, 2), (9, 0)):
+            x, before = tokens(count, 128, BF16, device), PATH.calls["gemv"]
+            first, second = compiled(x)
+            assert PATH.calls["gemv"] == before + calls
+            assert weights.error(first, 2 * x) < TOLERANCE
+            assert weights.error(-second, x, bias) < TOLERANCE
+    assert code.count("extern_kernels.vllm_linear_gemv(") == 2
 
 
 @pytest.mark.parametrize("stored", [BF16, FP8])

@@ -73,7 +73,7 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
     ) -> bool:
         """False leaves the call to stock."""
         if not (
-            0 < len(slots) <= self.most_tokens
+            0 < slots.shape[0] <= self.most_tokens
             and self._is_cache(cache)
             and all(self._has_heads(each, self.kv_heads) for each in (key, value))
             and (slots.dtype, slots.stride()) == (torch.int64, (1,))

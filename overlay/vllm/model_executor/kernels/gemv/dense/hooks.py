@@ -9,22 +9,23 @@ from typing import TYPE_CHECKING
 
 import torch
 
-import vllm._custom_ops as ops
-from vllm.config import VllmConfig, get_current_vllm_config_or_none
+from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_none
 from vllm.model_executor.kernels.gemv.backends import machete, row_major
+from vllm.model_executor.kernels.gemv.dense.direct import call_directly
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
 from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
 from vllm.scalar_type import ScalarType, scalar_types
-from vllm.utils.torch_utils import direct_register_custom_op, eager_bypass_custom_op
+from vllm.utils.torch_utils import direct_register_custom_op
 
 if TYPE_CHECKING:
     from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
     from vllm.v1.worker.gpu_worker import Worker
 
 MAX_TOKENS = 8
+_UINT4B8, _UINT4 = scalar_types.uint4b8.id, scalar_types.uint4.id
 # By layout, activations' dtype and number of tokens. Calibration fills it.
 kernels: dict[tuple[Stored, torch.dtype, int], "Kernel"] = {}
 
@@ -38,7 +39,17 @@ def why_not_engine(config: VllmConfig) -> Checks:
 def is_wanted(config: VllmConfig | None = None) -> bool:
     """This decides what torch.compile sees, so it must not depend on any timing."""
     config = config or get_current_vllm_config_or_none()
-    return config is not None and not why_not_engine(config)
+    if config is None or why_not_engine(config):
+        return False
+    if config.compilation_config.mode != CompilationMode.NONE:
+        bypass_the_dispatcher()
+    return True
+
+
+def bypass_the_dispatcher() -> None:
+    """Before Inductor compiles a graph, and before vLLM loads one from its cache."""
+    call_directly(torch.ops.vllm.linear_gemv.default, _unquantized, 0)
+    call_directly(torch.ops.vllm.linear_gemv_int4.default, _int4, 1)
 
 
 def prepare_linear_layers(worker: "Worker") -> None:
@@ -110,14 +121,15 @@ def unquantized(
 ) -> torch.Tensor:
     """In place of `cuda_unquantized_gemm`."""
     skinny = bias is None and x.ndim == 2 and getattr(layer, "use_skinny_gemm", False)
-    output: torch.Tensor = _op(x, layer.weight, bias, skinny)
-    return output
+    run = _OP if torch.compiler.is_compiling() else _unquantized
+    return run(x, layer.weight, bias, skinny)
 
 
 def _unquantized(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, skinny: bool
 ) -> torch.Tensor:
-    if (output := try_gemv(x, weight, bias=bias)) is not None:
+    few = x.shape[0] <= MAX_TOKENS
+    if few and (output := try_gemv(x, weight, bias=bias)) is not None:
         return output
     if skinny and x.is_cuda:
         return torch.ops.vllm.cuda_skinny_unquantized_gemm(x, weight)
@@ -140,8 +152,8 @@ def machete_mm(
     b_group_size: int,
 ) -> torch.Tensor:
     """In place of vLLM's operator, for 4-bit weights."""
-    output: torch.Tensor = _int4_op(a, b_q, b_group_scales, b_group_zeros, b_group_size)
-    return output
+    run = _INT4_OP if torch.compiler.is_compiling() else _int4
+    return run(a, b_q, b_group_scales, b_group_zeros, b_group_size)
 
 
 def _int4(
@@ -155,8 +167,10 @@ def _int4(
         tensors = Tensors(weight, scales, offsets)
         if (output := _try(x, lambda: machete(tensors, x.dtype))) is not None:
             return output
-    stored = scalar_types.uint4b8 if offsets is None else scalar_types.uint4
-    return ops.machete_mm(x, weight, stored, None, scales, offsets, group)
+    stored = _UINT4B8 if offsets is None else _UINT4
+    return torch.ops._C.machete_mm.default(
+        x, weight, stored, None, scales, offsets, group, None, None, None
+    )
 
 
 def _int4_fake(
@@ -171,5 +185,4 @@ def _int4_fake(
 
 direct_register_custom_op("linear_gemv", _unquantized, fake_impl=_unquantized_fake)
 direct_register_custom_op("linear_gemv_int4", _int4, fake_impl=_int4_fake)
-_op = eager_bypass_custom_op("linear_gemv", _unquantized)
-_int4_op = eager_bypass_custom_op("linear_gemv_int4", _int4)
+_OP, _INT4_OP = torch.ops.vllm.linear_gemv, torch.ops.vllm.linear_gemv_int4

@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 DIRECTORIES = (HEADERS, Path(__file__).parent)
 _MOST_ROWS = 8
 # For what a kernel keeps in shared memory beside its arrays.
-_SPARE_BYTES = 512
+_SPARE_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ class Scorer:
     # A group of rows shares each page that it reads.
     rows: int
     warpgroups: int = 4
-    # How many products a warpgroup has under way, and pages on their way to the L2.
+    # How many products a warpgroup has under way.
     buffers: int = 1
-    ahead: int = 2
     name = "indexer_score"
 
     @classmethod
     def of(cls, heads: int, rows: int) -> "Scorer":
-        return cls(heads, next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0))
+        rows = next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0)
+        return cls(heads, rows, 4 if rows <= 2 else 5)
 
     @property
     def shared_bytes(self) -> int:
@@ -62,8 +62,7 @@ class Scorer:
         return f"""
 #include <ptx.cuh>
 constexpr int kHeads = {self.heads}, kRows = {self.rows};
-constexpr int kWarpgroups = {self.warpgroups};
-constexpr int kBuffers = {self.buffers}, kAhead = {self.ahead};
+constexpr int kWarpgroups = {self.warpgroups}, kBuffers = {self.buffers};
 #include <score.cuh>
 """
 
@@ -72,7 +71,9 @@ constexpr int kBuffers = {self.buffers}, kAhead = {self.ahead};
         splits = size.rows // self.rows
         groups = size.requests * splits
         units = current_platform.num_compute_units(scores.device.index)
-        blocks = min(units, groups * size.pages)
+        # A few rows' selections can then be in place, on SMs of their own.
+        spare = len(scores) if len(scores) <= _MOST_ROWS else 0
+        blocks = min(max(units - spare, 1), groups * size.pages)
         tensors = batch.queries, batch.weights, batch.cache, batch.table, batch.lengths
         words = (
             *(each.data_ptr() for each in (*tensors, scores)),

@@ -5,12 +5,12 @@
 // takes a page at a time, from global memory straight into the registers that the tensor cores read.
 // Lane 4g + t of a warp holds keys g and g + 8 of the warp's 16, which are one tile.
 //
-// `fused.py` declares kHeads, kRows, kWarpgroups, kBuffers and kAhead before this file.
+// `fused.py` declares kHeads, kRows, kWarpgroups and kBuffers before this file.
 #pragma once
 
 #include <warp.cuh>
 
-constexpr int kPageKeys = 64, kDims = 128, kTileKeys = 16, kPageBytes = kPageKeys * (kDims + 4);
+constexpr int kPageKeys = 64, kDims = 128, kTileKeys = 16;
 constexpr int kThreads = 128 * kWarpgroups, kPanelHeads = 64;
 constexpr int kPanels = (kRows * kHeads + kPanelHeads - 1) / kPanelHeads;
 
@@ -140,30 +140,24 @@ inline void score_pages(const Arguments& arguments, int group, int first, int en
   const int* table = arguments.table + u32(group) / u32(arguments.groups_per_request) * arguments.table_stride;
   float* scores = arguments.scores + i64(group) * kRows * arguments.row_stride;
   int page = first + __shfl_sync(kAllLanes, int(threadIdx.x / 128), 0);
-  // Counted in this warpgroup's own pages, from `page` on.
-  const auto exists = [&](int ahead) { return page + ahead * kWarpgroups < end; };
-  const auto block_at = [&](int ahead) { return exists(ahead) ? table[page + ahead * kWarpgroups] : 0; };
-  int blocks[kAhead + 2];
-  const auto address = [&](int ahead) { return arguments.cache + blocks[ahead] * arguments.block_stride; };
-  const auto prefetch = [&](int ahead) {
-    if (exists(ahead) && threadIdx.x % 128 == 0) prefetch_to_l2(address(ahead), kPageBytes);
-  };
-  UNROLL for (int n = 0; n < kAhead + 2; ++n) blocks[n] = block_at(n);
+  const auto block_at = [&](int at) { return at < end ? table[at] : 0; };
+  int block = block_at(page), next_block = block_at(page + kWarpgroups);
+  // The lengths and the table are older than the kernel before this one, which may still be writing
+  // queries and keys.
+  await_previous_kernel(), start_next_kernel();
   const Queries queries(arguments, i64(group) * kRows);
   Page next;
-  if (exists(0)) next.fetch(address(0));
-  UNROLL for (int n = 1; n <= kAhead; ++n) prefetch(n);
+  if (page < end) next.fetch(arguments.cache + block * arguments.block_stride);
   __syncthreads();
   queries.store(dynamic_shared<Shared>());
   __syncthreads();
 
-  NO_UNROLL for (; exists(0); page += kWarpgroups) {
+  // Fetching further ahead, also only into the L2, is slower.
+  NO_UNROLL for (; page < end; page += kWarpgroups) {
     const Words<4> keys[4] = {next.operand(0), next.operand(1), next.operand(2), next.operand(3)};
     const float scale = __uint_as_float(next.scale);
-    if (exists(1)) next.fetch(address(1));
-    if (kAhead) prefetch(kAhead + 1);
-    UNROLL for (int n = 1; n <= kAhead; ++n) blocks[n] = blocks[n + 1];
-    blocks[kAhead + 1] = block_at(kAhead + 2);
+    if (page + kWarpgroups < end) next.fetch(arguments.cache + next_block * arguments.block_stride);
+    next_block = block_at(page + 2 * kWarpgroups);
     score_page(arguments, scores, page, keys, scale);
   }
 }
@@ -179,12 +173,11 @@ inline int pages_of(const Arguments& arguments, int group) {
 
 // A block takes an equal share of all the groups' pages, however unequal the groups are.
 extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_score(const Arguments arguments) {
-  await_previous_kernel(), start_next_kernel();
   const int groups = arguments.groups;
   u32 total = 0;
   NO_UNROLL for (int base = 0; base < groups; base += 32)
     total += __reduce_add_sync(kAllLanes, pages_of(arguments, base + lane()));
-  if (!total) return;
+  if (!total) return await_previous_kernel(), start_next_kernel();
   const int share = (total - 1) / u32(arguments.blocks) + 1;
   // Where the block's share begins, counted from the first page of group `base`.
   int begin = blockIdx.x * share;

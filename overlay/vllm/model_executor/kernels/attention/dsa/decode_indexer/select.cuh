@@ -32,6 +32,9 @@ struct Shared {
   u32 counts[kThreads + 1], of_warp[2][32];
   // The bin that has the last wanted value, how many lie in the bins before it, and how many in it.
   u32 bin, before, inside;
+  // That bin's items, if they are few: each a rank, and below it a place.
+  u32 num_last;
+  u64 last[32];
 };
 inline Shared& shared() { return dynamic_shared<Shared>(); }
 
@@ -93,10 +96,10 @@ struct Marks {
   }
 };
 
-struct Kept {
-  int count;
-  // No kept value is lower, and none that was left out is higher.
-  u32 bound;
+// The ranks from `high` down to `high - span`.
+struct Range {
+  u32 high, span;
+  u32 low() const { return high - span; }
 };
 
 template <int kItems>
@@ -123,16 +126,15 @@ struct Ranks {
     });
   }
 
-  void find_range(u32& high, u32& span) const {
-    u32 below = ~0u;
-    high = 0;
+  Range find_range() const {
+    u32 high = 0, below = ~0u;
     each([&](int, u32 rank) { high = max(high, rank), below = min(below, rank - 1); });
     high = __reduce_max_sync(kAllLanes, high), below = __reduce_min_sync(kAllLanes, below);
     auto& shown = shared().of_warp;
     if (lane() == 0) shown[0][threadIdx.x / 32] = high, shown[1][threadIdx.x / 32] = below;
     __syncthreads();
     high = __reduce_max_sync(kAllLanes, shown[0][lane() % kWarps]);
-    span = high - 1 - __reduce_min_sync(kAllLanes, shown[1][lane() % kWarps]);
+    return {high, high - 1 - __reduce_min_sync(kAllLanes, shown[1][lane() % kWarps])};
   }
 
   // Among the ranks from `high` down, find the bin that has the `wanted`-th.
@@ -150,50 +152,67 @@ struct Ranks {
     __syncthreads();
   }
 
-  // Call `take(number, place)` for the highest ranks: at least kTopK, and at most `room`.
-  template <class Taker>
-  Kept keep_best(u32 room, Taker take) const {
-    u32 high, span, wanted = kTopK;
-    find_range(high, span);
-    bool fits;
+  // Call `take(number, place)` for the highest ranks, at least kTopK and at most kRoom, and return
+  // their number. They must lie in `range`, whose low end is then raised to just below them.
+  template <int kRoom, class Taker>
+  int keep_best(Range& range, Taker take) const {
+    Range bin = range;
+    u32 wanted = kTopK;
+    bool fits, is_small;
     NO_UNROLL do {
-      const int shift = max(32 - __clz(span) - kBinBits, 0);
-      find_bin(high, shift, wanted);
-      const u32 depth = shared().bin << shift;
-      high -= depth, span = min(span - depth, (1u << shift) - 1), wanted -= shared().before;
-      fits = kTopK - wanted + shared().inside <= room;
-    } while (!fits && span);
+      const int shift = max(32 - __clz(bin.span) - kBinBits, 0);
+      find_bin(bin.high, shift, wanted);
+      const u32 depth = shared().bin << shift, inside = shared().inside;
+      bin = {bin.high - depth, min(bin.span - depth, (1u << shift) - 1)}, wanted -= shared().before;
+      fits = kTopK - wanted + inside <= kRoom, is_small = kRoom == kTopK && inside <= 32;
+    } while (!fits && !is_small && bin.span);
+    range.span = range.high - bin.low();
 
     Marks<kItems> kept;
-    const u32 bound = high - span, least = fits ? bound : bound + 1;
+    const u32 least = fits ? bin.low() : bin.high + 1;
     each([&](int n, u32 rank) { kept.set(n, rank >= least); });
+    if (!fits && is_small)
+      each([&](int n, u32 rank) {
+        if (bin.high - rank <= bin.span) shared().last[atomicAdd(&shared().num_last, 1u)] = u64(rank) << 32 | place(n);
+      });
     const int above = kept.number([&](int number, int n) { take(number, place(n)); });
-    if (fits) return {above, bound};
-    __syncthreads();
-    Marks<kItems> ties;
-    each([&](int n, u32 rank) { ties.set(n, rank == bound); });
-    ties.number([&](int number, int n) {
-      if (number < wanted) take(above + number, place(n));
-    });
-    return {kTopK, bound};
+    if (fits) return above;
+    const auto take_rest = [&](u32 number, int at) {
+      if (number < wanted) take(above + number, at);
+    };
+    if (is_small) {
+      // The last warp is the likeliest to have had nothing to take.
+      const u32 own = kThreads - 1 - threadIdx.x, total = shared().num_last;
+      if (own >= total) return kTopK;
+      u32 higher = 0;
+      for (u32 other = 0; other < total; ++other) higher += shared().last[other] > shared().last[own];
+      take_rest(higher, u32(shared().last[own]));
+    } else {
+      __syncthreads();
+      Marks<kItems> ties;
+      each([&](int n, u32 rank) { ties.set(n, rank == bin.high); });
+      ties.number([&](int number, int n) { take_rest(number, place(n)); });
+    }
+    return kTopK;
   }
 };
 
 inline int key_at(u32 place) { return shared().tiles[place / kTileKeys] * kTileKeys + place % kTileKeys; }
 
-// Fill `candidates` with every key that may be among the best, and return their number.
-inline int find_candidates(const float* scores, const float* maxima, int length) {
+// Fill `candidates` with every key that may be among the best, and give their number and range.
+inline int find_candidates(const float* scores, const float* maxima, int length, Range& range) {
   Ranks<kMaxKeys / kTileKeys / kThreads> ranks;
   ranks.load(maxima, (length + kTileKeys - 1) / kTileKeys);
-  const Kept tiles = ranks.keep_best(kMostTiles, [](int number, int tile) { shared().tiles[number] = tile; });
+  range = ranks.find_range();
+  const int tiles = ranks.keep_best<kMostTiles>(range, [](int number, int tile) { shared().tiles[number] = tile; });
   __syncthreads();
 
   constexpr int kItems = kMostKeys / kThreads;
-  const float bound = to_score(tiles.bound);
+  const float bound = to_score(range.low());
   Marks<kItems> reach;
   UNROLL for (int n = 0; n < kItems; n += 4) {
     // Only the last four can lie past the tiles. Loads without a condition are all issued at once.
-    const bool exists = n + 4 < kItems || place(n) < tiles.count * kTileKeys;
+    const bool exists = n + 4 < kItems || place(n) < tiles * kTileKeys;
     const auto four = *reinterpret_cast<const Words<4>*>(scores + key_at(exists ? place(n) : 0));
     UNROLL for (int i = 0; i < 4; ++i) reach.set(n + i, exists & (__uint_as_float(four.at[i]) >= bound));
   }
@@ -209,6 +228,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_top_k(const Ar
   const float* scores = arguments.scores + blockIdx.x * arguments.row_stride;
   int* indices = arguments.indices + i64(blockIdx.x) * kTopK;
   shared().counts[threadIdx.x] = 0;
+  if (threadIdx.x == 0) shared().num_last = 0;
   await_previous_kernel();
   if (length <= kTopK) {
     for (int n = threadIdx.x; n < kTopK; n += kThreads) indices[n] = n < length ? n : -1;
@@ -218,8 +238,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_top_k(const Ar
   constexpr int kItems = kMostKeys / kThreads;
   const bool by_tile = length > kMostKeys;
   Ranks<kItems> ranks;
+  Range range;
   if (by_tile) {
-    ranks.count = find_candidates(scores, scores + arguments.width, length);
+    ranks.count = find_candidates(scores, scores + arguments.width, length, range);
     each_four<kItems>(ranks.count, [&](int n) {
       UNROLL for (int i = n; i < n + 4; ++i) {
         const float score = scores[key_at(shared().candidates[min(place(i), ranks.count - 1)])];
@@ -228,6 +249,9 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_top_k(const Ar
     });
   } else {
     ranks.load(scores, length);
+    range = ranks.find_range();
   }
-  ranks.keep_best(kTopK, [&](int number, int at) { indices[number] = by_tile ? key_at(shared().candidates[at]) : at; });
+  ranks.keep_best<kTopK>(range, [&](int number, int at) {
+    indices[number] = by_tile ? key_at(shared().candidates[at]) : at;
+  });
 }

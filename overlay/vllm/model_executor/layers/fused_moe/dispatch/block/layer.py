@@ -46,7 +46,7 @@ class MoEBlock:
     ) -> Output | None:
         """Return None if stock has to compute this call."""
         # Under tracing, the token count is symbolic and one graph would serve them all.
-        if torch.compiler.is_compiling() or len(x) not in self.sizes:
+        if torch.compiler.is_compiling() or x.shape[0] not in self.sizes:
             return None
         if reason := self._why_not_call(x, logits, shared_input, token_ids):
             PATH.report("no fused block in a call", reason, of=self.kind)

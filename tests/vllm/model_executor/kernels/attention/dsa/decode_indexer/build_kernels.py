@@ -4,6 +4,7 @@
 import json
 import os
 import sys
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -12,6 +13,7 @@ import triton
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import Crossover
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
+from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -31,7 +33,18 @@ def compile_only(kernel, *arguments, warmup, **options):
         launched.add(binary.name)
 
 
+def load_nothing(program, name, shared_bytes):
+    metadata = SimpleNamespace(shared=shared_bytes)
+    built[program.binary] = SimpleNamespace(name=name, metadata=metadata)
+
+
+def launch_nothing(program, name, *arguments):
+    load_nothing(program, name, arguments[-1])
+    launched.add(name)
+
+
 triton.JITFunction.run = compile_only
+nvrtc.Program.load, nvrtc.Program.launch = load_nothing, launch_nothing
 torch.bmm = mock.Mock()
 os.environ["VLLM_OVERLAY_INDEXER_WORKSPACE_MB"] = "2"
 registry = JitWarmupRegistry(None)

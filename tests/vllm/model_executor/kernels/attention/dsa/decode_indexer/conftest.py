@@ -34,7 +34,7 @@ def cuda_source(device, monkeypatch):
         "compiled",
         lambda kernel: compiled_for_the_cpu(kernel.source(), fused.DIRECTORIES),
     )
-    monkeypatch.setattr(current_platform, "num_compute_units", lambda *_: 3)
+    monkeypatch.setattr(current_platform, "num_compute_units", lambda *_: 9)
 
 
 @pytest.fixture(params=["fused", "fused in Triton", "tiled", "paged"])

@@ -29,9 +29,9 @@ from vllm_overlay.harness.gpu import gpu_name
 def test_the_warm_up_builds_all_that_requests_launch(capability, heads, top_k):
     output = build_kernels(__file__, capability, heads, top_k)
     result = json.loads(output[-1])
-    names = {"score_pages", "select"}
+    names = {"score", "top_k"}
     if capability < 90:
-        names |= {"gather_keys", "reduce_heads"}
+        names = {"score_pages", "select", "gather_keys", "reduce_heads"}
     assert {name.removeprefix("indexer_") for name in result["shared"]} == names
     assert set(result["launched"]) == set(result["shared"])
     assert max(result["shared"].values()) <= SHARED_KIB[capability] << 10
