@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench indexer-step`: the GPU time of GLM-5's decode step at a long context."""
 
+import json
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import models, results
+from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4.engine import Engine
@@ -41,7 +42,8 @@ def bench(output: Path | None) -> None:
         )
     with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
         print("Starting two engines of 78 layers. This takes minutes.", flush=True)
-        models.write_config(Path(work, "model"), MODELS["glm-5"].config | _ONE_RANK)
+        config = MODELS["glm-5"].config | _ONE_RANK
+        Path(work, "config.json").write_text(json.dumps(config))
         engines = [stack.enter_context(_engine(Path(work), arm)) for arm in ARMS]
         stock, ours, _ = time_decode(engines, TOKENS, 1)
         details = {"routes": engines[1]("routes")}
@@ -54,7 +56,7 @@ def bench(output: Path | None) -> None:
 
 def _engine(work: Path, arm: str) -> Engine:
     return Engine(
-        work / "model",
+        work,
         work / f"{arm}.log",
         ARMS[arm],
         max_model_len=TOKENS + 1024,

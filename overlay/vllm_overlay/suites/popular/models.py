@@ -78,6 +78,7 @@ _V3 = _named(
 _V32 = _V3 | _named("DeepseekV32", "deepseek_v32")
 _V32 |= {"index_n_heads": 64, "index_head_dim": 128, "index_topk": 2048}
 _GLM5 = _named("GlmMoeDsa", "glm_moe_dsa", quantization_config=FP8)
+_GLM5 |= {"scoring_func": "sigmoid", "topk_method": "noaux_tc"}
 _K2 = _V3 | _sized(61, 7168, 64, 64)
 _K2 |= {
     "n_routed_experts": 384,
