@@ -135,6 +135,8 @@ Value read_once(const Value* from) {
   return *from;
 }
 
+auto read_streaming(const auto* from) { return read_once(from); }
+
 // A launch gives it a size, and rubbish for contents.
 inline u32 dynamic_size;
 alignas(1024) inline u8 dynamic_bytes[227 << 10];
@@ -170,7 +172,7 @@ inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const voi
     c[n] = sum;
   }
 }
-inline void await_wide_product(float (&)[32], bool) {}
+inline void await_wide_product(float (&)[32]) {}
 inline void publish_to_tensor_cores() {}
 
 auto pinned(auto pointer) { return pointer; }

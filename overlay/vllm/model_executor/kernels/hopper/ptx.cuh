@@ -89,6 +89,15 @@ inline Words<4> read_once(const Words<4>* from) {
   return to;
 }
 
+// The caches evict these first.
+inline Words<4> read_streaming(const Words<4>* from) {
+  Words<4> to;
+  asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
+               : "l"(from));
+  return to;
+}
+
 inline u32 read_once(const u32* from) {
   u32 to;
   asm volatile("ld.global.L1::no_allocate.b32 %0, [%1];" : "=r"(to) : "l"(from));
@@ -142,10 +151,8 @@ inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const voi
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-// Wait for the product into `c`. If `but_one`, one more has been started since.
-inline void await_wide_product(float (&c)[32], bool but_one) {
-  if (but_one) asm volatile("wgmma.wait_group.sync.aligned 1;" ::: "memory");
-  else asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+inline void await_wide_product(float (&c)[32]) {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   UNROLL for (float& value : c) asm volatile("" : "+f"(value)::"memory");
 }
 

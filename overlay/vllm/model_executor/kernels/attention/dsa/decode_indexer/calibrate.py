@@ -27,7 +27,6 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
 from vllm.overlay import measured
 from vllm.overlay.paths.dsv4_indexer import CALIBRATE, PATH
 
-_BENCHMARKED = ("NVIDIA H100 80GB HBM3", "NVIDIA H200")
 Crossovers = tuple[Crossover, ...]
 
 
@@ -57,7 +56,9 @@ def planned(info: LayerInfo, config: VllmConfig) -> Crossovers | None:
         or choose_route(size, wins=True).name != "fused"
     ):
         return ()
-    if is_benchmarked(size) and torch.cuda.get_device_name() in _BENCHMARKED:
+    # There it wins at every length. With more rows, it loses for a short request.
+    is_h200 = torch.cuda.get_device_name() == "NVIDIA H200"
+    if is_h200 and is_benchmarked(size) and size.rows == 1:
         return ()
     found = measured.load(_path(Sweep.of(info, config)), _parse)
     return found or (() if CALIBRATE.read() == "0" else None)

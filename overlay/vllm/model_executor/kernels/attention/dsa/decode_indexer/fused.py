@@ -43,15 +43,16 @@ class Scorer:
     heads: int
     # A group of rows shares each page that it reads.
     rows: int
-    warpgroups: int = 4
-    # How many products a warpgroup has under way.
-    buffers: int = 1
     name = "indexer_score"
 
     @classmethod
     def of(cls, heads: int, rows: int) -> "Scorer":
-        rows = next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0)
-        return cls(heads, rows, 4 if rows <= 2 else 5)
+        return cls(heads, next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0))
+
+    @property
+    def warpgroups(self) -> int:
+        """The fastest on an H200. One row waits for memory, and more rows do not."""
+        return 4 if self.rows == 1 else 5
 
     @property
     def shared_bytes(self) -> int:
@@ -62,7 +63,7 @@ class Scorer:
         return f"""
 #include <ptx.cuh>
 constexpr int kHeads = {self.heads}, kRows = {self.rows};
-constexpr int kWarpgroups = {self.warpgroups}, kBuffers = {self.buffers};
+constexpr int kWarpgroups = {self.warpgroups};
 #include <score.cuh>
 """
 
@@ -71,9 +72,7 @@ constexpr int kWarpgroups = {self.warpgroups}, kBuffers = {self.buffers};
         splits = size.rows // self.rows
         groups = size.requests * splits
         units = current_platform.num_compute_units(scores.device.index)
-        # A few rows' selections can then be in place, on SMs of their own.
-        spare = len(scores) if len(scores) <= _MOST_ROWS else 0
-        blocks = min(max(units - spare, 1), groups * size.pages)
+        blocks = min(units, groups * size.pages)
         tensors = batch.queries, batch.weights, batch.cache, batch.table, batch.lengths
         words = (
             *(each.data_ptr() for each in (*tensors, scores)),
@@ -86,8 +85,7 @@ constexpr int kWarpgroups = {self.warpgroups}, kBuffers = {self.buffers};
 @dataclass(frozen=True)
 class Selector:
     top_k: int
-    threads: int = 1024
-    name = "indexer_top_k"
+    name, threads = "indexer_top_k", 1024
 
     @property
     def shared_bytes(self) -> int:
@@ -97,7 +95,7 @@ class Selector:
     def source(self) -> str:
         return f"""
 #include <ptx.cuh>
-constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS}, kThreads = {self.threads};
+constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS};
 #include <select.cuh>
 """
 

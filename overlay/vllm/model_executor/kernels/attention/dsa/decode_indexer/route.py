@@ -76,7 +76,7 @@ def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str
 
 
 def is_benchmarked(size: Size) -> bool:
-    """Whether the fused route wins at every length on an H100 and an H200."""
+    """Whether the fused route is worth taking on Hopper with no calibration."""
     return (size.heads, size.top_k) == (HEADS, 512) and size.rows <= 6
 
 

@@ -5,7 +5,7 @@
 // takes a page at a time, from global memory straight into the registers that the tensor cores read.
 // Lane 4g + t of a warp holds keys g and g + 8 of the warp's 16, which are one tile.
 //
-// `fused.py` declares kHeads, kRows, kWarpgroups and kBuffers before this file.
+// `fused.py` declares kHeads, kRows and kWarpgroups before this file.
 #pragma once
 
 #include <warp.cuh>
@@ -41,7 +41,7 @@ struct Page {
   void fetch(const u8* page) {
     const auto words = reinterpret_cast<const Words<4>*>(page + first_key() * kDims) + lane() % 4;
     UNROLL for (int key = 0; key < 2; ++key)
-      UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = read_once(words + 64 * key + 4 * half);
+      UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = read_streaming(words + 64 * key + 4 * half);
     scale = read_once(reinterpret_cast<const u32*>(page + kPageKeys * kDims) + own_key());
   }
 
@@ -109,24 +109,23 @@ inline void store_scores(const Arguments& arguments, float* scores, int page, in
 
 inline void score_page(const Arguments& arguments, float* scores, int page, const Words<4> (&keys)[4], float scale) {
   const Shared& shared = dynamic_shared<Shared>();
-  float products[kBuffers][32], sums[kRows + 1][2] = {};
+  float products[32], sums[kRows + 1][2] = {};
   const auto start = [&](int panel) {
-    if (panel < kPanels) start_wide_product(products[panel % kBuffers], keys, shared.queries[panel * kPanelHeads]);
+    if (panel < kPanels) start_wide_product(products, keys, shared.queries[panel * kPanelHeads]);
   };
-  UNROLL for (int panel = 0; panel < kBuffers; ++panel) start(panel);
+  start(0);
   UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-    auto& own = products[panel % kBuffers];
-    await_wide_product(own, kBuffers > 1 && panel + 1 < kPanels);
+    await_wide_product(products);
     const int end = min((panel + 1) * kPanelHeads, kRows * kHeads);
     UNROLL for (int head = panel * kPanelHeads; head < end; head += 16) {
       const Words<4> weights = shared.weights[head / 16][lane() % 4];
       UNROLL for (int n = 0; n < 8; ++n) {
         // Twice the ReLU. An addition runs at twice the rate of a maximum.
-        const float product = own[head % kPanelHeads / 2 + n];
+        const float product = products[head % kPanelHeads / 2 + n];
         sums[head / kHeads][n / 2 % 2] += (product + fabsf(product)) * __uint_as_float(weights.at[n / 4 * 2 + n % 2]);
       }
     }
-    start(panel + kBuffers);
+    start(panel + 1);
     if (end % (2 * kHeads) == 0 || end == kRows * kHeads) {
       const int pair = (end - 1) / (2 * kHeads);
       const auto &upper = sums[2 * pair], &lower = sums[2 * pair + 1];

@@ -5,17 +5,16 @@
 // finds such a bound, reads only those tiles, and searches among the few scores that reach it.
 // Places come from prefix sums and not from atomics, so equal inputs give equal outputs.
 //
-// `fused.py` declares kTopK, kMaxKeys and kThreads before this file.
+// `fused.py` declares kTopK and kMaxKeys before this file.
 #pragma once
 
 #include <warp.cuh>
 
-constexpr int kTileKeys = 16, kWarps = kThreads / 32;
+// The histogram has a bin for each thread.
+constexpr int kBinBits = 10, kThreads = 1 << kBinBits, kWarps = kThreads / 32, kTileKeys = 16;
 // Taking a few tiles too many spares the search its second pass.
 constexpr int kMostTiles = kTopK + kThreads / 4, kMostKeys = kMostTiles * kTileKeys;
-// The histogram has a bin for each thread.
-constexpr int kBinBits = kThreads == 1024 ? 10 : 9;
-static_assert(kThreads == 1 << kBinBits && kMostKeys <= 1 << 16);
+static_assert(kMostKeys <= 1 << 16);
 
 struct Arguments {
   const float* scores;
@@ -211,9 +210,10 @@ inline int find_candidates(const float* scores, const float* maxima, int length,
   const float bound = to_score(range.low());
   Marks<kItems> reach;
   UNROLL for (int n = 0; n < kItems; n += 4) {
-    // Only the last four can lie past the tiles. Loads without a condition are all issued at once.
+    // Only the last four can lie past the tiles.
     const bool exists = n + 4 < kItems || place(n) < tiles * kTileKeys;
-    const auto four = *reinterpret_cast<const Words<4>*>(scores + key_at(exists ? place(n) : 0));
+    Words<4> four = {};
+    if (exists) four = *reinterpret_cast<const Words<4>*>(scores + key_at(place(n)));
     UNROLL for (int i = 0; i < 4; ++i) reach.set(n + i, exists & (__uint_as_float(four.at[i]) >= bound));
   }
   const int count = reach.number([](int number, int n) { shared().candidates[number] = place(n); });

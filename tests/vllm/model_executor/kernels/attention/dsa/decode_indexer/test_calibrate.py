@@ -120,6 +120,13 @@ def test_v4_flash_is_timed_only_on_cards_with_no_benchmark(card):
     assert (route(start(V4)), card.timed) == ("fused", [])
 
 
+def test_v4_flashs_drafts_are_timed_on_an_h200_too(card, monkeypatch):
+    card.name = "NVIDIA H200"
+    monkeypatch.setattr(VllmConfig, "num_speculative_tokens", 5)
+    info = start(V4)
+    assert [route(info, 1, n, rows=6) for n in (4096, 16384)] == ["upstream", "fused"]
+
+
 @pytest.mark.parametrize(
     "variable",
     [

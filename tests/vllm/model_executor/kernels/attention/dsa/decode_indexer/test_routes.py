@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import fused
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
@@ -80,6 +81,16 @@ def test_rows_of_unequal_requests_do_not_share_pages(run, device):
     run(step)
 
 
+def test_triton_serves_the_fused_route_if_nvrtc_fails(gpu, monkeypatch, log):
+    def no_nvrtc(_):
+        raise ImportError("no NVRTC")
+
+    gpu(9, 0)
+    monkeypatch.setattr(fused, "compiled", no_nvrtc)
+    assert fused.cuda_kernels.__wrapped__(512, 1, 64) is None
+    assert "Triton kernels, because the CUDA ones do not build" in log.text
+
+
 def test_the_oracle_notices_one_wrong_key(device):
     step = Step([[900]], device)
     order = step.scores(0).argsort(descending=True)
@@ -113,8 +124,8 @@ def test_stock_is_as_far_from_fp32_as_the_fused_route():
     stock = step("upstream").sort().values
     print(f"stock's distance from FP32: {step.error():.1e}")
     assert step.error() < ROUNDING
-    fused = step("fused").sort().values
+    chosen = step("fused").sort().values
     print(f"the fused route's: {step.error():.1e}")
     assert step.error() < ROUNDING
-    for ours, theirs in zip(fused, stock, strict=True):
+    for ours, theirs in zip(chosen, stock, strict=True):
         assert torch.isin(ours, theirs).float().mean() > 0.99
