@@ -37,7 +37,7 @@ def skip_all(capability, note):
     compile_for(capability)
     triton.JITFunction.run = launch
     JITImpl.__call__ = lambda *_, **__: None
-    cute.compile = lambda *_, **__: lambda *_, **__: None
+    JITImpl.compile = cute.compile = lambda *_, **__: lambda *_, **__: None
     _precompiled()
     _uninitialised()
 
@@ -45,7 +45,14 @@ def skip_all(capability, note):
 def _uninitialised():
     torch.library.impl("aten::bmm.dtype_out", "CPU", lambda *_, out: out)
     # What a kernel should have written may be used as an index.
-    torch.empty, torch.empty_like = torch.zeros, torch.zeros_like
+    empty = torch.empty
+
+    def zeros(*sizes, **options):
+        """On the meta device, torch's own `zeros` calls `empty`."""
+        is_meta = str(options.get("device")) == "meta"
+        return (empty if is_meta else torch.zeros)(*sizes, **options)
+
+    torch.empty, torch.empty_like = zeros, torch.zeros_like
     torch.Tensor.new_empty = torch.Tensor.new_zeros
 
 

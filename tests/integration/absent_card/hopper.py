@@ -90,7 +90,7 @@ def skip_indexer_timing(least_keys):
 
     sparse_attn_indexer.fp8_fp4_paged_mqa_logits = stock_scores
     trial.POOL_PAGES = 4
-    measure.random_cache = lambda _: trial.random_cache("cpu")
+    measure.random_cache = lambda _, keys: trial.random_cache("cpu", keys)
     measure.Trial, measure.sample_in_graphs = make, sample
 
 

@@ -24,6 +24,9 @@ def _attend(q, _keys, values, *_):
 
 _DEEP_GEMM = {
     "get_paged_mqa_logits_metadata": lambda _, __, sms, **___: _zeros(sms + 1, 2),
+    "fp8_fp4_paged_mqa_logits": lambda q, *_, **__: torch.zeros(
+        q[0].shape[:2].numel(), 4096
+    ),
     "fp8_fp4_mqa_logits": lambda q, keys, *_, **__: torch.zeros(
         len(q[0]), len(keys[0])
     ),

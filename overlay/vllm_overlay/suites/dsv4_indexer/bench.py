@@ -12,7 +12,7 @@ from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.plots import check_plot, save_plot
-from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
+from vllm_overlay.suites.dsv4_indexer.models import BLOCK_KEYS, DEFAULT, INDEXERS
 
 # Requests, and the rows of each.
 BATCHES = ((1, 1), (1, 6), (8, 6), (32, 1))
@@ -147,10 +147,19 @@ def measure(
     keys = _keys(requests, tokens, model)
     layers = min(_CALLS, 1 + _COLD_BYTES // (keys * _KEY_BYTES))
     seen = [causal(max(tokens, rows), rows, ratio)] * requests
-    step = Step(seen, "cuda", top_k, layers=layers, tokens_per_key=ratio, heads=heads)
+    block_keys = BLOCK_KEYS.get(model, 64)
+    step = Step(
+        seen,
+        "cuda",
+        top_k,
+        layers=layers,
+        tokens_per_key=ratio,
+        heads=heads,
+        block_keys=block_keys,
+    )
     backend = os.environ.get("VLLM_OVERLAY_INDEXER_BACKEND", "auto")
     # Also where a server's calibration would find it slower.
-    size = Size(requests, rows, keys // requests, top_k, heads)
+    size = Size(requests, rows, keys // requests, top_k, heads, block_keys)
     if choose_route(size, wins=True).name == "fused":
         backend = "fused"
     before = calls.copy()

@@ -6,7 +6,6 @@ from dataclasses import replace
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import planned
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import (
     NOT_PLAIN,
@@ -48,11 +47,11 @@ def outlook(runner: GPUModelRunner) -> Outlook:
 def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
     """For one request of the greatest length, as in a decode graph."""
     info = getattr(getattr(layer, "k_cache", None), "decode_indexer", None)
-    if info is None or (info.deep_gemm and type(layer) is not SparseAttnIndexer):
+    if info is None or (info.deep_gemm and not hooks.calls_vllms_op(layer)):
         return Route("upstream", "the model has another kernel, or its keys are FP4")
     if info.deep_gemm and not hooks.is_plain(layer, runner.vllm_config):
         return Route("upstream", NOT_PLAIN)
-    size = Size(1, runner.decode_query_len, layer.max_model_len, info.top_k, info.heads)
+    size = info.size(1, runner.decode_query_len, layer.max_model_len)
     crossovers = planned(info, runner.vllm_config)
     if crossovers is None:
         route = choose_route(size, wins=True)

@@ -17,4 +17,8 @@ INDEXERS = {
     "v4-pro": Indexer(64, 1024, 4, 1 << 20),
     "v3.2": Indexer(64, 2048, 1, 163840),
     "glm-5": Indexer(32, 2048, 1, 202752),
+    # Its first indexers, as far as our routes go. The later ones rank candidate blocks.
+    "v4.1": Indexer(32, 512, 2, 1 << 19),
 }
+# Where a block of the cache has other than 64.
+BLOCK_KEYS = {"v4.1": 32}

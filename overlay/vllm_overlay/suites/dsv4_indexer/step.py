@@ -19,8 +19,7 @@ from vllm.v1.worker import workspace
 
 HEADS, HEAD_DIM, PAGE_KEYS = 64, 128, 64
 _FP8 = torch.float8_e4m3fn
-_VALUE_BYTES = PAGE_KEYS * HEAD_DIM
-_PAGE_BYTES = _VALUE_BYTES + 4 * PAGE_KEYS
+_KEY_BYTES = HEAD_DIM + 4
 NAME = "indexer.k_cache"
 # Hopper's FP8 tensor cores, which stock uses too, add with fewer bits than FP32 has.
 ROUNDING = 2e-3
@@ -42,11 +41,13 @@ class Step:
         max_keys: int | None = None,
         layers: int = 1,
         tokens_per_key: int = 4,
-        block_stride: int = _PAGE_BYTES + 192,
+        block_stride: int | None = None,
         heads: int = HEADS,
+        block_keys: int = PAGE_KEYS,
     ) -> None:
         self.requests, self.rows = len(lengths), len(lengths[0])
-        self.tokens_per_key = tokens_per_key
+        self.tokens_per_key, self.block_keys = tokens_per_key, block_keys
+        block_stride = block_stride or block_keys * _KEY_BYTES + 192
         longest = [max(0, *request) for request in lengths]
         self.max_keys = max_keys or max(1, *longest)
         count = self.requests * self.rows
@@ -84,7 +85,9 @@ class Step:
 
     def scores(self, row: int, layer: int = 0) -> torch.Tensor:
         length = max(0, int(self.lengths[row]))
-        blocks = self.tables[layer][row // self.rows, : cdiv(length, PAGE_KEYS)].long()
+        blocks = self.tables[layer][
+            row // self.rows, : cdiv(length, self.block_keys)
+        ].long()
         keys = self.values.view(torch.uint8)[blocks].view(_FP8).flatten(0, 1)[:length]
         products = keys.float() @ self.queries[row].float().T
         scales = self.scales[blocks].flatten()[:length]
@@ -98,13 +101,18 @@ class Step:
     def _fill_cache(
         self, longest: list[int], layers: int, stride: int, random: torch.Generator
     ) -> None:
-        pages = [cdiv(keys, PAGE_KEYS) for keys in longest]
+        pages = [cdiv(keys, self.block_keys) for keys in longest]
         blocks = 1 + layers * sum(pages)
+        value_bytes = self.block_keys * HEAD_DIM
         # Layers share blocks, so a page is only part of one.
-        memory = torch.empty(blocks, stride, dtype=torch.uint8)[:, :_PAGE_BYTES]
-        self.cache = memory.unflatten(1, (PAGE_KEYS, -1))
-        self.values = memory[:, :_VALUE_BYTES].view(_FP8).unflatten(1, (PAGE_KEYS, -1))
-        self.scales = memory[:, _VALUE_BYTES:].view(torch.float32)
+        memory = torch.empty(blocks, stride, dtype=torch.uint8)[
+            :, : self.block_keys * _KEY_BYTES
+        ]
+        self.cache = memory.unflatten(1, (self.block_keys, -1))
+        self.values = (
+            memory[:, :value_bytes].view(_FP8).unflatten(1, (self.block_keys, -1))
+        )
+        self.scales = memory[:, value_bytes:].view(torch.float32)
         self.values.copy_(
             torch.randn(self.values.shape, dtype=torch.bfloat16, generator=random)
         )
@@ -112,14 +120,14 @@ class Step:
         free = iter(
             (1 + torch.randperm(blocks - 1, generator=random)).split(pages * layers)
         )
-        shape = (layers, self.requests, cdiv(self.max_keys, PAGE_KEYS))
+        shape = (layers, self.requests, cdiv(self.max_keys, self.block_keys))
         self.tables = torch.zeros(shape, dtype=torch.int32)
         stale = [(0, 0)]
         for table in self.tables:
             for row, keys in zip(table, longest, strict=True):
-                own = row[: cdiv(keys, PAGE_KEYS)].copy_(next(free))
-                if keys % PAGE_KEYS:
-                    stale.append((int(own[-1]), keys % PAGE_KEYS))
+                own = row[: cdiv(keys, self.block_keys)].copy_(next(free))
+                if keys % self.block_keys:
+                    stale.append((int(own[-1]), keys % self.block_keys))
         for block, first in stale:
             self.values.view(torch.uint8)[block, first:] = 0x7F
             self.scales[block, first:] = math.nan
@@ -128,7 +136,8 @@ class Step:
         """As vLLM's builder lays it out on Hopper, which flattens most row counts."""
         lengths = self.lengths.view(-1, self.rows)
         longest = self.max_keys * self.tokens_per_key
-        return step_metadata(lengths, table, self.rows not in (1, 2, 4), longest)
+        flattens = self.rows not in (1, 2, 4)
+        return step_metadata(lengths, table, flattens, longest, self.block_keys)
 
 
 def selection_error(scores: torch.Tensor, indices: torch.Tensor) -> float:

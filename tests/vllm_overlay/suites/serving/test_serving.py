@@ -8,7 +8,7 @@ import pytest
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving import bench
+from vllm_overlay.suites.serving import bench, shares, start
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
@@ -103,6 +103,33 @@ def test_the_table_gives_each_arms_share_of_the_bandwidth():
     *_, stock, ours = bench._describe(record, [1]).splitlines()
     assert "| 20% " in stock
     assert "| 40% " in ours
+
+
+def test_only_a_server_that_shares_the_gpu_has_a_fixed_cache(tmp_path):
+    for shares_gpu in (True, False):
+        setup = Setup("qwen3-30b", [], 1, tmp_path, shares_gpu)
+        words = " ".join(setup._random_model(tmp_path))
+        assert ("--kv-cache-memory-bytes" in words) == shares_gpu
+
+
+@pytest.mark.parametrize(("gib", "sizes"), [(139, [3, 2]), (79, [1] * 5)])
+def test_patches_are_measured_as_many_at_once_as_fit(monkeypatch, gib, sizes):
+    shifts = []
+    monkeypatch.setattr(shares, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(shares, "free_memory", lambda: gib << 30)
+    monkeypatch.setattr(shares, "measure", lambda *call: shifts.append(call[2]) or [])
+    shares.bench("qwen3-30b", [], None)
+    assert list(map(len, shifts)) == sizes
+    monkeypatch.setattr(shares, "free_memory", lambda: 79 << 30)
+    with pytest.raises(OverlayError, match="two servers of qwen3-30b-bf16 do not fit"):
+        shares.bench("qwen3-30b-bf16", [], None)
+
+
+def test_the_table_of_starts_gives_the_change_in_capacity():
+    details = {"stock": {"kv_tokens": 2000}, "overlay": {"kv_tokens": 1990}}
+    row = results.Row("start", {"model": "m", "cache": "warm"}, "G", 5e7, 6e7, details)
+    assert "50.0 → 60.0" in start.describe([row])
+    assert "2,000 → 1,990 (-0.50%)" in start.describe([row])
 
 
 def test_deepseek_v4_gets_the_cache_that_vllm_asks_for_one_request(tmp_path):

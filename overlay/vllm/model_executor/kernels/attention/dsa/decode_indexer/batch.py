@@ -12,6 +12,8 @@ HEADS, HEAD_DIM = 64, 128
 HEAD_COUNTS = (32, 64)
 # A page holds the E4M3 values of its keys, and then an FP32 scale for each.
 PAGE_KEYS = 64
+# DeepSeek-V4.1 keeps half a page in a block. Only the CUDA kernels read that.
+BLOCK_KEYS = (32, PAGE_KEYS)
 KEY_BYTES = HEAD_DIM + 4
 # Scoring also gives the maximum of each run of this many keys.
 TILE_KEYS = 16
@@ -26,6 +28,7 @@ class Size:
     keys: int
     top_k: int
     heads: int = HEADS
+    block_keys: int = PAGE_KEYS
 
     @property
     def width(self) -> int:
@@ -43,8 +46,8 @@ class Batch:
     queries: torch.Tensor  # [requests * rows, heads, HEAD_DIM], E4M3
     weights: torch.Tensor  # [requests * rows, heads]
     lengths: torch.Tensor  # [requests * rows], in keys; 0 or less for padding
-    table: torch.Tensor  # [requests, pages]
-    cache: torch.Tensor  # [blocks, PAGE_KEYS, KEY_BYTES], bytes
+    table: torch.Tensor  # [requests, blocks]
+    cache: torch.Tensor  # [blocks, block_keys, KEY_BYTES], bytes
 
     def part(self, first: int, count: int) -> "Batch":
         """At most `count` requests, from `first` on."""

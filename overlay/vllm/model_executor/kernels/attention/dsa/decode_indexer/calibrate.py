@@ -10,7 +10,6 @@ import torch
 
 import vllm.envs as envs
 from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     Crossover,
     LayerInfo,
@@ -49,7 +48,7 @@ def calibrate(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
 
 def planned(info: LayerInfo, config: VllmConfig) -> Crossovers | None:
     """What the settings and the cache give it, or None if it is to be measured."""
-    size = Size(1, 1 + config.num_speculative_tokens, 1, info.top_k, info.heads)
+    size = info.size(1, 1 + config.num_speculative_tokens, 1)
     if (
         not info.max_keys
         or envs.VLLM_OVERLAY_INDEXER_BACKEND != "auto"

@@ -7,10 +7,10 @@ What the model's dimensions and the card decide is in `route`.
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    BLOCK_KEYS,
     HEAD_COUNTS,
     HEAD_DIM,
     KEY_BYTES,
-    PAGE_KEYS,
 )
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
@@ -37,10 +37,10 @@ def why_not_layout(
     )
     yield (
         cache.dtype != torch.uint8
-        or cache.shape[1:] != (PAGE_KEYS, KEY_BYTES)
+        or cache.shape[1:] not in [(keys, KEY_BYTES) for keys in BLOCK_KEYS]
         or cache.stride()[1:] != (KEY_BYTES, 1)
         or (cache.stride(0) | cache.data_ptr()) % 16 != 0,
-        f"the cache is not aligned pages of {PAGE_KEYS} FP8 keys",
+        "the cache is not aligned blocks of 32 or 64 FP8 keys",
     )
 
 

@@ -11,8 +11,10 @@ import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     HEAD_DIM,
+    PAGE_KEYS,
     TILE_KEYS,
     Batch,
+    Size,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import (
@@ -43,11 +45,13 @@ class Scorer:
     heads: int
     # A group of rows shares each page that it reads.
     rows: int
+    block_keys: int = PAGE_KEYS
     name = "indexer_score"
 
     @classmethod
-    def of(cls, heads: int, rows: int) -> "Scorer":
-        return cls(heads, next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0))
+    def of(cls, heads: int, rows: int, block_keys: int = PAGE_KEYS) -> "Scorer":
+        group = next(n for n in range(_MOST_ROWS, 0, -1) if rows % n == 0)
+        return cls(heads, group, block_keys)
 
     @property
     def warpgroups(self) -> int:
@@ -63,7 +67,7 @@ class Scorer:
         return f"""
 #include <ptx.cuh>
 constexpr int kHeads = {self.heads}, kRows = {self.rows};
-constexpr int kWarpgroups = {self.warpgroups};
+constexpr int kBlockKeys = {self.block_keys}, kWarpgroups = {self.warpgroups};
 #include <score.cuh>
 """
 
@@ -107,28 +111,40 @@ constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS};
         _launch(self, len(scores), self.threads, words)
 
 
+def can_run(size: Size) -> bool:
+    return size.block_keys == PAGE_KEYS or _kernels_for(size) is not None
+
+
 def run_fused(batch: Batch, indices: torch.Tensor) -> None:
     size, scores = batch.size, new_scores(batch)
-    if kernels := cuda_kernels(size.top_k, size.rows, size.heads):
+    if kernels := _kernels_for(size):
         kernels[0](batch, scores)
         kernels[1](batch, scores, indices)
+    elif size.block_keys != PAGE_KEYS:
+        raise NotImplementedError("only the CUDA kernels read half pages")
     else:
         score_paged(batch, scores)
         select(batch, scores, indices)
 
 
-def compile_fused(top_k: int, rows: int, heads: int) -> None:
-    if not cuda_kernels(top_k, rows, heads):
-        compile_paged(top_k, rows, heads)
-        compile_select(top_k)
+def compile_fused(size: Size) -> None:
+    if not _kernels_for(size):
+        compile_paged(size.top_k, size.rows, size.heads)
+        compile_select(size.top_k)
+
+
+def _kernels_for(size: Size) -> tuple[Scorer, Selector] | None:
+    return cuda_kernels(size.top_k, size.rows, size.heads, size.block_keys)
 
 
 @functools.cache
-def cuda_kernels(top_k: int, rows: int, heads: int) -> tuple[Scorer, Selector] | None:
+def cuda_kernels(
+    top_k: int, rows: int, heads: int, block_keys: int = PAGE_KEYS
+) -> tuple[Scorer, Selector] | None:
     """Compiled and loaded, or None where they cannot be."""
     if not (current_platform.is_cuda() and current_platform.is_device_capability(90)):
         return None
-    kernels = Scorer.of(heads, rows), Selector(top_k)
+    kernels = Scorer.of(heads, rows, block_keys), Selector(top_k)
     try:
         for kernel in kernels:
             compiled(kernel).load(kernel.name, kernel.shared_bytes)

@@ -17,11 +17,17 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import
     NOT_PLAIN,
     why_not_tensors,
 )
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import run_fused
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import (
+    can_run,
+    run_fused,
+)
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import LayerInfo
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import new_scores
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import score_paged
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import Route
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
+    HALF_PAGES,
+    Route,
+)
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import select
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import score_tiled
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
@@ -32,6 +38,10 @@ if TYPE_CHECKING:
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
 
+_V41 = (
+    "vllm.models.deepseek_v41.nvidia.specialized_decode.hopper.indexer"
+    ".HopperSparseAttnIndexer"
+)
 # How many calls, eager or captured, each route has taken in this process.
 calls = PATH.calls
 
@@ -50,6 +60,7 @@ def prepare_layer(
         deep_gemm=deep_gemm,
         heads=getattr(text_config, "index_n_heads", HEADS),
         max_keys=layer.max_model_len if _may_calibrate(layer, vllm_config) else 0,
+        block_keys=PAGE_KEYS // (layer.compress_ratio if _is_v41(layer) else 1),
     )
     if vllm_config.kernel_config.enable_jit_warmup:
         most_rows = 1 + vllm_config.num_speculative_tokens
@@ -57,10 +68,19 @@ def prepare_layer(
 
 
 def _may_calibrate(layer: "SparseAttnIndexer", vllm_config: VllmConfig) -> bool:
-    """A subclass has kernels of its own, which calibration would not be timing."""
+    return calls_vllms_op(layer) and is_plain(layer, vllm_config)
+
+
+def calls_vllms_op(layer: "SparseAttnIndexer") -> bool:
+    """Other subclasses have kernels of their own, which calibration would not time."""
     from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 
-    return type(layer) is SparseAttnIndexer and is_plain(layer, vllm_config)
+    return type(layer) is SparseAttnIndexer or _is_v41(layer)
+
+
+def _is_v41(layer: "SparseAttnIndexer") -> bool:
+    """On Hopper its blocks have 64 tokens, however many of those make a key."""
+    return f"{type(layer).__module__}.{type(layer).__name__}" == _V41
 
 
 def is_plain(layer: "SparseAttnIndexer", vllm_config: VllmConfig) -> bool:
@@ -105,12 +125,16 @@ def index_decode_rows(
 
     captured = _capturing(queries)
     table = _table_by_request(metadata, info.uniform_graphs or not captured)
-    keys = min(max_keys, table.shape[1] * PAGE_KEYS)
+    keys = min(max_keys, table.shape[1] * cache.shape[1])
     if tokens := _context_bound(metadata, captured):
         keys = min(keys, tokens // info.tokens_per_key)
-    size = Size(len(table), count // len(table), keys, top_k, queries.shape[1])
+    size = Size(
+        len(table), count // len(table), keys, top_k, queries.shape[1], cache.shape[1]
+    )
     # Not the actual lengths, or a graph and its warm-up could take different routes.
     route = info.route(size, getattr(metadata, "context_floor", 0))
+    if route.name == "fused" and not can_run(size):
+        route = Route("upstream", HALF_PAGES)
     _note(route)
     if route.name == "upstream":
         return 0

@@ -4,7 +4,11 @@
 from collections.abc import Hashable
 from dataclasses import dataclass
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import HEADS, Size
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
+    HEADS,
+    PAGE_KEYS,
+    Size,
+)
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
     Route,
     choose_route,
@@ -38,6 +42,10 @@ class LayerInfo:
     crossovers: tuple[Crossover, ...] = ()
     # Calibration times stock through such a layer.
     is_baseline: bool = False
+    block_keys: int = PAGE_KEYS
+
+    def size(self, requests: int, rows: int, keys: int) -> Size:
+        return Size(requests, rows, keys, self.top_k, self.heads, self.block_keys)
 
     def route(self, size: Size, least_tokens: int = 0) -> Route:
         """The batch's longest request has at least `least_tokens`, in any replay."""
@@ -49,14 +57,13 @@ class LayerInfo:
     ) -> Hashable:
         """Equal for two ranges of contexts if their graphs would do the same work."""
         keys = tokens // self.tokens_per_key
-        size = Size(requests, rows, keys, self.top_k, self.heads)
-        route = self.route(size, least_tokens)
+        route = self.route(self.size(requests, rows, keys), least_tokens)
         return route.name, route.tiling
 
     def _wins(self, size: Size, least_keys: int) -> bool | None:
         """Between two timed batch sizes, it has to win at both."""
         timed = sorted(each for each in self.crossovers if each.rows == size.rows)
-        if not timed or (size.heads, size.top_k) != (self.heads, self.top_k):
+        if not timed or size != self.size(size.requests, size.rows, size.keys):
             return None
         below = [each for each in timed if each.requests <= size.requests][-1:]
         above = [each for each in timed if each.requests >= size.requests][:1]

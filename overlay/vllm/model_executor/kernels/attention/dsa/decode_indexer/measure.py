@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     PAGE_KEYS,
-    Size,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     Crossover,
@@ -56,7 +55,8 @@ class Sweep:
 
     def crossovers(self) -> Iterator[Crossover]:
         """Raises `WrongKeysError`."""
-        info, cache = self.info, random_cache(current_platform.device_type)
+        info = self.info
+        cache = random_cache(current_platform.device_type, info.block_keys)
         longest = min(info.max_keys, MAX_KEYS)
         floors = [n * info.top_k for n in _FLOORS if n * info.top_k < longest]
         # Just above each floor, where the fused route is at its worst.
@@ -65,7 +65,7 @@ class Sweep:
             for requests in REQUESTS:
                 speedups = []
                 for keys in lengths:
-                    size = Size(requests, rows, keys, info.top_k, info.heads)
+                    size = info.size(requests, rows, keys)
                     trials = [
                         Trial(info, size, cache, flattens, n) for n in range(_CALLS)
                     ]

@@ -7,6 +7,7 @@ import vllm.envs as envs
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     HEAD_COUNTS,
     HEADS,
+    PAGE_KEYS,
     Size,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
@@ -22,6 +23,8 @@ from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.import_utils import has_deep_gemm
+
+HALF_PAGES = "only the fused route's CUDA kernels read blocks of 32 keys"
 
 
 class Route(NamedTuple):
@@ -40,6 +43,8 @@ def choose_route(size: Size, deep_gemm: bool = True, wins: bool | None = None) -
     name, reason = _preferred(size, deep_gemm, wins)
     if name != "upstream" and (refusal := why_not_model(size)):
         return Route("upstream", refusal)
+    if name == "tiled" and size.block_keys != PAGE_KEYS:
+        return Route("upstream", HALF_PAGES)
     if name != "tiled":
         return Route(name, reason)
     tiling = plan_tiles(size, envs.VLLM_OVERLAY_INDEXER_WORKSPACE_MB << 20)
@@ -77,7 +82,11 @@ def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str
 
 def is_benchmarked(size: Size) -> bool:
     """Whether the fused route is worth taking on Hopper with no calibration."""
-    return (size.heads, size.top_k) == (HEADS, 512) and size.rows <= 6
+    return (size.heads, size.top_k, size.block_keys) == (
+        HEADS,
+        512,
+        PAGE_KEYS,
+    ) and size.rows <= 6
 
 
 @predicate

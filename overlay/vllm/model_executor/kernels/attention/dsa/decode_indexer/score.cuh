@@ -5,12 +5,14 @@
 // takes a page at a time, from global memory straight into the registers that the tensor cores read.
 // Lane 4g + t of a warp holds keys g and g + 8 of the warp's 16, which are one tile.
 //
-// `fused.py` declares kHeads, kRows and kWarpgroups before this file.
+// `fused.py` declares kHeads, kRows, kBlockKeys and kWarpgroups before this file.
 #pragma once
 
 #include <warp.cuh>
 
 constexpr int kPageKeys = 64, kDims = 128, kTileKeys = 16;
+// The cache may hold a page in two blocks, of which each warp reads one.
+constexpr int kPageBlocks = kPageKeys / kBlockKeys;
 constexpr int kThreads = 128 * kWarpgroups, kPanelHeads = 64;
 constexpr int kPanels = (kRows * kHeads + kPanelHeads - 1) / kPanelHeads;
 
@@ -38,11 +40,12 @@ struct Page {
   Words<4> keys[2][2];
   u32 scale;
 
-  void fetch(const u8* page) {
-    const auto words = reinterpret_cast<const Words<4>*>(page + first_key() * kDims) + lane() % 4;
+  void fetch(const u8* block) {
+    const int skipped = kPageBlocks == 1 ? 0 : first_key() / kBlockKeys * kBlockKeys;
+    const auto words = reinterpret_cast<const Words<4>*>(block + (first_key() - skipped) * kDims) + lane() % 4;
     UNROLL for (int key = 0; key < 2; ++key)
       UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = read_streaming(words + 64 * key + 4 * half);
-    scale = read_once(reinterpret_cast<const u32*>(page + kPageKeys * kDims) + own_key());
+    scale = read_once(reinterpret_cast<const u32*>(block + kBlockKeys * kDims) + (own_key() - skipped));
   }
 
   // A product is indifferent to the order of dimensions, so a lane supplies those that it loaded.
@@ -134,12 +137,24 @@ inline void score_page(const Arguments& arguments, float* scores, int page, cons
   }
 }
 
+inline int longest_of(const Arguments& arguments, int group) {
+  int longest = 0;
+  if (group < arguments.groups)
+    UNROLL for (int row = 0; row < kRows; ++row) longest = max(longest, arguments.lengths[group * kRows + row]);
+  return min(longest, int(arguments.width));
+}
+
 // The whole block calls this for a group's pages from `first` to before `end`.
 inline void score_pages(const Arguments& arguments, int group, int first, int end) {
   const int* table = arguments.table + u32(group) / u32(arguments.groups_per_request) * arguments.table_stride;
   float* scores = arguments.scores + i64(group) * kRows * arguments.row_stride;
   int page = first + __shfl_sync(kAllLanes, int(threadIdx.x / 128), 0);
-  const auto block_at = [&](int at) { return at < end ? table[at] : 0; };
+  // The table may have nothing for the second half of the last page.
+  const int last_block = (longest_of(arguments, group) - 1) / kBlockKeys;
+  const auto block_at = [&](int at) {
+    const int column = min(at * kPageBlocks + first_key() / kBlockKeys, last_block);
+    return at < end ? table[kPageBlocks == 1 ? at : column] : 0;
+  };
   int block = block_at(page), next_block = block_at(page + kWarpgroups);
   // The lengths and the table are older than the kernel before this one, which may still be writing
   // queries and keys.
@@ -163,10 +178,7 @@ inline void score_pages(const Arguments& arguments, int group, int first, int en
 
 // A group whose rows keep all their keys needs no scores.
 inline int pages_of(const Arguments& arguments, int group) {
-  int longest = 0;
-  if (group < arguments.groups)
-    UNROLL for (int row = 0; row < kRows; ++row) longest = max(longest, arguments.lengths[group * kRows + row]);
-  longest = min(longest, int(arguments.width));
+  const int longest = longest_of(arguments, group);
   return longest > arguments.top_k ? (longest + kPageKeys - 1) / kPageKeys : 0;
 }
 

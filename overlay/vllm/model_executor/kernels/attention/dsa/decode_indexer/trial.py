@@ -20,6 +20,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import MAX_
 from vllm.model_executor.layers.sparse_attn_indexer import sparse_attn_indexer
 from vllm.platforms import current_platform
 from vllm.utils import deep_gemm
+from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backends.mla.indexer import (
     DeepSeekV32IndexerDecodeMetadata,
     DeepseekV32IndexerMetadata,
@@ -30,12 +31,13 @@ _NAME = "trial.k_cache"
 POOL_PAGES = 1 << 15
 
 
-def random_cache(device: str) -> torch.Tensor:
+def random_cache(device: str, block_keys: int = PAGE_KEYS) -> torch.Tensor:
     random = torch.Generator(device).manual_seed(0)
-    pages = _random_e4m3((POOL_PAGES, PAGE_KEYS * KEY_BYTES), random)
-    scales = pages[:, PAGE_KEYS * HEAD_DIM :].view(torch.float32)
+    count = POOL_PAGES * PAGE_KEYS // block_keys
+    pages = _random_e4m3((count, block_keys * KEY_BYTES), random)
+    scales = pages[:, block_keys * HEAD_DIM :].view(torch.float32)
     scales.uniform_(0.5, 1.5, generator=random)
-    return pages.view(-1, PAGE_KEYS, KEY_BYTES)
+    return pages.view(-1, block_keys, KEY_BYTES)
 
 
 def _random_e4m3(shape: tuple[int, ...], random: torch.Generator) -> torch.Tensor:
@@ -45,7 +47,11 @@ def _random_e4m3(shape: tuple[int, ...], random: torch.Generator) -> torch.Tenso
 
 
 def step_metadata(
-    lengths: torch.Tensor, table: torch.Tensor, flattens: bool, max_seq_len: int
+    lengths: torch.Tensor,
+    table: torch.Tensor,
+    flattens: bool,
+    max_seq_len: int,
+    block_keys: int = PAGE_KEYS,
 ) -> DeepseekV32IndexerMetadata:
     """As vLLM's builder lays out `lengths`, which has a row for each request."""
     requests, rows = lengths.shape
@@ -54,7 +60,7 @@ def step_metadata(
     if current_platform.is_cuda():
         units = current_platform.num_compute_units(lengths.device.index)
         schedule = deep_gemm.get_paged_mqa_logits_metadata(
-            grouped.clamp(min=0), PAGE_KEYS, units
+            grouped.clamp(min=0), block_keys, units
         )
     decode = DeepSeekV32IndexerDecodeMetadata(
         table.repeat_interleave(rows, 0) if flattens else table,
@@ -89,7 +95,7 @@ class Trial:
     ) -> None:
         random = torch.Generator(cache.device).manual_seed(seed)
         count = size.requests * size.rows
-        room = replace(size, keys=info.max_keys)
+        blocks = cdiv(info.max_keys, size.block_keys)
         with cache.device:
             queries = _random_e4m3((count, size.heads, HEAD_DIM), random)
             weights = torch.randn(
@@ -98,7 +104,7 @@ class Trial:
             lengths = torch.full((count,), size.keys, dtype=torch.int32)
             # A request's pages differ, or its scores would tie.
             order = torch.rand(size.requests, len(cache), generator=random).argsort()
-            table = order[:, torch.arange(room.pages) % len(cache)].int().contiguous()
+            table = order[:, torch.arange(blocks) % len(cache)].int().contiguous()
             self.indices = torch.full((count, size.top_k), -1, dtype=torch.int32)
         self._max_keys = info.max_keys
         self._batch = Batch(
@@ -106,7 +112,9 @@ class Trial:
             *(queries.view(torch.float8_e4m3fn), weights, lengths, table, cache),
         )
         longest = info.max_keys * info.tokens_per_key
-        step = step_metadata(lengths.view(-1, size.rows), table, flattens, longest)
+        step = step_metadata(
+            lengths.view(-1, size.rows), table, flattens, longest, size.block_keys
+        )
         self._context = ForwardContext(
             {_NAME: SimpleNamespace(decode_indexer=LayerInfo(is_baseline=True))},
             attn_metadata={_NAME: step},

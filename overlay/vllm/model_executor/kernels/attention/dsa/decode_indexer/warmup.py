@@ -4,7 +4,6 @@
 from collections.abc import Iterator
 from typing import Any
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import compile_fused
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.paged import (
     compile_paged,
@@ -29,12 +28,12 @@ class DecodeIndexer(WarmUp):
         for rows in range(1, most_rows + 1):
             # Between the shortest and the longest context no other route turns up.
             for keys in (1, min(most_keys, MAX_KEYS)):
-                size = Size(1, rows, keys, top_k, heads)
+                size = info.size(1, rows, keys)
                 route = choose_route(size, info.deep_gemm, wins)
                 if route.name == "upstream":
                     continue
                 if route.name == "fused":
-                    yield Build(compile_fused, (top_k, rows, heads))
+                    yield Build(compile_fused, (info.size(1, rows, 1),))
                     continue
                 yield Build(compile_select, (top_k,))
                 if route.tiling:

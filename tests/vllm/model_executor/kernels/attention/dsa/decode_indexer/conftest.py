@@ -27,7 +27,10 @@ def cuda_source(device, monkeypatch):
     monkeypatch.setattr(
         fused,
         "cuda_kernels",
-        lambda k, rows, heads: (fused.Scorer.of(heads, rows), fused.Selector(k)),
+        lambda k, rows, heads, *block: (
+            fused.Scorer.of(heads, rows, *block),
+            fused.Selector(k),
+        ),
     )
     monkeypatch.setattr(
         fused,

@@ -66,7 +66,7 @@ def card(gpu, one_rank, monkeypatch):
 
     gpu(9, 0)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
-    monkeypatch.setattr(measure, "random_cache", lambda _: None)
+    monkeypatch.setattr(measure, "random_cache", lambda *_: None)
     monkeypatch.setattr(measure, "Trial", make)
     monkeypatch.setattr(measure, "sample_in_graphs", sample)
     return card
@@ -163,7 +163,7 @@ def test_other_keys_than_stocks_turn_the_route_off(card, tmp_path, log):
 
 
 def test_a_trial_that_fails_does_not_stop_the_server(card, monkeypatch, log):
-    def no_room(_):
+    def no_room(*_):
         raise torch.OutOfMemoryError("no room")
 
     monkeypatch.setattr(measure, "random_cache", no_room)
@@ -250,7 +250,7 @@ def test_a_trial_gives_stock_and_the_fused_route_the_same_step(
     before = hooks.calls.copy()
     assert one.overlap() > 0.995
     assert hooks.calls == before
-    monkeypatch.setattr(trial, "select", lambda batch, _, out: out.add_(1))
+    monkeypatch.setattr(trial, "run_fused", lambda _, out: out.add_(1))
     assert one.overlap() < 0.7
 
 

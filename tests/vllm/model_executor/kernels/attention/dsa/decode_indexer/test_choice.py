@@ -62,7 +62,7 @@ def widen_indices(step):
         (lambda s: setattr(s, "queries", s.queries[:, :16]), "32 or 64 heads"),
         (lambda s: setattr(s, "weights", s.weights.bfloat16()), "not FP32"),
         (lambda s: setattr(s, "weights", s.weights.T.contiguous().T), "contiguous"),
-        (lambda s: setattr(s.layer.k_cache, "kv_cache", s.cache[:, :32]), "pages of"),
+        (lambda s: setattr(s.layer.k_cache, "kv_cache", s.cache[:, :16]), "blocks of"),
         (lambda s: setattr(s.metadata[0].decode, "requires_padding", True), "padded"),
         (lambda s: setattr(s.layer, "topk_backend", "torch"), "top-k backend"),
         (lambda s: setattr(s.layer, "dcp_world_size", 2), "context parallelism"),

@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 
-from vllm.model_executor.kernels.attention.dsa.decode_indexer import fused
+from vllm.model_executor.kernels.attention.dsa.decode_indexer import fused, hooks
+from vllm.model_executor.layers import sparse_attn_indexer
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING, Step, causal
 
@@ -20,6 +21,30 @@ def test_causal_rows_across_a_page_edge(run, device, rows):
 def test_the_32_heads_of_glm5(run, device, rows, top_k):
     lengths = [causal(top_k + 130, rows, 1), [0] * rows, causal(top_k + 65, rows, 1)]
     run(Step(lengths, device, top_k, tokens_per_key=1, heads=32))
+
+
+@pytest.mark.parametrize("rows", [1, 2, 6])
+def test_the_half_pages_of_v41(cuda_source, device, rows):
+    """No block past a request's last is read, also in the middle of a page."""
+    lengths = [causal(2 * keys, rows, 2) for keys in (608, 609, 640, 641, 1100)]
+    step = Step(lengths, device, tokens_per_key=2, heads=32, block_keys=32)
+    step.tables[step.tables == 0] = 1 << 30
+    before = hooks.calls["fused"]
+    step("fused")
+    assert hooks.calls["fused"] == before + 1
+    assert step.error() < ROUNDING
+
+
+@pytest.mark.parametrize("backend", ["fused", "tiled"])
+def test_triton_leaves_half_pages_to_stock(device, monkeypatch, log, backend):
+    def stock(*_, **__):
+        raise LookupError
+
+    monkeypatch.setattr(fused, "cuda_kernels", lambda *_: None)
+    monkeypatch.setattr(sparse_attn_indexer, "fp8_fp4_paged_mqa_logits", stock)
+    with pytest.raises(LookupError):
+        Step([[600]], device, heads=32, block_keys=32)(backend)
+    assert "CUDA kernels read blocks of 32 keys" in log.text
 
 
 def test_lengths_on_page_and_tile_edges(run, device):
