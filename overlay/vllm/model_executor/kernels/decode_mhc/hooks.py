@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
 
 MAX_TOKENS = 16
+# By name, since other cards and models should not have to import it.
+_LAYER = "vllm.models.deepseek_v4.nvidia.model.DeepseekV4DecoderLayer"
 # Those whose kernels have passed their check on every rank.
 hidden_sizes: set[int] = set()
 
@@ -66,11 +68,9 @@ def candidates(config: VllmConfig, model: torch.nn.Module) -> list[int]:
 
 @predicate
 def _why_not_layer(config: VllmConfig, kind: type) -> Checks:
-    from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
-
     yield ENABLED.read() == "0", "VLLM_OVERLAY_DECODE_MHC is 0"
     yield unless(why_not_kernels(config))
-    yield kind is not DeepseekV4DecoderLayer, "the model is not DeepSeek-V4"
+    yield f"{kind.__module__}.{kind.__name__}" != _LAYER, "the model is not DeepSeek-V4"
 
 
 def _why_not_accurate(hidden: int, device: torch.device) -> str | None:

@@ -3,12 +3,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
-from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 from vllm.model_executor.kernels.gemv.layouts import STEP
 from vllm.model_executor.kernels.gemv.linear import linear_kernel, linear_weights
 from vllm.model_executor.kernels.gemv.matrix import (
@@ -22,6 +21,9 @@ from vllm.model_executor.kernels.linear import (
 )
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.overlay.paths.linear_gemv import PATH
+
+if TYPE_CHECKING:
+    from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class Layer(NamedTuple):
         """For as long as its kind has no kernel."""
         return self.module.quant_method.apply(self.module, x)
 
-    def gemv(self, kernel: Kernel, x: torch.Tensor) -> torch.Tensor:
+    def gemv(self, kernel: "Kernel", x: torch.Tensor) -> torch.Tensor:
         return kernel(self.matrix, x)
 
     def exact(self, x: torch.Tensor) -> torch.Tensor:
