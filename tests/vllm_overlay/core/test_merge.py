@@ -127,7 +127,8 @@ def test_our_files_never_replace_installed_ones(sandbox):
 
 
 def test_a_patch_that_the_install_has_is_upstream(sandbox):
-    run("git", "apply", sandbox.patch("overlay-hooks"), cwd=sandbox.site)
+    patch = sandbox.patch("overlay-hooks")
+    run("git", "apply", "--include=vllm/*", patch, cwd=sandbox.site)
     shutil.copy(sandbox.overlay / "vllm/overlay_envs.py", sandbox.site / "vllm")
     found = states(sandbox.status())
     assert found["overlay-hooks"][0] == "upstream"

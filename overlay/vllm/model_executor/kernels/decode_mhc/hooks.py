@@ -39,6 +39,8 @@ def try_post_and_pre(
 def prepare_mhc(worker: "Worker") -> None:
     """Every rank of a tensor-parallel group has to call this."""
     hidden_sizes.clear()
+    if not hasattr(worker, "get_model"):  # As in vLLM's own tests of the worker.
+        return
     for hidden in candidates(worker.vllm_config, worker.get_model()):
         with measured.outside_memory_peak():
             own = _why_not_accurate(hidden, worker.device)

@@ -4,7 +4,7 @@
 from typing import TYPE_CHECKING
 
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
+from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.model_executor.layers.attention import Attention
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.decode_attention import ENABLED, PATH

@@ -14,7 +14,7 @@ from vllm.model_executor.kernels.gemv.backends import machete, row_major
 from vllm.model_executor.kernels.gemv.dense.direct import call_directly
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
-from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
+from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
 from vllm.scalar_type import ScalarType, scalar_types

@@ -22,8 +22,8 @@ from vllm.overlay.paths import moe_dispatch
 if not has_block():
     pytest.skip("this vLLM has no fused block", allow_module_level=True)
 
-from vllm.model_executor.kernels.gemv import requirements
 from vllm.model_executor.kernels.gemv.matrix import Unsupported
+from vllm.model_executor.kernels.hopper import requirements
 from vllm.model_executor.layers.fused_moe.dispatch.block import (
     hook,
     router,

@@ -3,7 +3,7 @@
 
 import vllm.envs as envs
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv.requirements import why_not_kernels
+from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.moe_dispatch import PATH
