@@ -118,11 +118,10 @@ class GroupedLayer:
         return kernel(self.matrix, groups).flatten(1)
 
     def exact(self, x: torch.Tensor) -> torch.Tensor:
-        outputs = (
-            self.matrix.apply(each).chunk(self.groups, 1)[group]
-            for group, each in enumerate(x.float().chunk(self.groups, 1))
-        )
-        return torch.cat(list(outputs), 1)
+        groups = self.groups
+        # Each group's input with all the rows, so that the weights are decoded once.
+        every = self.matrix.apply(x.float().reshape(len(x) * groups, -1))
+        return every.view(len(x), groups, groups, -1).diagonal(0, 1, 2).mT.flatten(1)
 
     def _rope_inputs(
         self, x: torch.Tensor
