@@ -17,14 +17,18 @@ _STEPS, _ROUNDS = 20, 3
 _NEEDED_GIB = 70
 
 
+def require_room(gib: int) -> None:
+    if (free := free_memory() >> 30) < gib:
+        raise OverlayError(
+            f"the two engines take {gib} GiB, and the GPU has {free} free. Use "
+            "an idle GPU of 80 GB or more."
+        )
+
+
 @contextmanager
 def engine_pair(arms: dict[str, dict[str, str]], batch: int) -> Iterator[list[Engine]]:
     """`arms` has each engine's name and variables, stock's first."""
-    if (free := free_memory() >> 30) < _NEEDED_GIB:
-        raise OverlayError(
-            f"the two engines take {_NEEDED_GIB} GiB, and the GPU has {free} free. Use "
-            "an idle GPU of 80 GB or more."
-        )
+    require_room(_NEEDED_GIB)
     with tempfile.TemporaryDirectory() as directory, ExitStack() as stack:
         print("Starting two engines of 43 layers. This takes minutes.", flush=True)
         work = Path(directory)

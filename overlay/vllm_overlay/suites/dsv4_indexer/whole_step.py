@@ -7,13 +7,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_overlay.core import launch
-from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import free_memory, require_gpu
+from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4.engine import Engine
-from vllm_overlay.suites.deepseek_v4.engine_pair import time_decode
+from vllm_overlay.suites.deepseek_v4.engine_pair import require_room, time_decode
 from vllm_overlay.suites.deepseek_v4.model import VOCABULARY
 from vllm_overlay.suites.popular.models import MODELS
 
@@ -35,11 +34,7 @@ def bench(output: Path | None) -> None:
     check_writable(output)
     launch.enable("dsv4-indexer")
     gpu = require_gpu()
-    if (free := free_memory() >> 30) < _NEEDED_GIB:
-        raise OverlayError(
-            f"the two engines take {_NEEDED_GIB} GiB, and the GPU has {free} free. "
-            "Use an idle GPU of 80 GB or more."
-        )
+    require_room(_NEEDED_GIB)
     with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
         print("Starting two engines of 78 layers. This takes minutes.", flush=True)
         config = MODELS["glm-5"].config | _ONE_RANK

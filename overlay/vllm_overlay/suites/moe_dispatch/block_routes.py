@@ -1,7 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """Make the fused block show its routing: expert n writes its weight to column n."""
 
-import functools
 from unittest import mock
 
 import torch
@@ -14,7 +13,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
     Source,
 )
 from vllm.utils.math_utils import round_up
-from vllm_overlay.harness.cpu_cuda import CpuProgram
+from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
 
 _WIDTH = 64
 # Its sigmoid is exactly 1.
@@ -45,6 +44,5 @@ def shares(
     return output[:, :experts].float()
 
 
-@functools.cache
 def _for_the_cpu(source: Source) -> CpuProgram:
-    return CpuProgram(str(source), DIRECTORIES)
+    return compiled_for_the_cpu(str(source), DIRECTORIES)

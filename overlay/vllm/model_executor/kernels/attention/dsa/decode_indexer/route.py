@@ -82,11 +82,8 @@ def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str
 
 def is_benchmarked(size: Size) -> bool:
     """Whether the fused route is worth taking on Hopper with no calibration."""
-    return (size.heads, size.top_k, size.block_keys) == (
-        HEADS,
-        512,
-        PAGE_KEYS,
-    ) and size.rows <= 6
+    shape = size.heads, size.top_k, size.block_keys
+    return shape == (HEADS, 512, PAGE_KEYS) and size.rows <= 6
 
 
 @predicate
