@@ -219,6 +219,20 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
     assert result["steps"]["decode-attention"] == 1
 
 
+@pytest.mark.full
+@needs_patch("linear-gemv")
+def test_decode_graphs_hold_the_linear_gemv_for_channel_fp8(tmp_path):
+    cut = ONE_LAYER | {"n_routed_experts": 8, "num_nextn_predict_layers": 0}
+    del cut["quantization_config"]
+    models.write_config(tmp_path, MODELS["glm-4.5-air"].config | cut)
+    variables = {"VLLM_CACHE_ROOT": str(tmp_path), REQUIRE: "linear-gemv"}
+    result = serve(tmp_path, variables)
+    assert "Linear GEMV for fp8-channel N=4096 K=12288: M=1." in result["log"]
+    assert result["captured"]["linear_gemv"] == 2
+    assert result["steps"]["linear-gemv"] == 1
+    assert_explain_agrees(result, tmp_path, variables)
+
+
 @needs_patch("decode-mhc")
 def test_deepseek_v4s_graphs_hold_its_own_projections_and_the_mhc(tmp_path):
     dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)

@@ -184,6 +184,19 @@ CASES = {
         HUMMING,
         "gate top-k shared shared-gate",
     ),
+    # Machete takes no groups of 32, so Humming has this shared expert.
+    "int4-shared": Case(
+        "qwen3-30b",
+        quantized(
+            WITH_SHARED | {"shared_expert_intermediate_size": 192},
+            compressed(
+                "pack-quantized", {"num_bits": 4, "strategy": "group", "group_size": 32}
+            ),
+        ),
+        "int4",
+        HUMMING,
+        "gate top-k shared shared-gate",
+    ),
     "gptq": Case(
         "qwen3-30b",
         quantized(
@@ -212,7 +225,7 @@ CASES = {
         quantized(
             QWEN,
             {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
-            | {"ignore": ["lm_head", "*mlp.gate", "*self_attn*"]},
+            | {"ignore": ["lm_head", "*gate", "*self_attn*"]},
         ),
         "nvfp4",
         HUMMING,
@@ -234,6 +247,12 @@ def on_marlin(name, options=(), backend="MarlinExperts", **changes):
 CASES |= {
     # Marlin pads this width to 128.
     "int4-marlin": on_marlin("int4", moe_intermediate_size=96),
+    "int4-shared-marlin": on_marlin("int4-shared", {"linear_backend": "marlin"}),
+    "nvfp4-shared": replace(
+        CASES["nvfp4"],
+        changes=CASES["nvfp4"].changes | WITH_SHARED,
+        parts="gate top-k shared shared-gate",
+    ),
     "gptq-marlin": on_marlin("gptq", moe_intermediate_size=256),
     "awq-marlin": on_marlin("awq"),
     "gpt-oss-marlin": on_marlin("gpt-oss"),

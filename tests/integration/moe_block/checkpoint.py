@@ -24,7 +24,7 @@ def _awq(packed):
 def _spread(scales, like):
     if scales.dtype == torch.uint8:
         scales = scales.view(torch.float8_e8m0fnu)
-    scales = scales.float()
+    scales = torch.atleast_2d(scales.float())
     for axis in (-1, -2):
         scales = scales.repeat_interleave(like.shape[axis] // scales.shape[axis], axis)
     return scales
@@ -39,7 +39,9 @@ def weights(checkpoint, prefix):
     }
     scales = own.get("weight_scale", own.get("weight_scale_inv"))
     if "weight_packed" in own:
-        values = _nibbles(own["weight_packed"]) - 8
+        codes = _nibbles(own["weight_packed"])
+        is_fp4 = own["weight_packed"].dtype == torch.uint8
+        values = torch.tensor(E2M1)[codes] if is_fp4 else codes - 8
     elif "qweight" in own:
         scales = own["scales"].mT
         if own["qweight"].shape[-1] == own["scales"].shape[-1]:  # GPTQ.
@@ -55,9 +57,8 @@ def weights(checkpoint, prefix):
     if scales is not None:
         values = values * _spread(scales, values)
     if "weight_scale_2" in own:
-        values = values * _spread(
-            own["weight_scale_2"].view(len(values), -1, 1), values
-        )
+        second = own["weight_scale_2"].view(*values.shape[:-2], -1, 1)
+        values = values * _spread(second, values)
     return values, own["bias"].float() if "bias" in own else torch.zeros(
         values.shape[:-1]
     )

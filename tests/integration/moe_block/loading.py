@@ -53,7 +53,11 @@ def _install_absent_card():
 
 def load(case):
     """vLLM's config, and each MoE parameter as a checkpoint would have it."""
-    from vllm_overlay.harness.loading import load_model
+    return load_with_model(case, keep="expert")[1:]
+
+
+def load_with_model(case, keep):
+    from vllm_overlay.harness.loading import load_model_and_config
     from vllm_overlay.harness.random_weights import RandomLoader
 
     fill, checkpoint = RandomLoader.load_weights, {}
@@ -67,11 +71,11 @@ def load(case):
             if "shared" in name and name.endswith("scale_inv"):
                 # vLLM would requantise a linear layer to such scales, for DeepGEMM.
                 parameter.data.copy_(parameter.data.float().log2().round().exp2())
-            if "expert" in name:
+            if keep in name:
                 checkpoint[name] = parameter.data.clone()
 
     with (
         tempfile.TemporaryDirectory() as work,
         mock.patch.object(RandomLoader, "load_weights", fill_and_keep),
     ):
-        return load_model(work, **case.write(Path(work))), checkpoint
+        return *load_model_and_config(work, **case.write(Path(work))), checkpoint

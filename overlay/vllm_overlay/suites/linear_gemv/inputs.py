@@ -58,15 +58,16 @@ def installed(
 
 @contextmanager
 def installed_for(
-    matrix: Matrix, dtype: torch.dtype, candidate: int = 0
+    matrix: Matrix, dtype: torch.dtype, candidate: int = 0, takes_fp8: bool = False
 ) -> Iterator[None]:
     """On the CPU, g++ compiles the kernel's CUDA source."""
     stored = matrix.stored
-    chosen = kernel.candidates(stored, dtype)[candidate]
+    chosen = kernel.candidates(stored, dtype, takes_fp8)[candidate]
+    given = torch.float8_e4m3fn if takes_fp8 else dtype
     sizes = range(1, hooks.MAX_TOKENS + 1)
     build = kernel.compiled if matrix.tensors.values.is_cuda else _for_the_cpu
     with (
-        mock.patch.dict(hooks.kernels, {(stored, dtype, m): chosen for m in sizes}),
+        mock.patch.dict(hooks.kernels, {(stored, given, m): chosen for m in sizes}),
         mock.patch.object(kernel, "compiled", build),
     ):
         yield

@@ -9,7 +9,6 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels.gemv.dense import trial
 from vllm.model_executor.kernels.gemv.dense.hooks import why_not_engine
-from vllm.model_executor.kernels.gemv.dense.kernel import candidates
 from vllm.model_executor.kernels.gemv.dense.kinds import find_kinds
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.loading import load_model_and_config
@@ -30,7 +29,7 @@ class Probe:
     def measure(self, name: str) -> dict[int, dict[str, Any]]:
         """By the number of tokens. No kernel is installed, so a layer is stock's."""
         kind, layers = self._kinds[name]
-        kernels = candidates(kind.stored, kind.dtype)
+        kernels = kind.candidates()
         with torch.inference_mode(), set_current_vllm_config(self._config):
             if reason := trial.why_not_accurate(kind, layers[0], kernels):
                 raise OverlayError(f"the GEMV for {kind} fails its check: {reason}.")

@@ -14,8 +14,11 @@ from vllm.model_executor.kernels.gemv.matrix import (
     per_row,
     refuse_if,
 )
+from vllm.scalar_type import scalar_types
 
 _E8M0 = torch.float8_e8m0fnu
+_FP4 = scalar_types.float4_e2m1f.id
+_FOUR_BITS = (_FP4, scalar_types.uint4.id, scalar_types.uint4b8.id)
 
 
 def row_major(
@@ -133,6 +136,13 @@ def marlin(tensors: Tensors, is_fp4: bool, dtype: torch.dtype) -> Matrix:
         second = layouts.MarlinSecondScale(torch.float32, 1, activations=dtype)
     biases = per_row(tensors.biases, rows, count, humming=True)
     return Matrix(Stored(layout, second, biases), tensors, count)
+
+
+def marlin_linear(tensors: Tensors, type_id: int, dtype: torch.dtype) -> Matrix:
+    """One matrix, whose zero points are empty if it has none."""
+    refuse_if(type_id not in _FOUR_BITS, "Marlin has 8-bit weights")
+    stack = (None if t is None or not t.numel() else t[None] for t in tensors)
+    return marlin(Tensors._make(stack), type_id == _FP4, dtype)
 
 
 def machete(tensors: Tensors, dtype: torch.dtype) -> Matrix:

@@ -64,6 +64,14 @@ u32 rebias(u32 pair) {
   return T::multiply(pair, twice((2 * T::kBias - kNarrowBias) << T::kMantissa));
 }
 
+// The low or the high two of a word's four E4M3 values.
+template <class T>
+u32 e4m3_pair(u32 word, bool is_high) {
+  const u32 extended = pick_bytes(word, 0, is_high ? 0xb3a2 : 0x9180);
+  constexpr int kShift = T::kMantissa - 3;
+  return rebias<T, 7>(extended << kShift & twice(0x8000 | 0x7f << kShift));
+}
+
 struct AdjacentRows {
   static constexpr int kNextRow = 1;
   static int row(int tile, int index) { return tile * 16 + index; }
@@ -131,11 +139,7 @@ struct Fp8 : RowMajor<kRows, kColumns, kTileRows> {
 
   static Words<4> operand(const Step& step, int mma) {
     Words<4> pairs;
-    UNROLL for (int n = 0; n < 4; ++n) {
-      const u32 extended = pick_bytes(step.rows[n % 2].at[mma], 0, n < 2 ? 0x9180 : 0xb3a2);
-      constexpr int kShift = T::kMantissa - 3;
-      pairs.at[n] = rebias<T, 7>(extended << kShift & twice(0x8000 | 0x7f << kShift));
-    }
+    UNROLL for (int n = 0; n < 4; ++n) pairs.at[n] = e4m3_pair<T>(step.rows[n % 2].at[mma], n >= 2);
     return pairs;
   }
 
@@ -360,11 +364,13 @@ struct PerRow {
   }
 };
 
-// Marlin's biases are in this order too.
+// Where Humming keeps a row's bias or scale. Marlin's biases are in this order too.
+inline int in_hummings_order(int row) { return (row & ~30) + (row & 6) * 4 + (row & 24) / 4; }
+
 template <class Value, int kRows>
 struct HummingPerRow {
   static float at(const u8* values, int expert, int row) {
-    return PerRow<Value, kRows>::at(values, expert, (row & ~30) + (row & 6) * 4 + (row & 24) / 4);
+    return PerRow<Value, kRows>::at(values, expert, in_hummings_order(row));
   }
 };
 

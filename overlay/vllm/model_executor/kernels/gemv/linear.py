@@ -6,10 +6,17 @@ from typing import Any
 import torch
 
 from vllm.model_executor.kernels import linear as kernels
-from vllm.model_executor.kernels.gemv.backends import machete, row_major
+from vllm.model_executor.kernels.gemv.backends import (
+    humming,
+    machete,
+    marlin_linear,
+    row_major,
+)
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.utils import get_live_param
+from vllm.scalar_type import scalar_types
 
 # These leave the weights in the checkpoint's layout, or as its transposed view.
 _BLOCK_FP8 = (
@@ -17,6 +24,16 @@ _BLOCK_FP8 = (
     kernels.CutlassFp8BlockLinearKernel,
     kernels.DeepGemmFp8BlockLinearKernel,
     kernels.FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+)
+HUMMING = (
+    kernels.HummingLinearKernel,
+    kernels.HummingNvFp4LinearKernel,
+    kernels.HummingMxFp4LinearKernel,
+)
+MARLIN = (
+    kernels.MarlinLinearKernel,
+    kernels.MarlinNvFp4LinearKernel,
+    kernels.MarlinMxFp4LinearKernel,
 )
 
 
@@ -48,4 +65,34 @@ def linear_weights(
         values, scales, offsets = kernel._get_weight_params(layer)
         offsets = offsets if kernel.config.zero_points else None
         return machete(Tensors(values, scales, offsets, biases=bias), dtype)
+    if type(kernel) in HUMMING:
+        return _humming(layer, kernel, dtype, bias)
+    if type(kernel) in MARLIN:
+        return _marlin(layer, kernel, dtype, bias)
     raise Unsupported(f"vLLM chose {type(kernel).__name__}")
+
+
+def _humming(
+    layer: LinearBase, kernel: Any, dtype: torch.dtype, bias: torch.Tensor | None
+) -> Matrix:
+    config = kernel.layer_config
+    rotation = layer.weight_schema.hadamard_block_size or 1
+    refuse_if(
+        config.input_quant_mode.should_quantize or rotation > 1,
+        "Humming quantises or rotates the inputs",
+    )
+    names = "weight_scale", "zero_point", "weight_scale_2"
+    extras = (get_live_param(layer, name) for name in names)
+    return humming(config, Tensors._make((layer.weight, *extras, bias)), dtype)
+
+
+def _marlin(
+    layer: LinearBase, kernel: Any, dtype: torch.dtype, bias: torch.Tensor | None
+) -> Matrix:
+    if type(kernel) is kernels.MarlinLinearKernel:
+        values, scales, zero_points = kernel._get_weight_params(layer)
+        tensors = Tensors(values, scales, zero_points, biases=bias)
+        return marlin_linear(tensors, kernel.config.weight_type.id, dtype)
+    second = getattr(layer, "weight_global_scale", None)
+    tensors = Tensors(layer.weight, layer.weight_scale, None, second, bias)
+    return marlin_linear(tensors, scalar_types.float4_e2m1f.id, dtype)

@@ -13,7 +13,6 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels.gemv.dense import grouped, hooks, trial
 from vllm.model_executor.kernels.gemv.dense.kernel import (
     DIRECTORIES,
-    candidates,
     compiled,
 )
 from vllm.model_executor.kernels.gemv.dense.kinds import AnyLayer, Kind, find_kinds
@@ -56,14 +55,14 @@ def choices(ranks: list[Times]) -> list[int | None]:
 
 
 def _install(kind: Kind, chosen: list[int | None]) -> None:
-    kernels, served = candidates(kind.stored, kind.dtype), []
+    kernels, served = kind.candidates(), []
     for tokens in range(1, hooks.MAX_TOKENS + 1):
         timed = next(n for n, size in enumerate(trial.SIZES) if size >= tokens)
         if (index := chosen[timed]) is not None:
             if kind.groups:
                 grouped.kernels[kind.stored, kind.groups, tokens] = kernels[index]
             else:
-                hooks.kernels[kind.stored, kind.dtype, tokens] = kernels[index]
+                hooks.kernels[kind.stored, kind.input_dtype, tokens] = kernels[index]
             served.append(str(tokens))
     if served:
         PATH.report(f"M={', '.join(served)}", of=kind)
@@ -73,7 +72,7 @@ def _install(kind: Kind, chosen: list[int | None]) -> None:
 
 def _times(kind: Kind, layers: list[AnyLayer]) -> Times:
     """Every start checks the kernels, which also loads them before any graph does."""
-    kernels = candidates(kind.stored, kind.dtype)
+    kernels = kind.candidates()
 
     def parse(saved: Any) -> Times:
         sizes, arms = range(len(trial.SIZES)), range(1 + len(kernels))
@@ -97,7 +96,7 @@ def _times(kind: Kind, layers: list[AnyLayer]) -> Times:
 
 
 def _measure(kind: Kind, layers: list[AnyLayer], path: Path) -> Times:
-    start, kernels = time.perf_counter(), candidates(kind.stored, kind.dtype)
+    start, kernels = time.perf_counter(), kind.candidates()
     times = [trial.microseconds(kind, layers, kernels, m) for m in trial.SIZES]
     took = f"calibrated in {time.perf_counter() - start:.1f} s"
     PATH.report(f"{took}, and {measured.save(path, times)}", of=kind, on=False)

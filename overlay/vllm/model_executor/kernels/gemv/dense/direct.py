@@ -14,32 +14,36 @@ import torch
 
 @functools.cache
 def call_directly(
-    op: Any, function: Callable[..., torch.Tensor], columns_at: int
+    op: Any, function: Callable[..., torch.Tensor], activations: int = 1
 ) -> None:
-    """Its first argument is `x`, whose last size the output replaces.
+    """Its arguments are that many activations, then weights, then all that is no tensor.
 
-    That size is the one at `columns_at` of its second argument, the weights.
+    The function returns a new, contiguous tensor.
     """
     from torch._inductor import ir, lowering
     from torch._inductor.select_algorithm import ExternKernelChoice
+    from torch._inductor.utils import convert_shape_to_inductor
     from torch._inductor.virtualized import V
 
     name = op.name().replace("::", "_")
     choice = ExternKernelChoice(function, name=name, has_out_variant=False)
     through_dispatcher = lowering.fallback_handler(op, add_to_fallback_set=False)
 
+    def by_rows(tensor: Any) -> Any:
+        order = [*range(len(tensor.get_size()))][::-1]
+        return ir.ExternKernel.require_stride_order(tensor, order)
+
     def lower(*arguments: Any) -> Any:
         tensors = [each for each in arguments if isinstance(each, ir.IRNode)]
-        x, weight, *_ = tensors
+        computed, weights = tensors[:activations], tensors[activations:]
         # Only tensors that nothing in the graph has computed keep their strides.
-        are_inputs = all(each.is_input_buffer() for each in tensors[1:])
-        if V.graph.cpp_wrapper or not are_inputs:
+        if V.graph.cpp_wrapper or not all(each.is_input_buffer() for each in weights):
             return through_dispatcher(*arguments)
-        shape = [*x.get_size()[:-1], weight.get_size()[columns_at]]
-        by_rows = ir.ExternKernel.require_stride_order(x, [*range(len(shape))][::-1])
+        output = V.graph.current_node.meta["val"]
+        shape = convert_shape_to_inductor(output.shape)
         kernel = ir.ExternKernelAlloc(
-            ir.FixedLayout(x.get_device(), x.get_dtype(), shape),
-            [by_rows, *tensors[1:]],
+            ir.FixedLayout(output.device, output.dtype, shape),
+            [*map(by_rows, computed), *weights],
             arguments[len(tensors) :],
             python_kernel_name=choice.call_name(),
         )

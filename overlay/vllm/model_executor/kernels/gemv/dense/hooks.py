@@ -36,20 +36,23 @@ def why_not_engine(config: VllmConfig) -> Checks:
     yield unless(why_not_kernels(config))
 
 
-def is_wanted(config: VllmConfig | None = None) -> bool:
+def bypass_the_dispatcher() -> None:
+    """Before Inductor compiles a graph, and before vLLM loads one from its cache."""
+    call_directly(torch.ops.vllm.linear_gemv.default, _unquantized)
+    call_directly(torch.ops.vllm.linear_gemv_int4.default, _int4)
+
+
+def is_wanted(
+    config: VllmConfig | None = None,
+    before_compiling: Callable[[], None] = bypass_the_dispatcher,
+) -> bool:
     """This decides what torch.compile sees, so it must not depend on any timing."""
     config = config or get_current_vllm_config_or_none()
     if config is None or why_not_engine(config):
         return False
     if config.compilation_config.mode != CompilationMode.NONE:
-        bypass_the_dispatcher()
+        before_compiling()
     return True
-
-
-def bypass_the_dispatcher() -> None:
-    """Before Inductor compiles a graph, and before vLLM loads one from its cache."""
-    call_directly(torch.ops.vllm.linear_gemv.default, _unquantized, 0)
-    call_directly(torch.ops.vllm.linear_gemv_int4.default, _int4, 1)
 
 
 def prepare_linear_layers(worker: "Worker") -> None:
@@ -72,10 +75,13 @@ def try_gemv(
     fp32: bool = False,
 ) -> torch.Tensor | None:
     """None leaves the call to stock. `block` is the edge of a square of FP8 weights."""
-    if not kernels or x.shape[0] > MAX_TOKENS or weight.ndim != 2:
+    if weight.ndim != 2:
         return None
     square = [block, block] if block else None
-    return _try(x, lambda: row_major(weight, x.dtype, scales, square), bias, fp32)
+    dtype = torch.float32 if fp32 else None
+    return try_matrix(
+        x, lambda: row_major(weight, x.dtype, scales, square), bias, dtype
+    )
 
 
 def try_gemv_to_fp32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | None:
@@ -83,36 +89,48 @@ def try_gemv_to_fp32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor | No
     return None if torch.compiler.is_compiling() else try_gemv(x, weight, fp32=True)
 
 
-def _try(
+def try_matrix(
     x: torch.Tensor,
     recognise: Callable[[], Matrix],
     bias: torch.Tensor | None = None,
-    fp32: bool = False,
+    dtype: torch.dtype | None = None,
+    token_scales: torch.Tensor | None = None,
 ) -> torch.Tensor | None:
+    """`dtype` is the output's, if not that of `x`. Tokens in FP8 come with scales."""
+    if x.shape[0] > MAX_TOKENS or not kernels:
+        return None
     try:
         matrix = recognise()
     except Unsupported:
         return None
     kernel = kernels.get((matrix.stored, x.dtype, len(x)))
-    if kernel is None or not _is_readable(x, matrix, bias):
+    if (
+        kernel is None
+        or dtype not in (None, kernel.dtype, torch.float32)
+        or not _is_readable(x, matrix)
+        or not _fits(bias, kernel.dtype, (matrix.stored.layout.rows,))
+        or not _fits(token_scales, torch.float32, (), (1,), (1, 1), (len(x), 1))
+    ):
         return None
     PATH.count("gemv")
-    return kernel(matrix, x, bias, fp32)
+    return kernel(matrix, x, bias, dtype == torch.float32, token_scales)
 
 
-def _is_readable(x: torch.Tensor, matrix: Matrix, bias: torch.Tensor | None) -> bool:
+def _is_readable(x: torch.Tensor, matrix: Matrix) -> bool:
     """The tokens may be columns of a wider tensor, if each starts at 16 bytes."""
-    layout = matrix.stored.layout
     return (
-        x.shape[1:] == (layout.columns,)
+        x.shape[1:] == (matrix.stored.layout.columns,)
         and x.device == matrix.tensors.values.device
         and x.stride(1) == 1
         and (x.data_ptr() | x.stride(0) * x.itemsize) % 16 == 0
-        and (
-            bias is None
-            or (bias.dtype, bias.shape, bias.stride())
-            == (x.dtype, (layout.rows,), (1,))
-        )
+    )
+
+
+def _fits(
+    tensor: torch.Tensor | None, dtype: torch.dtype, *shapes: tuple[int, ...]
+) -> bool:
+    return tensor is None or (
+        tensor.dtype == dtype and tensor.shape in shapes and tensor.is_contiguous()
     )
 
 
@@ -163,9 +181,9 @@ def _int4(
     offsets: torch.Tensor | None,
     group: int,
 ) -> torch.Tensor:
-    if kernels and x.shape[0] <= MAX_TOKENS:
+    if x.shape[0] <= MAX_TOKENS:
         tensors = Tensors(weight, scales, offsets)
-        if (output := _try(x, lambda: machete(tensors, x.dtype))) is not None:
+        if (output := try_matrix(x, lambda: machete(tensors, x.dtype))) is not None:
             return output
     stored = _UINT4B8 if offsets is None else _UINT4
     return torch.ops._C.machete_mm.default(

@@ -12,6 +12,7 @@ from vllm.model_executor.kernels.gemv.layouts import (
     CPP_TYPES,
     STEP,
     Fp8,
+    Humming,
     Unquantized,
     steps,
 )
@@ -33,6 +34,8 @@ class Kernel:
     tile_rows: int
     warps: int
     steps: int
+    # Then `dtype` is only that of the output and of the bias.
+    takes_fp8: bool = False
 
     def __call__(
         self,
@@ -40,17 +43,19 @@ class Kernel:
         x: torch.Tensor,
         bias: torch.Tensor | None = None,
         fp32: bool = False,
+        token_scales: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """An `x` of [tokens, groups, K] gives each group an equal share of the rows."""
         groups = x.shape[1:-1].numel()
         rows = self.stored.layout.rows // groups
-        dtype = torch.float32 if fp32 else x.dtype
+        dtype = torch.float32 if fp32 else self.dtype
         output = x.new_empty((*x.shape[:-1], rows), dtype=dtype)
         tiles = rows // self.tile_rows
         sizes = len(x), x.stride(0), x.stride(1), tiles, fp32
-        others = bias, output, *matrix.tensors
+        others = bias, output, *matrix.tensors, token_scales
         addresses = (0 if each is None else each.data_ptr() for each in others)
-        words = np.array([x.data_ptr(), *sizes, *addresses], np.uint64)
+        scale_stride = token_scales is not None and token_scales.numel() > 1
+        words = np.array([x.data_ptr(), *sizes, *addresses, scale_stride], np.uint64)
         compiled(self).launch("linear_gemv", (tiles, groups), 32 * self.warps, words)
         return output
 
@@ -67,6 +72,8 @@ using Weights = {replace(self.stored, layout=layout).cpp()};
 constexpr int kRows = {layout.rows}, kColumns = {layout.columns};
 constexpr int kTileRows = {self.tile_rows};
 constexpr int kWarps = {self.warps}, kSteps = {self.steps};
+constexpr bool kTakesFp8 = {int(self.takes_fp8)};
+constexpr bool kHasHummingsBiases = {int(isinstance(layout, Humming))};
 #include <kernel.cuh>
 """
 
@@ -76,7 +83,9 @@ def compiled(kernel: Kernel) -> nvrtc.Program:
     return nvrtc.Program(kernel.source(), DIRECTORIES)
 
 
-def candidates(stored: Stored, dtype: torch.dtype) -> list[Kernel]:
+def candidates(
+    stored: Stored, dtype: torch.dtype, takes_fp8: bool = False
+) -> list[Kernel]:
     """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
     layout = stored.layout
     heights = [16]
@@ -91,5 +100,5 @@ def candidates(stored: Stored, dtype: torch.dtype) -> list[Kernel]:
         bursts = layout.columns // STEP // count
         # No more warps than get an equal number of bursts.
         warps = cdiv(bursts, cdiv(bursts, most))
-        kernels.append(Kernel(stored, dtype, height, warps, count))
+        kernels.append(Kernel(stored, dtype, height, warps, count, takes_fp8))
     return list(dict.fromkeys(kernels))

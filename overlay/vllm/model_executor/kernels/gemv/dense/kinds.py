@@ -3,13 +3,20 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.gemv.dense.cutlass import FP8, Fp8Layer
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
+from vllm.model_executor.kernels.gemv.dense.kernel import Kernel, candidates
 from vllm.model_executor.kernels.gemv.layouts import STEP
-from vllm.model_executor.kernels.gemv.linear import linear_kernel, linear_weights
+from vllm.model_executor.kernels.gemv.linear import (
+    HUMMING,
+    MARLIN,
+    linear_kernel,
+    linear_weights,
+)
 from vllm.model_executor.kernels.gemv.matrix import (
     Matrix,
     Stored,
@@ -17,13 +24,14 @@ from vllm.model_executor.kernels.gemv.matrix import (
     refuse_if,
 )
 from vllm.model_executor.kernels.linear import (
+    CutlassFp8LinearKernel,
     FlashInferFp8DeepGemmDynamicBlockLinearKernel,
 )
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.overlay.paths.linear_gemv import PATH
 
-if TYPE_CHECKING:
-    from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
+# Their hooks lie in vLLM's own custom ops.
+_HOOKED = (FlashInferFp8DeepGemmDynamicBlockLinearKernel, *MARLIN)
 
 
 @dataclass(frozen=True)
@@ -32,6 +40,15 @@ class Kind:
     dtype: torch.dtype
     # Of a `GroupedLayer`.
     groups: int = 0
+    # Of an `Fp8Layer`.
+    takes_fp8: bool = False
+
+    @property
+    def input_dtype(self) -> torch.dtype:
+        return FP8 if self.takes_fp8 else self.dtype
+
+    def candidates(self) -> list[Kernel]:
+        return candidates(self.stored, self.dtype, self.takes_fp8)
 
     def __str__(self) -> str:
         layout = self.stored.layout
@@ -47,14 +64,14 @@ class Layer(NamedTuple):
         """For as long as its kind has no kernel."""
         return self.module.quant_method.apply(self.module, x)
 
-    def gemv(self, kernel: "Kernel", x: torch.Tensor) -> torch.Tensor:
+    def gemv(self, kernel: Kernel, x: torch.Tensor) -> torch.Tensor:
         return kernel(self.matrix, x)
 
     def exact(self, x: torch.Tensor) -> torch.Tensor:
         return self.matrix.apply(x.float())
 
 
-AnyLayer = Layer | GroupedLayer
+AnyLayer = Layer | GroupedLayer | Fp8Layer
 
 
 def find_kinds(
@@ -83,6 +100,8 @@ def _recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:
         layer = GroupedLayer(module)
         return Kind(layer.matrix.stored, dtype, layer.groups), layer
     matrix = _weights(module, dtype)
+    if type(linear_kernel(module)) is CutlassFp8LinearKernel:
+        return Kind(matrix.stored, dtype, takes_fp8=True), Fp8Layer(matrix, dtype)
     return Kind(matrix.stored, dtype), Layer(module, matrix)
 
 
@@ -90,13 +109,21 @@ def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
     """Without the bias, which a call passes. Only one rank may add it."""
     refuse_if(dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit")
     kernel = linear_kernel(module)
+    asked = module if type(kernel) in HUMMING else kernel
     refuse_if(
-        not getattr(kernel, "use_gemv", False)
-        and type(kernel) is not FlashInferFp8DeepGemmDynamicBlockLinearKernel,
+        not getattr(asked, "use_gemv", False) and type(kernel) not in _HOOKED,
         f"vLLM chose {type(kernel).__name__}",
     )
     is_stack = hasattr(module, "weight") and module.weight.ndim != 2
     refuse_if(is_stack, "their weights are not one matrix")
     matrix = linear_weights(module, dtype, with_bias=False)
-    refuse_if(matrix.stored.layout.columns % STEP, f"K is not a multiple of {STEP}")
+    layout = matrix.stored.layout
+    refuse_if(layout.columns % STEP, f"K is not a multiple of {STEP}")
+    if type(kernel) in HUMMING + MARLIN:
+        columns = getattr(module, "input_size_per_partition", module.input_size)
+        refuse_if(
+            (layout.rows, layout.columns)
+            != (sum(module.output_partition_sizes), columns),
+            f"{type(kernel).__name__} has padded their weights",
+        )
     return matrix
