@@ -30,10 +30,19 @@ def test_the_table_has_a_line_for_each_layer():
     assert "narrow" in narrow
 
 
+FORMATS = {
+    "qwen3.5-35b": "fp8-block",
+    "qwen3-30b-fp8-channel": "fp8-channel",
+    "qwen3-30b-int4-g32": "int4",
+    "qwen3-30b-nvfp4": "nvfp4",
+}
+
+
 @pytest.mark.gpu
 @needs_patch("linear-gemv")
-def test_both_formats_pass_their_check_on_the_card(tmp_path):
-    command = ("-m", "vllm_overlay", "bench", "linear", "--model", "qwen3.5-35b")
+@pytest.mark.parametrize("model", FORMATS)
+def test_each_format_passes_its_check_on_the_card(tmp_path, model):
+    command = ("-m", "vllm_overlay", "bench", "linear", "--model", model)
     run(
         sys.executable,
         *command,
@@ -42,5 +51,5 @@ def test_both_formats_pass_their_check_on_the_card(tmp_path):
         env=launch.environment(),
     )
     rows = results.load(tmp_path / "rows.json")
-    assert {row.case["shape"].split()[0] for row in rows} == {"bf16", "fp8-block"}
+    assert {row.case["shape"].split()[0] for row in rows} == {"bf16", FORMATS[model]}
     assert all(min(row.stock_us, row.overlay_us) > 0 for row in rows)

@@ -32,6 +32,29 @@ def fp8_except(layers: int, *modules: str) -> dict[str, Any]:
     return FP8 | {"modules_to_not_convert": names}
 
 
+def _compressed(layout: str, group: dict[str, Any], *ignore: str) -> dict[str, Any]:
+    return {
+        "quant_method": "compressed-tensors",
+        "format": layout,
+        "ignore": ["lm_head", "re:.*mlp.gate$", *ignore],
+        "config_groups": {"linear": {"targets": ["Linear"]} | group},
+    }
+
+
+def int4_except(group_size: int, *ignore: str) -> dict[str, Any]:
+    weights = {"num_bits": 4, "strategy": "group", "group_size": group_size}
+    return _compressed("pack-quantized", {"weights": weights}, *ignore)
+
+
+_E4M3 = {"num_bits": 8, "type": "float"}
+FP8_ROWS = _compressed(
+    "float-quantized",
+    {
+        "weights": _E4M3 | {"strategy": "channel"},
+        "input_activations": _E4M3 | {"strategy": "token", "dynamic": True},
+    },
+)
+
 # Published models, by their dimensions alone. Routers stay in BF16.
 DIMENSIONS: dict[str, dict[str, Any]] = {
     "qwen3-30b": {
@@ -92,19 +115,8 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
     },
 }
 
-_INT4 = {
-    "quant_method": "compressed-tensors",
-    "format": "pack-quantized",
-    "ignore": ["lm_head", "re:.*mlp.gate$"],
-    "config_groups": {
-        "linear": {
-            "targets": ["Linear"],
-            "weights": {"num_bits": 4, "strategy": "group", "group_size": 128},
-        }
-    },
-}
 DIMENSIONS |= {
-    "qwen3-30b-int4": DIMENSIONS["qwen3-30b"] | {"quantization_config": _INT4},
+    "qwen3-30b-int4": DIMENSIONS["qwen3-30b"] | {"quantization_config": int4_except(128)},
     "qwen3-30b-bf16": DIMENSIONS["qwen3-30b"] | {"quantization_config": None},
     "gpt-oss-20b": {
         "architectures": ["GptOssForCausalLM"],

@@ -10,10 +10,7 @@ from vllm_overlay.core import launch
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import engine, results
 from vllm_overlay.harness.gpu import require_gpu
-from vllm_overlay.suites.moe_dispatch.block_models import MODELS, write_model
-
-# With the published mix of layers, which the MoE benchmark has no use for.
-_CHANGES = {"qwen3.5-35b": {"full_attention_interval": 4}}
+from vllm_overlay.suites.linear_gemv.models import MODELS, write_model
 
 
 class Engine(engine.Engine):
@@ -37,7 +34,7 @@ def bench(output: Path | None, models: list[str] | None = None) -> None:
 def measure(gpu: str, model: str) -> Iterator[results.Row]:
     with tempfile.TemporaryDirectory() as work:
         directory, log = Path(work, model), Path(work, f"{model}.log")
-        options = write_model(directory, model, 4, **_CHANGES.get(model, {}))
+        options = write_model(directory, model)
         variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1"}
         with Engine(directory, log, variables, **options) as running:
             for kind in running("kinds"):

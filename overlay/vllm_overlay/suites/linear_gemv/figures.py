@@ -6,6 +6,7 @@ from vllm_overlay.harness.models import expert_shape
 from vllm_overlay.harness.results import Row, mean_speedup, select
 from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
 from vllm_overlay.suites.linear_gemv import bench
+from vllm_overlay.suites.linear_gemv.models import published_name
 
 
 def headline(rows: list[Row]) -> Headline:
@@ -22,7 +23,8 @@ def _gains(rows: list[Row]) -> list[Gain]:
         largest = max(own, key=lambda row: row.details["floor_us"])
         like = {"format": str(largest.case["shape"]).split()[0]}
         text = f"{mean_speedup(own):.2f}x a one-token linear layer"
-        found.append(gain_of(largest, text, model, expert_shape(model), **like))
+        shape = expert_shape(published_name(model))
+        found.append(gain_of(largest, text, model, shape, **like))
     return found
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vllm_overlay.harness import models
-from vllm_overlay.harness.models import DIMENSIONS, FP8
+from vllm_overlay.harness.models import DIMENSIONS, FP8, FP8_ROWS
 
 
 class Model(NamedTuple):
@@ -44,28 +44,8 @@ def _fp8(layers: int) -> dict[str, Any]:
     )
 
 
-def _compressed(layout: str, group: dict[str, Any], *ignore: str) -> dict[str, Any]:
-    return {
-        "quant_method": "compressed-tensors",
-        "format": layout,
-        "ignore": ["lm_head", "re:.*mlp.gate$", *ignore],
-        "config_groups": {"linear": {"targets": ["Linear"]} | group},
-    }
-
-
-_FP8_ROWS = _compressed(
-    "float-quantized",
-    {
-        "weights": {"num_bits": 8, "type": "float", "strategy": "channel"},
-        "input_activations": {
-            **{"num_bits": 8, "type": "float"},
-            **{"strategy": "token", "dynamic": True},
-        },
-    },
-)
-_INT4_EXPERTS = _compressed(
-    "pack-quantized",
-    {"weights": {"num_bits": 4, "strategy": "group", "group_size": 32}},
+_INT4_EXPERTS = models.int4_except(
+    32,
     *("re:.*self_attn.*", "re:.*shared_experts.*", r"re:.*mlp\.(gate|up|down)_proj"),
 )
 _V3 = _named(
@@ -87,7 +67,7 @@ _K2 |= {
     "first_k_dense_replace": 1,
     "vocab_size": 163840,
 }
-_GLM = _named("Glm4Moe", "glm4_moe", head_dim=128, quantization_config=_FP8_ROWS)
+_GLM = _named("Glm4Moe", "glm4_moe", head_dim=128, quantization_config=FP8_ROWS)
 
 
 def _benchmarked(name: str, **changes: Any) -> dict[str, Any]:
