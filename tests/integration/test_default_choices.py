@@ -17,6 +17,7 @@ from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4 import model as dsv4
 from vllm_overlay.suites.dsv4_portable.sample import write_checkpoint
+from vllm_overlay.suites.linear_gemv import models as linear_models
 from vllm_overlay.suites.popular.models import MODELS
 
 ONE_LAYER = {
@@ -221,16 +222,26 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
 
 @pytest.mark.full
 @needs_patch("linear-gemv")
-def test_decode_graphs_hold_the_linear_gemv_for_channel_fp8(tmp_path):
-    cut = ONE_LAYER | {"n_routed_experts": 8, "num_nextn_predict_layers": 0}
-    del cut["quantization_config"]
-    models.write_config(tmp_path, MODELS["glm-4.5-air"].config | cut)
+@pytest.mark.parametrize(
+    ("name", "format", "backend"),
+    [
+        ("qwen3-30b-fp8-channel", "fp8-channel", "auto"),
+        ("qwen3-30b-int4-g32", "int4", "marlin"),
+    ],
+)
+def test_decode_graphs_hold_the_linear_gemv_for_other_kernels(
+    tmp_path, name, format, backend
+):
+    dense = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
+    dense |= {"num_experts": None, "num_experts_per_tok": None}
+    linear_models.write_model(tmp_path, name, num_hidden_layers=1, **dense)
     variables = {"VLLM_CACHE_ROOT": str(tmp_path), REQUIRE: "linear-gemv"}
-    result = serve(tmp_path, variables)
-    assert "Linear GEMV for fp8-channel N=4096 K=12288: M=1." in result["log"]
-    assert result["captured"]["linear_gemv"] == 2
+    result = serve(tmp_path, variables, linear_backend=backend)
+    for shape in ("N=5120 K=2048", "N=2048 K=4096", "N=12288 K=2048", "N=2048 K=6144"):
+        assert f"Linear GEMV for {format} {shape}: M=1." in result["log"]
+    assert result["captured"]["linear_gemv"] == 4
     assert result["steps"]["linear-gemv"] == 1
-    assert_explain_agrees(result, tmp_path, variables)
+    assert_explain_agrees(result, tmp_path, variables, f"--linear-backend={backend}")
 
 
 @needs_patch("decode-mhc")

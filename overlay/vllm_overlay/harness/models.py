@@ -116,7 +116,8 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
 }
 
 DIMENSIONS |= {
-    "qwen3-30b-int4": DIMENSIONS["qwen3-30b"] | {"quantization_config": int4_except(128)},
+    "qwen3-30b-int4": DIMENSIONS["qwen3-30b"]
+    | {"quantization_config": int4_except(128)},
     "qwen3-30b-bf16": DIMENSIONS["qwen3-30b"] | {"quantization_config": None},
     "gpt-oss-20b": {
         "architectures": ["GptOssForCausalLM"],

@@ -2,13 +2,14 @@
 """The absent card of the tests: small, and of any compute capability."""
 
 from vllm_overlay.harness.absent import device
-from vllm_overlay.harness.absent.cards import Card
+from vllm_overlay.harness.absent.cards import Card, find_card
 
 Graph = device.Graph
 
 
 def small(capability, name=None):
-    return Card(name or f"Absent sm_{capability}", capability, 24, 108)
+    processors = find_card(name).processors if name else 108
+    return Card(name or f"Absent sm_{capability}", capability, 24, processors)
 
 
 def install(capability, name=None):

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Layers that vLLM has loaded, called eagerly and traced, against their checkpoints.
 
-With no GPU, the kernel's CUDA source runs on the CPU. Stock's kernels do not, so a larger
-call is held to the arguments that stock would pass.
+With no GPU, the kernel's CUDA source runs on the CPU. Stock's kernels do not, so a
+larger call is held to the arguments that stock would pass.
 """
 
 import json

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from vllm import _custom_ops as ops
+import vllm._custom_ops as ops
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import hooks
 from vllm.model_executor.kernels.gemv.dense.direct import call_directly
@@ -39,7 +39,7 @@ def cutlass_scaled_mm(
     out_dtype: torch.dtype,
     bias: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """In place of vLLM's function, for a matrix of tokens and weights that it padded."""
+    """In place of vLLM's function, for a matrix of tokens, and padded weights."""
     run = _OP if torch.compiler.is_compiling() else _product
     return run(a, scale_a, b, scale_b, bias, out_dtype)
 

@@ -16,7 +16,7 @@ import torch
 def call_directly(
     op: Any, function: Callable[..., torch.Tensor], activations: int = 1
 ) -> None:
-    """Its arguments are that many activations, then weights, then all that is no tensor.
+    """It takes that many activations, then weights, then all that is no tensor.
 
     The function returns a new, contiguous tensor.
     """

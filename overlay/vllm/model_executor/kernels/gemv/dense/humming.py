@@ -3,6 +3,7 @@
 
 import functools
 import json
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,7 +28,9 @@ def humming_forward(config: Any, **arguments: Any) -> torch.Tensor:
         or any(arguments[name] is not None for name in arguments if name not in _KNOWN)
     ):
         return library.humming_forward(config, **arguments)
-    run = _OP if torch.compiler.is_compiling() else _product
+    run: Callable[..., torch.Tensor] = (
+        _OP if torch.compiler.is_compiling() else _product
+    )
     tensors = [arguments[name] for name in _TENSORS]
     settings = config.to_str(), arguments["compute_config"], config.shape_n
     return run(arguments["inputs"], *tensors, *settings)
