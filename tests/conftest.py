@@ -29,6 +29,7 @@ def set_up_environment():
     os.environ.update(
         VLLM_OVERLAY_CACHE=str(trees),
         VLLM_CONFIG_ROOT=str(trees / "config"),  # Not the developer's own tables.
+        VLLM_CACHE_ROOT=str(trees / "cache"),  # Nor their kernels and timings.
         VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         RAY_USAGE_STATS_ENABLED="0",
