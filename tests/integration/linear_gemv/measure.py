@@ -39,7 +39,7 @@ def measure(case):
             _as_the_kernel_sees(module, kernel, x).float().cpu() @ weight.T + bias
         )
         PATH.decisions.clear()
-        result = _install(module, dtype, x[: FEW[-1]])
+        result = _install(module, dtype, x[: FEW[-1]], bias)
         # Stock's own way through Humming cannot be traced without the card.
         runs = (module, _traced(module, x)) if result else (module,)
         before = PATH.calls["gemv"]
@@ -54,7 +54,7 @@ def measure(case):
     return result | {"kernel": type(kernel).__name__, "log": " ".join(PATH.decisions)}
 
 
-def _install(module, dtype, x):
+def _install(module, dtype, x, bias):
     """As a first start would, if one candidate won at every size."""
     from vllm.model_executor.kernels.gemv.dense import calibrate, kinds, trial
     from vllm.model_executor.kernels.gemv.linear import linear_weights
@@ -66,11 +66,25 @@ def _install(module, dtype, x):
         result["trial"] = _error(layer.gemv(ours, x), layer.exact(x).cpu())
         if loading.HAS_CARD:
             result["inaccuracy"] = trial.why_not_accurate(kind, layer, [ours])
+        if kinds.has_reordered_bias(layer):
+            result["checks of the bias"] = [
+                _check_if_stock_adds(each, kind, layer) for each in (bias, bias.roll(2))
+            ]
         calibrate._install(kind, [0] * len(trial.SIZES))
     if not result:  # Another layer may have the shape that this one is padded to.
         kind = kinds.Kind(linear_weights(module, dtype, False).stored, dtype)
         calibrate._install(kind, [0] * len(trial.SIZES))
     return result
+
+
+def _check_if_stock_adds(added, kind, layer):
+    from vllm.model_executor.kernels.gemv.dense import trial
+
+    def stock(layer, x, bias=None):
+        return layer.exact(x) + (0 if bias is None else added.to(x))
+
+    with mock.patch.object(type(layer), "stock", stock):
+        return trial.why_not_accurate(kind, layer, kind.candidates()[:1])
 
 
 def _error(output, expected):

@@ -17,6 +17,7 @@ pytestmark = needs_patch("linear-gemv")
 # Rounding the output to BF16 gives 0.002.
 TOLERANCE = 0.004
 QUICK = ("fp8-channel", "awq", "nvfp4", "awq-marlin")
+OTHER_ORDER = "vLLM's kernel reads the bias in another order"
 
 
 def measure(work, *names):
@@ -43,6 +44,8 @@ def test_few_tokens_get_the_checkpoints_product_and_many_stocks(tmp_path, names)
         assert all(error < TOLERANCE for error in (result["trial"], *result["errors"]))
         assert result.get("inaccuracy") is None
         assert result["many are stock's"]
+        if "Cutlass" not in case.kernel and case.changes.get("attention_bias", True):
+            assert result["checks of the bias"] == [None, OTHER_ORDER]
 
 
 @pytest.mark.full

@@ -215,7 +215,7 @@ def start(device, monkeypatch, tmp_path):
     """Calibrate one layer. The clock says that the GEMV wins up to two tokens."""
     weights = make_weights(32, 128, BF16, device)
     matrix = row_major(weights.values, BF16)
-    method = SimpleNamespace(apply=lambda _, x: x @ weights.values.T)
+    method = SimpleNamespace(apply=lambda _, x, bias: x @ weights.values.T)
     layers = [Layer(SimpleNamespace(quant_method=method), matrix)]
 
     def clock(arms, _):

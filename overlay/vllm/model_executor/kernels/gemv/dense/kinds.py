@@ -3,14 +3,14 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 import torch
 
 from vllm.model_executor.kernels.gemv.dense.cutlass import FP8, Fp8Layer
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
 from vllm.model_executor.kernels.gemv.dense.kernel import Kernel, candidates
-from vllm.model_executor.kernels.gemv.layouts import STEP
+from vllm.model_executor.kernels.gemv.layouts import STEP, Humming
 from vllm.model_executor.kernels.gemv.linear import (
     HUMMING,
     MARLIN,
@@ -60,12 +60,14 @@ class Layer(NamedTuple):
     module: LinearBase
     matrix: Matrix
 
-    def stock(self, x: torch.Tensor) -> torch.Tensor:
+    def stock(self, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
         """For as long as its kind has no kernel."""
-        return self.module.quant_method.apply(self.module, x)
+        return self.module.quant_method.apply(self.module, x, bias)
 
-    def gemv(self, kernel: Kernel, x: torch.Tensor) -> torch.Tensor:
-        return kernel(self.matrix, x)
+    def gemv(
+        self, kernel: Kernel, x: torch.Tensor, bias: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        return kernel(self.matrix, x, bias)
 
     def exact(self, x: torch.Tensor) -> torch.Tensor:
         return self.matrix.apply(x.float())
@@ -74,9 +76,19 @@ class Layer(NamedTuple):
 AnyLayer = Layer | GroupedLayer | Fp8Layer
 
 
+def has_reordered_bias(layer: AnyLayer) -> TypeGuard[Layer]:
+    """Humming and Marlin store a bias in an order of their own."""
+    return (
+        isinstance(layer, Layer)
+        and isinstance(layer.matrix.stored.layout, Humming)
+        and layer.module.bias is not None
+    )
+
+
 def find_kinds(
     model: torch.nn.Module, dtype: torch.dtype
 ) -> dict[Kind, list[AnyLayer]]:
+    """A start checks a kind's first layer, so those with a reordered bias lead."""
     kinds = defaultdict(list)
     for module in model.modules():
         if not isinstance(module, LinearBase):
@@ -91,7 +103,10 @@ def find_kinds(
             PATH.report("some layers run stock", failure)
         else:
             kinds[kind].append(layer)
-    return dict(kinds)
+    return {
+        kind: sorted(layers, key=has_reordered_bias, reverse=True)
+        for kind, layers in kinds.items()
+    }
 
 
 def _recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:

@@ -8,7 +8,11 @@ import torch
 
 from vllm.model_executor.kernels.gemv.dense.hooks import MAX_TOKENS
 from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
-from vllm.model_executor.kernels.gemv.dense.kinds import AnyLayer, Kind
+from vllm.model_executor.kernels.gemv.dense.kinds import (
+    AnyLayer,
+    Kind,
+    has_reordered_bias,
+)
 from vllm.model_executor.kernels.gemv.requirements import (
     ERROR_RATIO,
     ROUNDING,
@@ -28,23 +32,32 @@ def random_tokens(kind: Kind, layer: AnyLayer, count: int) -> torch.Tensor:
     return torch.randn(shape, generator=random, device=device, dtype=kind.dtype)
 
 
+def _error(output: torch.Tensor, expected: torch.Tensor) -> float:
+    expected = expected.double()
+    return float((output - expected).norm() / expected.norm().clamp(min=1e-30))
+
+
 @predicate
 def why_not_accurate(kind: Kind, layer: AnyLayer, kernels: list[Kernel]) -> Checks:
     x = random_tokens(kind, layer, MAX_TOKENS)
-    expected = layer.exact(x).double()
-
-    def error(output: torch.Tensor) -> float:
-        return float((output - expected).norm() / expected.norm().clamp(min=1e-30))
-
-    stock = error(layer.stock(x))
+    exact = layer.exact(x)
+    stock = _error(layer.stock(x), exact)
     yield (
         not stock <= STOCK_ERROR,
         "vLLM's kernel does not give what the weights' layout implies",
     )
     for kernel in kernels:
         yield (
-            not error(layer.gemv(kernel, x)) <= ERROR_RATIO * stock + ROUNDING,
+            not _error(layer.gemv(kernel, x), exact) <= ERROR_RATIO * stock + ROUNDING,
             "it is further from FP32 than vLLM's kernel",
+        )
+    if has_reordered_bias(layer):
+        # With no product beside it, even a small bias shows.
+        zeros, bias = torch.zeros_like(x), layer.module.bias
+        added = layer.stock(zeros, bias)
+        yield (
+            not _error(layer.gemv(kernels[0], zeros, bias), added) <= ROUNDING,
+            "vLLM's kernel reads the bias in another order",
         )
 
 
