@@ -12,6 +12,7 @@ from vllm_overlay.harness.server import Server
 
 
 @pytest.mark.skipif(sys.prefix != str(ROOT / ".venv"), reason="run scripts/test.sh")
+@pytest.mark.full
 def test_without_a_gpu_it_says_so_and_checks_every_patch(tmp_path):
     env = launch.environment(CUDA_VISIBLE_DEVICES="")
     output = run(ROOT / "scripts/serve.sh", env=env, cwd=tmp_path).stdout

@@ -179,6 +179,7 @@ def test_ray_actors_get_the_drivers_overlay_or_are_refused(sandbox):
     assert all(f"the driver: digest {digest}" in each for each in (absent, different))
 
 
+@pytest.mark.full
 def test_ray_workers_with_the_overlay_refuse_a_stock_driver():
     with ray_cluster(SERIES.overlay) as drive:
         (refusal,) = drive("workers", overlay=False)

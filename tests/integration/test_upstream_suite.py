@@ -11,7 +11,6 @@ from pathlib import Path
 
 import pytest
 
-from tests.marks import full
 from tests.repos import append
 from tests.sandbox import PATCHED_FILES, ROOT, SERIES, run
 from vllm_overlay.core import launch
@@ -38,8 +37,9 @@ def test_every_patched_file_is_listed():
     assert listed >= {path for path in PATCHED_FILES if path.endswith(".py")}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("suites", "least"), [(QUICK, 500), full(SLOW, 2)], ids=["quick", "slow"]
+    ("suites", "least"), [(QUICK, 500), (SLOW, 2)], ids=["quick", "slow"]
 )
 def test_upstream_tests_fail_only_where_stock_does(sdist, tmp_path, suites, least):
     """Some cases ask for a GPU or a model, and fail without the patches too."""

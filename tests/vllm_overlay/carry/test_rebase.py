@@ -128,6 +128,7 @@ def test_it_says_what_it_is_doing(drift):
     assert "Checking the API of third (3/3)..." in progress
 
 
+@pytest.mark.full
 def test_a_name_that_only_a_check_uses_is_verified_too(drift):
     check = "overlay/vllm_overlay/suites/third/check.py"
     code = (

@@ -36,6 +36,7 @@ def rebase(project, repo, tmp_path):
     return run
 
 
+@pytest.mark.full
 def test_hunks_that_have_only_moved_need_no_work(rebase):
     _, row = rebase(lambda text: "\n\n" + text)
     assert (row["needs_work"], row["problems"], row["notes"]) == (False, [], [])
