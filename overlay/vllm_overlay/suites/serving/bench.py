@@ -22,14 +22,13 @@ from vllm_overlay.suites.serving.client import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
     Texts,
-    complete,
     make_prompts,
 )
 from vllm_overlay.suites.serving.record import Record
 from vllm_overlay.suites.serving.rounds import (
-    WARM_UP_TOKENS,
     stopping_on_sigterm,
     time_in_turns,
+    warm_up,
 )
 
 BATCHES = (1, 4, 16, 64)
@@ -87,10 +86,7 @@ def _time(
     setup: Setup, servers: dict[str, Server], batch: int, rounds: int
 ) -> dict[str, dict[str, float]]:
     prompts = make_prompts(batch, setup.vocabulary)
-    outputs = {
-        arm: complete(server, prompts, WARM_UP_TOKENS)[0]
-        for arm, server in servers.items()
-    }
+    outputs = {arm: warm_up(server, prompts) for arm, server in servers.items()}
     figures = time_in_turns(servers, prompts, rounds)
     # Afterwards, so that both arms come to their timing in the same state.
     if setup.random_weights and "overlay" in servers:

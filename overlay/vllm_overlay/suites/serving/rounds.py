@@ -26,6 +26,11 @@ def stopping_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, previous)
 
 
+def warm_up(server: Server, prompts: Texts) -> Texts:
+    """Go on until the whole batch decodes, so that no round has a kernel to compile."""
+    return complete(server, prompts, WARM_UP_TOKENS + len(prompts))[0]
+
+
 def time_in_turns(
     servers: dict[str, Server], prompts: Texts, rounds: int
 ) -> dict[str, dict[str, float]]:

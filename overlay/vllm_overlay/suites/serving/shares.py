@@ -16,11 +16,11 @@ from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.serving import evidence
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.choices import ROUNDS, WITHOUT
-from vllm_overlay.suites.serving.client import complete, make_prompts
+from vllm_overlay.suites.serving.client import make_prompts
 from vllm_overlay.suites.serving.rounds import (
-    WARM_UP_TOKENS,
     stopping_on_sigterm,
     time_in_turns,
+    warm_up,
 )
 
 
@@ -67,7 +67,7 @@ def measure(
         for server in servers.values():
             server.wait_until_ready()
             evidence.call_probe(server, "spread_routing")
-            complete(server, prompts, WARM_UP_TOKENS)
+            warm_up(server, prompts)
         every, *others = time_in_turns(servers, prompts, rounds).values()
     for patch, without in zip(patches, others, strict=True):
         case: dict[str, str | int] = {"model": setup.model, "patch": patch}
