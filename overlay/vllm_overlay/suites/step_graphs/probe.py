@@ -25,7 +25,7 @@ _PROMPT_TOKENS, _STEPS, _ROUNDS = 32, 48, 3
 # In a changing batch, one request ends and another begins after this many steps.
 _CHANGE_EVERY = 4
 # The host's speed drifts, so the arms take many short turns at a changing batch.
-_TURNS, _TURN_STEPS = 16, 2 * _CHANGE_EVERY
+_TURNS, _TURN_STEPS = 48, 2 * _CHANGE_EVERY
 
 
 class Probe:
