@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 import sys
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -32,8 +33,13 @@ def _fp8(weight):
     return {"weight": values.view(weight.shape), "weight_scale_inv": scales}
 
 
-def _int4(weight):
-    groups = weight.unflatten(1, (-1, _BLOCK))
+def _fp8_rows(weight):
+    scales = weight.abs().amax(1, keepdim=True).clamp(min=1e-9) / 448
+    return {"weight": (weight / scales).to(torch.float8_e4m3fn), "weight_scale": scales}
+
+
+def _int4(group_size, weight):
+    groups = weight.unflatten(1, (-1, group_size))
     scales = (groups.abs().amax(2).clamp(min=1e-9) / 7.5).bfloat16()
     codes = ((groups / scales[..., None]).round().clamp(-8, 7) + 8).byte().flatten(1)
     packed = (codes[:, ::2] | codes[:, 1::2] << 4).view(torch.int32)
@@ -41,11 +47,13 @@ def _int4(weight):
     return {"weight_packed": packed, "weight_scale": scales, "weight_shape": shape}
 
 
-_INT4 = models.DIMENSIONS["qwen3-30b-int4"]["quantization_config"]
+_UNQUANTIZED = {"ignore": ["lm_head", "re:.*gate$"]}
 FORMATS = {
     "bf16": None,
     "fp8-block": (_fp8, models.FP8),
-    "int4": (_int4, _INT4 | {"ignore": ["lm_head", "re:.*gate$"]}),
+    "fp8-channel": (_fp8_rows, models.FP8_ROWS | _UNQUANTIZED),
+    "int4": (partial(_int4, 128), models.int4_except(128) | _UNQUANTIZED),
+    "int4-g32": (partial(_int4, 32), models.int4_except(32) | _UNQUANTIZED),
 }
 
 

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`compare` passes on a trained MoE model in three formats, with every fast path on."""
+"""`compare` passes on a trained MoE model in each format, with every fast path on."""
 
 import json
 import sys
@@ -17,6 +17,8 @@ OPTIONS = (
     "--max-num-seqs=2",
     '--kernel-config={"enable_jit_warmup":false,"enable_flashinfer_autotune":false}',
 )
+# Or timings would choose which kernels are compared.
+FORCED = {"VLLM_OVERLAY_LINEAR_GEMV": "always", "VLLM_OVERLAY_MOE_BACKEND": "block"}
 
 
 @pytest.mark.parametrize("format", granite.FORMATS)
@@ -26,7 +28,7 @@ def test_perplexity_is_stocks(tmp_path, format):
     # The default for BF16 downloads headers when it starts.
     backend = ["--moe-backend=triton"] if format == "bf16" else []
     command = "-m", "vllm_overlay", "compare", tmp_path, "--json", result
-    env = launch.environment()
+    env = launch.environment(**FORCED)
     done = run(sys.executable, *command, "--", *OPTIONS, *backend, env=env, check=False)
     print(format, done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr

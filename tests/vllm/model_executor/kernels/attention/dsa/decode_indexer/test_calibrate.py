@@ -33,6 +33,7 @@ from vllm_overlay.suites.dsv4_indexer.step import Step
 
 GLM5 = LayerInfo(2048, heads=32, max_keys=202752)
 V4 = LayerInfo(512, 4, max_keys=262144)
+V41 = LayerInfo(512, 2, heads=32, max_keys=262144, block_keys=32)
 
 
 def start(info, layers=2):
@@ -255,14 +256,22 @@ def test_a_trial_gives_stock_and_the_fused_route_the_same_step(
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("info", [GLM5, replace(GLM5, heads=64, max_keys=163840)])
-def test_calibration_on_the_card(one_rank, log, info):
+@pytest.mark.parametrize(
+    ("info", "drafts"),
+    [(GLM5, 0), (replace(GLM5, heads=64, max_keys=163840), 0), (V4, 5), (V41, 1)],
+)
+def test_calibration_on_the_card(one_rank, monkeypatch, log, info, drafts):
+    monkeypatch.setattr(VllmConfig, "num_speculative_tokens", drafts)
     if not workspace.is_workspace_manager_initialized():
         workspace.init_workspace_manager(torch.device("cuda"))
     crossovers = start(info).crossovers
     print(crossovers)
     assert "saved in" in log.text
-    assert [each.requests for each in crossovers] == list(measure.REQUESTS)
+    assert [(each.rows, each.requests) for each in crossovers] == [
+        (rows, requests)
+        for rows in range(1, 2 + drafts)
+        for requests in measure.REQUESTS
+    ]
 
 
 def test_the_warm_up_builds_nothing_for_a_layer_that_cannot_be_fused(gpu):
