@@ -10,6 +10,7 @@ import sys
 
 import pytest
 
+from tests import v41
 from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import run
 from tests.targets import absent_card_environment
@@ -30,23 +31,6 @@ ONE_LAYER = {
 STEP_GRAPHS = "Step graphs: inputs and sampling of up to 2 requests"
 REQUIRE = "VLLM_OVERLAY_REQUIRE"
 NO_BLOCK = {"VLLM_OVERLAY_MOE_CALIBRATE": "0"}
-V41 = {
-    "architectures": ["DeepseekV41ForCausalLM"],
-    "model_type": "deepseek_v41",
-    "kv_source_layer_ids": [1, 2],
-    "index_source_layer_ids": [1, 2],
-    "candidate_source_layer_id": 2,
-    "candidate_topk_blocks": 2048,
-    "candidate_block_size": 8,
-    "index_n_heads": 32,
-    "moe_intermediate_size": 256,
-    **{"hc_mult": 4, "hc_eps": 1e-6, "hc_sinkhorn_iters": 20, "rms_norm_eps": 1e-6},
-    **{"rope_theta": 10000, "compress_rope_theta": 160000, "num_key_value_heads": 1},
-    **{"n_shared_experts": 1, "norm_topk_prob": True, "scoring_func": "sqrtsoftplus"},
-    **{"routed_scaling_factor": 1.5, "swiglu_limit": 10.0, "hidden_act": "silu"},
-}
-# V4.1 nests all else in `text_config`.
-OUTER = ("architectures", "model_type", "quantization_config", "dtype")
 CALIBRATE = """
 import os, sys
 from tests.integration.absent_card import hopper
@@ -164,16 +148,20 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
 
 @pytest.mark.full
 @needs_patch("decode-mhc")
-def test_v41s_first_indexer_is_calibrated_and_fused(tmp_path):
-    dsv4.write_config(tmp_path, (0, 2, 1), **V41)
-    text = json.loads((tmp_path / "config.json").read_text())
-    outer = {name: text.pop(name) for name in OUTER}
-    (tmp_path / "config.json").write_text(json.dumps(outer | {"text_config": text}))
-    variables = {"VLLM_CACHE_ROOT": str(tmp_path / "cache"), REQUIRE: "dsv4-indexer"}
-    result = serve(tmp_path, variables, max_model_len=4096, language_model_only=True)
+def test_v41_gets_a_short_graph_and_its_first_indexer_is_fused(tmp_path):
+    v41.write_config(tmp_path)
+    variables = {
+        "VLLM_CACHE_ROOT": str(tmp_path / "cache"),
+        REQUIRE: "dsv4-indexer,context-buckets",
+    }
+    options = {"max_model_len": 8192, "language_model_only": True}
+    result = serve(tmp_path, variables, least_keys=1024, **options)
     assert "Decode indexer: fused, because calibration found it" in result["log"]
-    # For one request and for two. The second indexer is the source of candidate blocks.
+    assert result["bounds"] == [0, 512, 4096]
+    # For one request and for two: all three skip, and later the first one is fused.
+    assert result["captured"]["fill_short_context_topk_indices"] == 2 * 3
     assert result["captured"]["indexer_score"] == 2
+    assert result["steps"]["context-buckets"] == 1
 
 
 @pytest.mark.parametrize("name", ["glm-5", full("v3.2")])

@@ -88,7 +88,8 @@ class Probe:
         step held up to there. `graphs` has each FULL replay's bound and length.
         """
         buffers = self._runner.input_buffers
-        selected = self._runner.get_model().model.topk_indices_buffer
+        model = self._runner.get_model()
+        selected = getattr(model, "language_model", model).model.topk_indices_buffer
         trace: dict[str, Any] = {"keys": {}, "graphs": [], "piecewise": 0}
 
         def record() -> int:

@@ -27,9 +27,11 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.input_batch import InputBatch
 
 
-# The second and third have an indexer over uncompressed keys.
+_V41 = "DeepseekV41ForCausalLM"
+# All but the first have an indexer over uncompressed keys.
 ARCHITECTURES = (
     "DeepseekV4ForCausalLM",
+    _V41,
     "DeepseekV32ForCausalLM",
     "GlmMoeDsaForCausalLM",
 )
@@ -49,6 +51,11 @@ def why_not_buckets(vllm_config: VllmConfig) -> Checks:
         "VLLM_OVERLAY_CONTEXT_BUCKETS is off",
     )
     yield not current_platform.is_cuda(), "the GPU is not NVIDIA's"
+    yield (
+        vllm_config.model_config.architecture == _V41
+        and not current_platform.is_device_capability(90),
+        "DeepSeek-V4.1 decodes in another way on cards other than Hopper",
+    )
     yield (
         parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,

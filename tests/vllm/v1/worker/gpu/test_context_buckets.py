@@ -12,6 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests import v41
 from tests.sandbox import run
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import set_forward_context
@@ -21,6 +22,8 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     LayerInfo,
 )
 from vllm.models.deepseek_v4 import attention
+from vllm.models.deepseek_v41 import attention as attention_v41
+from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker.gpu import context_buckets, cudagraph_utils
 from vllm_overlay.harness import models
@@ -224,6 +227,34 @@ def test_under_capture_the_indexer_skips_only_in_the_short_bucket(
     assert queries == (None if skips else "queries")
     selected = indexer.topk_indices_buffer.ge(0).sum(1).tolist()
     assert selected == ([512, 2] if skips else [0, 0])
+
+
+@pytest.mark.parametrize(
+    ("ratio", "bound", "keys"),
+    [(1, 512, [512, 9]), (2, 512, [256, 4]), (1, 1024, None), (2, None, None)],
+)
+def test_v41s_indexers_skip_by_their_own_ratio(device, monkeypatch, ratio, bound, keys):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    indexer = mock.MagicMock(compress_ratio=ratio, topk_tokens=512)
+    indexer.topk_indices_buffer = torch.full((2, 512), -2, dtype=torch.int32).to(device)
+    marked = replace(metadata(8), context_bound=bound)
+    positions = torch.tensor([511, 8], device=device)
+    with set_forward_context({indexer.k_cache.prefix: marked}, VllmConfig()):
+        attention_v41.DeepseekV4Indexer.forward(
+            indexer, None, None, None, positions, None
+        )
+    assert indexer._produce_k.call_count == 1
+    assert indexer.forward_q.called == (keys is None)
+    assert indexer.topk_indices_buffer.ge(0).sum(1).tolist() == (keys or [0, 0])
+
+
+def test_v41_gets_twins_only_on_hopper(tmp_path):
+    v41.write_config(tmp_path)
+    with mock.patch.dict(os.environ):
+        config = engine_config(tmp_path, max_model_len=8192, language_model_only=True)
+    for card, expected in ((90, [None, 512]), (80, [None]), (100, [None])):
+        with mock.patch.object(current_platform, "is_device_capability", card.__eq__):
+            assert bounds(manager_for(config)) == expected
 
 
 @pytest.mark.parametrize(
