@@ -147,7 +147,6 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
 
 
 @pytest.mark.full
-@needs_patch("decode-mhc")
 def test_v41_gets_a_short_graph_and_its_first_indexer_is_fused(tmp_path):
     v41.write_config(tmp_path)
     variables = {

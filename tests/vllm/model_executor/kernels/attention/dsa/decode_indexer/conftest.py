@@ -1,5 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
+import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
     fused,
@@ -22,6 +23,7 @@ def cuda_source(device, monkeypatch):
     if device != "cpu":
         if not current_platform.is_device_capability(90):
             pytest.skip("needs Hopper")
+        torch.zeros(1, device=device)  # Loading a kernel needs CUDA's context.
         assert fused.cuda_kernels(512, 1, 64)
         return
     monkeypatch.setattr(
