@@ -18,7 +18,7 @@ def headline(rows: list[Row]) -> Headline:
     rows = newest_run(select(rows, "buckets"))
     shares = [1 - 1 / row.speedup for row in rows if row.details["bound"]]
     gain = f"{statistics.mean(shares):.1%} off a short step ({card(rows)})"
-    return Headline("DeepSeek-V4, V4.1*, V3.2*, GLM-5", "NVIDIA", gain)
+    return Headline("DeepSeek-V4, V4.1, V3.2*, GLM-5", "NVIDIA", gain)
 
 
 def _gains(rows: list[Row]) -> list[Gain]:

@@ -43,7 +43,7 @@ def headline(rows: list[Row]) -> Headline:
     six = newest_run(_of_model(fused, DEFAULT))
     long = [row for row in six if int(row.case["tokens"]) >= 131072]
     gain = f"{mean_speedup(long):.2f}x the indexer from 128k tokens ({card(long)})"
-    return Headline("DeepSeek-V4, V4.1*, V3.2*, GLM-5", "Hopper", gain)
+    return Headline("DeepSeek-V4, V4.1, V3.2*, GLM-5", "Hopper", gain)
 
 
 def draw_tiled(rows: list[Row]) -> bytes:

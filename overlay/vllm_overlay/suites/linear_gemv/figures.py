@@ -15,16 +15,20 @@ def headline(rows: list[Row]) -> Headline:
     return Headline("Most", "Hopper", gain)
 
 
+def _format(row: Row) -> str:
+    return str(row.case["shape"]).split()[0]
+
+
 def _gains(rows: list[Row]) -> list[Gain]:
-    """Over a model's kinds of layer, under the format of the largest."""
-    found, rows = [], newest_run(select(rows, "linear", m=1))
+    """Over a model's kinds of layer that have the format of the largest."""
+    found, rows = [], select(rows, "linear", m=1)
     for model in dict.fromkeys(str(row.case["model"]) for row in rows):
-        own = select(rows, "linear", model=model)
+        own = newest_run(select(rows, "linear", model=model))
         largest = max(own, key=lambda row: row.details["floor_us"])
-        like = {"format": str(largest.case["shape"]).split()[0]}
+        own = [row for row in own if _format(row) == _format(largest)]
         text = f"{mean_speedup(own):.2f}x a one-token linear layer"
         shape = expert_shape(published_name(model))
-        found.append(gain_of(largest, text, model, shape, **like))
+        found.append(gain_of(largest, text, model, shape, format=_format(largest)))
     return found
 
 
