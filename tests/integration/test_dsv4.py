@@ -1,17 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """A seeded DeepSeek-V4 through `vllm.LLM`: stock, and the overlay on each route."""
 
-import statistics
-from contextlib import ExitStack
-from itertools import cycle, permutations
-
 import pytest
 
+from tests.integration.traces import MIN_OVERLAP, TOLERANCE, compare, traced
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.deepseek_v4.engine import Engine
 
 pytestmark = pytest.mark.gpu
-STEPS = 24
 # Two cross a bound as they decode. The third's last chunk fits a PIECEWISE graph.
 PROMPTS = {"short": 2048 - 12, "long": 131072 - 12, "chunked": 8192 + 40}
 STOCK = {"VLLM_OVERLAY_DISABLE": "all"}
@@ -26,10 +22,6 @@ ARMS = {
     "fused-drafts": ({ROUTE: "fused"}, 5),
 }
 OVERLAYS = [arm for arm in ARMS if not arm.startswith("stock")]
-# The order of the selected keys changes attention's rounding, which FP8 then amplifies.
-# On an H100, even two runs of stock's indexer are 0.05 to 0.06 apart, and overlap by
-# 0.8 on the long prompt. Wrong keys are 0.3 apart, and do not overlap.
-TOLERANCE, MIN_OVERLAP = 0.12, 0.7
 
 
 @pytest.fixture(scope="module")
@@ -52,40 +44,8 @@ def runs(tmp_path_factory):
             speculative_config=mtp if drafts else None,
         )
 
-    # Engines that start on different prompts share the work of compiling for them.
-    orders = cycle(permutations(PROMPTS))
-
-    def trace(engine):
-        return {
-            name: engine.send("trace", model.prompt(PROMPTS[name]), STEPS)
-            for name in next(orders)
-        } | {"routes": engine.send("routes")}
-
-    with ExitStack() as stack:
-        engines = {arm: stack.enter_context(start(arm)) for arm in ARMS}
-        sent = {arm: trace(engine) for arm, engine in engines.items()}
-        engines["wrong"] = engines["fused"]
-        engines["wrong"].send("select_wrong_keys")
-        sent["wrong"] = trace(engines["wrong"])
-        yield lambda arm, name: engines[arm].wait(sent[arm][name])
-
-
-def compare(runs, arm, name):
-    """The median distance of the steps' log-probabilities, and the keys in common."""
-    ours = runs(arm, name)
-    stock = runs("stock-drafts" if "drafts" in arm else "stock", name)
-    distance = model.distance(ours["logprobs"], stock["logprobs"])
-    overlaps = [
-        len(keys & stock["keys"][row]) / len(keys | stock["keys"][row])
-        for row, keys in ours["keys"].items()
-        if row in stock["keys"]
-    ]
-    assert len(overlaps) >= STEPS - 1
-    print(
-        f"{arm}, {name}: distance {distance:.4f}; {len(overlaps)} rows overlap by "
-        f"{statistics.median(overlaps):.3f}, and at least {min(overlaps):.3f}"
-    )
-    return distance, statistics.median(overlaps)
+    with traced(start, ARMS, PROMPTS) as runs:
+        yield runs
 
 
 @pytest.mark.parametrize("name", PROMPTS)

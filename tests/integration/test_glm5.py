@@ -5,13 +5,13 @@ from contextlib import ExitStack
 
 import pytest
 
+from tests.integration.traces import STEPS, overlap
 from vllm_overlay.harness import models
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.deepseek_v4.engine import Engine
 from vllm_overlay.suites.popular.models import MODELS
 
 pytestmark = pytest.mark.gpu
-STEPS = 24
 PROMPTS = {"short": 2048 - 12, "long": 131072 - 12}
 # The linear GEMV does not round its input to FP8, so the queries would differ.
 ALIKE = {"VLLM_OVERLAY_LINEAR_GEMV": "0"}
@@ -40,10 +40,6 @@ def engines(tmp_path_factory):
             )
             for arm, variables in ARMS.items()
         }
-
-
-def overlap(one, other):
-    return len(one & other) / len(one | other)
 
 
 @pytest.mark.parametrize("name", PROMPTS)

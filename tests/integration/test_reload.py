@@ -49,7 +49,7 @@ ARMS = {
     "v4": (write_checkpoint, V4, {}, "Decode indexer: fused"),
     "portable": (write_checkpoint, V4, {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}, "portable"),
 }
-# The MoE kernels repeat themselves bitwise. For DeepSeek-V4, see test_dsv4.py.
+# The MoE kernels repeat themselves bitwise. For DeepSeek-V4, see traces.py.
 TOLERANCES = {"moe": 0, "block": 0, "v4": 0.12, "portable": 0.12}
 if not has_block():
     del ARMS["block"]
