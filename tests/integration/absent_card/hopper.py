@@ -29,13 +29,27 @@ captured = Counter()
 pointed_at = []
 
 
-def install(capability):
+def note(name, arguments):
+    if card.Graph.capturing:
+        captured[name] += 1
+        if name.startswith(OURS):
+            tensors = filter(torch.is_tensor, arguments)
+            pointed_at.extend(
+                (name, StorageWeakRef(each.untyped_storage())) for each in tensors
+            )
+
+
+def install_for_stock(capability, note):
     gc.set_threshold(100_000)  # For speed, as in `emulate_gpu`.
     torch._dynamo.config.disable = True
     card.install(capability, "NVIDIA H200" if capability == 90 else None)
     compilers.skip_all(capability, note)
     libraries.install()
     machete.install()
+
+
+def install(capability, note=note):
+    install_for_stock(capability, note)
     from vllm.model_executor.kernels.hopper import nvrtc
 
     nvrtc.Program = lambda *_: SimpleNamespace(
@@ -116,23 +130,12 @@ def skip_mhc_check():
     trial.error = lambda *_: 0
 
 
-def note(name, arguments):
-    if card.Graph.capturing:
-        captured[name] += 1
-        if name.startswith(OURS):
-            tensors = filter(torch.is_tensor, arguments)
-            pointed_at.extend(
-                (name, StorageWeakRef(each.untyped_storage())) for each in tensors
-            )
-
-
 def alive():
     gc.collect()
     return {n for n, (_, memory) in enumerate(pointed_at) if not memory.expired()}
 
 
-def main(model, options):
-    install(options.pop("capability", 90))
+def skip_trials(options):
     if has_block():
         skip_moe_block(options.pop("winning", range(1, 33)))
     if is_offered("decode-attention"):
@@ -142,14 +145,19 @@ def main(model, options):
     if is_offered("decode-mhc"):
         skip_mhc_check()
     skip_indexer_timing(options.pop("least_keys", 0))
-    from vllm import LLM, SamplingParams
-    from vllm.overlay.paths.moe_dispatch import PATH
 
-    has_weights = Path(model, "model.safetensors").exists()
-    llm = LLM(
+
+def has_weights(model):
+    return Path(model, "model.safetensors").exists()
+
+
+def start(model, options):
+    from vllm import LLM
+
+    return LLM(
         model,
         skip_tokenizer_init=True,
-        load_format="auto" if has_weights else "dummy",
+        load_format="auto" if has_weights(model) else "dummy",
         max_model_len=options.pop("max_model_len", 2048),
         max_num_seqs=2,
         max_num_batched_tokens=256,
@@ -160,6 +168,15 @@ def main(model, options):
         disable_log_stats=False,
         **options,
     )
+
+
+def main(model, options):
+    install(options.pop("capability", 90))
+    skip_trials(options)
+    from vllm import SamplingParams
+    from vllm.overlay.paths.moe_dispatch import PATH
+
+    llm = start(model, options)
     (runner,) = llm.collective_rpc(lambda worker: worker.model_runner)
 
     def step():
@@ -174,7 +191,7 @@ def main(model, options):
         return {each.labels.get("path"): each.value for each in named}
 
     before = alive()
-    if has_weights:
+    if has_weights(model):
         llm.collective_rpc("reload_weights")
     calls = PATH.calls.total()
     step()

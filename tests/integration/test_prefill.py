@@ -1,0 +1,53 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A prefill does stock's work, and little more Python. Served times are too noisy."""
+
+import json
+import sys
+
+import pytest
+
+from tests.integration.absent_card.prefill import STEPS
+from tests.marks import needs_patch
+from tests.sandbox import run
+from tests.targets import absent_card_environment
+from vllm_overlay.harness import models
+from vllm_overlay.harness.server import ARMS
+from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
+
+LAYERS = 4
+# In a layer, built-in functions included. Qwen3.5 has about 50, and V4 about 80.
+MOST_ADDED_CALLS = 100
+
+
+def qwen3_5(directory):
+    sizes = {"vocab_size": 320, "num_hidden_layers": LAYERS, "num_experts": 16}
+    models.write_config(directory, models.DIMENSIONS["qwen3.5-35b"] | sizes)
+    return {"gdn_prefill_backend": "triton"}
+
+
+def v4(directory):
+    deepseek_v4.write_config(directory, (0, 4, 128, 4))
+    return {"kv_cache_dtype": "fp8", "max_model_len": 4096}
+
+
+def prefill(arm, model, options):
+    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
+    module = "tests.integration.absent_card.prefill"
+    command = sys.executable, "-m", module, arm, model, json.dumps(options)
+    done = run(*command, env=absent_card_environment(**tables | ARMS[arm]))
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout}
+
+
+@pytest.mark.full
+@needs_patch("linear-gemv")
+@pytest.mark.parametrize("write", [qwen3_5, v4])
+def test_it_launches_what_stock_does(tmp_path, write):
+    options = write(tmp_path)
+    stock, ours = (prefill(arm, tmp_path, options) for arm in ARMS)
+    for path in ("moe-dispatch", "linear-gemv", "step-graphs"):
+        assert f"  {path}: on\n" in ours["log"]
+    assert any(each.startswith("fused_moe_kernel") for each in stock["work"])
+    assert ours["work"] == stock["work"]
+    added = (ours["calls"] - stock["calls"]) / STEPS / LAYERS
+    print(f"{len(ours['work'])} operators and launches; {added:.0f} more calls a layer")
+    assert 0 < added <= MOST_ADDED_CALLS
