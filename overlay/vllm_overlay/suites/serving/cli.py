@@ -60,11 +60,10 @@ def _add_benchmarks(benchmarks: Commands) -> None:
         metavar="SIZES",
         help="comma-separated; default: 1,4,16,64",
     )
-    for each in (serve, patches):
+    for each in (serve, patches, start):
         each.add_argument(
             "--rounds", type=positive, default=ROUNDS, help=f"default: {ROUNDS}"
         )
-    for each in (serve, patches, start):
         each.add_argument(
             "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
         )

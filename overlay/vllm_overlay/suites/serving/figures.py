@@ -8,7 +8,7 @@ from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.harness.tables import card, for_each_run, newest_run
-from vllm_overlay.suites.serving import shares
+from vllm_overlay.suites.serving import shares, start
 
 # Of the experts, where they are not block FP8.
 _FORMATS = {
@@ -28,6 +28,14 @@ def _bandwidth(row: Row) -> str:
     )
 
 
+def _first_token(row: Row) -> str:
+    """With half of the wider interquartile range, where there were enough rounds."""
+    arms = [row.details[arm] for arm in ARMS]
+    stock, overlay = (each["first_token_us"] / 1000 for each in arms)
+    spread = max(each.get("first_token_spread_us", 0) for each in arms) / 2000
+    return pair(stock, overlay, 0) + (f" ± {spread:.0f}" if spread else "")
+
+
 def _serve(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
         stock, overlay = row.details["stock"], row.details["overlay"]
@@ -38,7 +46,7 @@ def _serve(rows: list[Row]) -> str:
             pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
             f"{gain:+.1%}",
             pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
-            pair(stock["first_token_us"] / 1000, overlay["first_token_us"] / 1000, 0),
+            _first_token(row),
             pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
             _bandwidth(row),
             f"{overlay['experts_touched']:.0f}",
@@ -79,7 +87,7 @@ def draw(rows: list[Row]) -> bytes:
     from matplotlib.figure import Figure
 
     rates, run = _one_request(rows), newest_run(select(rows, "serve"))
-    figure = Figure(figsize=(7.5, 3), dpi=110, layout="constrained")
+    figure = Figure(figsize=(8.5, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for n, (arm, colour) in enumerate(zip(ARMS, ("silver", "C0"), strict=True)):
         places = [place + 0.4 * n - 0.2 for place in range(len(rates))]
@@ -110,6 +118,7 @@ TABLES = {
     "serve": for_each_run(_serve, "serve"),
     "served": _summary,
     "shares": for_each_run(shares.describe, "patches"),
+    "start": for_each_run(start.describe, "start"),
 }
 PLOTS = {"docs/served.png": draw}
 GAINS = {SERVED: _gains}

@@ -2,6 +2,7 @@
 """`bench start`: how long a server takes to start, and how large its KV cache is."""
 
 import re
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -13,30 +14,40 @@ from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.serving.arms import Setup
+from vllm_overlay.suites.serving.choices import ROUNDS
 from vllm_overlay.suites.serving.rounds import stopping_on_sigterm
 
 MAX_REQUESTS = 64
 
 
-def bench(model: str, options: list[str], output: Path | None) -> None:
+def bench(
+    model: str, options: list[str], output: Path | None, rounds: int = ROUNDS
+) -> None:
     check_writable(output)
     current_merge()
     gpu = require_gpu()
     rows = []
     with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, MAX_REQUESTS, Path(work), shares_gpu=False)
-        for cache in ("cold", "warm"):
-            rows.append(measure(gpu, setup, cache))
+        for cache, count in (("cold", 1), ("warm", rounds)):
+            rows.append(measure(gpu, setup, cache, count))
             results.save(output, rows)
     print(f"{gpu}, stock → overlay.")
     print(describe(rows))
 
 
-def measure(gpu: str, setup: Setup, cache: str) -> results.Row:
-    (stock, before), (ours, after) = (_start(setup, arm) for arm in ARMS)
+def measure(gpu: str, setup: Setup, cache: str, rounds: int = 1) -> results.Row:
+    """A start is mostly imports, whose speed drifts. So the arms take turns."""
+    turns = [{arm: _start(setup, arm) for arm in ARMS} for _ in range(rounds)]
+    medians, details = {}, {}
+    for arm in ARMS:
+        times, sizes = zip(*(turn[arm] for turn in turns), strict=True)
+        medians[arm] = statistics.median(times)
+        details[arm] = {"kv_tokens": min(sizes), "rounds_us": list(map(round, times))}
     case: dict[str, str | int] = {"model": setup.model, "cache": cache}
-    details = {"stock": {"kv_tokens": before}, "overlay": {"kv_tokens": after}}
-    return results.Row("start", case, gpu, stock, ours, details)
+    return results.Row(
+        "start", case, gpu, medians["stock"], medians["overlay"], details
+    )
 
 
 def _start(setup: Setup, arm: str) -> tuple[float, int]:

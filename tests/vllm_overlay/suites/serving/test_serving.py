@@ -6,9 +6,10 @@ import random
 
 import pytest
 
+from vllm_overlay.commands import cli
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving import bench, shares, start
+from vllm_overlay.suites.serving import bench, figures, shares, start
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
@@ -130,6 +131,35 @@ def test_the_table_of_starts_gives_the_change_in_capacity():
     row = results.Row("start", {"model": "m", "cache": "warm"}, "G", 5e7, 6e7, details)
     assert "50.0 → 60.0" in start.describe([row])
     assert "2,000 → 1,990 (-0.50%)" in start.describe([row])
+
+
+def test_one_slow_warm_start_does_not_decide_the_row(tmp_path, monkeypatch):
+    order, times = [], iter([90, 99, 50, 63, 51, 52, 49, 51])
+
+    def begin(_, arm):
+        order.append(arm)
+        return next(times), 2000 - len(order)
+
+    monkeypatch.setattr(start, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(start, "_start", begin)
+    path = tmp_path / "rows.json"
+    assert cli.main(["bench", "start", "qwen3-30b", "--json", str(path)]) == 0
+    cold, warm = results.load(path)
+    assert order == BOTH * 4
+    assert (cold.case["cache"], cold.stock_us, cold.overlay_us) == ("cold", 90, 99)
+    assert (warm.stock_us, warm.overlay_us) == (50, 52)
+    assert warm.details["overlay"] == {"kv_tokens": 1992, "rounds_us": [63, 52, 51]}
+
+
+def test_a_time_to_the_first_token_shows_how_far_its_rounds_spread():
+    details = {
+        arm: {"first_token_us": us} for arm, us in zip(BOTH, (8e4, 9e4), strict=True)
+    }
+    row = results.Row("serve", {}, "G", 2, 1, details)
+    assert figures._first_token(row) == "80 → 90"
+    details["stock"]["first_token_spread_us"] = 3e4
+    details["overlay"]["first_token_spread_us"] = 1e4
+    assert figures._first_token(row) == "80 → 90 ± 15"
 
 
 def test_deepseek_v4_gets_the_cache_that_vllm_asks_for_one_request(tmp_path):
