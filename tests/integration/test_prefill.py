@@ -6,7 +6,6 @@ import sys
 
 import pytest
 
-from tests.integration.absent_card.prefill import STEPS
 from tests.marks import needs_patch
 from tests.sandbox import run
 from tests.targets import absent_card_environment
@@ -48,6 +47,6 @@ def test_it_launches_what_stock_does(tmp_path, write):
         assert f"  {path}: on\n" in ours["log"]
     assert any(each.startswith("fused_moe_kernel") for each in stock["work"])
     assert ours["work"] == stock["work"]
-    added = (ours["calls"] - stock["calls"]) / STEPS / LAYERS
+    added = (ours["calls a step"] - stock["calls a step"]) / LAYERS
     print(f"{len(ours['work'])} operators and launches; {added:.0f} more calls a layer")
     assert 0 < added <= MOST_ADDED_CALLS

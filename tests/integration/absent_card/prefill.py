@@ -70,7 +70,7 @@ def main(arm, model, options):
     result = {"work": prefill(engine, Operators())}
     profile = cProfile.Profile()
     prefill(engine, profile)
-    result["calls"] = pstats.Stats(profile).total_calls
+    result["calls a step"] = pstats.Stats(profile).total_calls / STEPS
     print(f"\n{json.dumps(result)}", flush=True)
     os._exit(0)  # vLLM's shutdown asks the driver.
 
