@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """GPUs that tests compile for, and that need not be present."""
 
+import json
 import os
 import sys
 from pathlib import Path
@@ -18,6 +19,15 @@ def absent_card_environment(**variables):
     # vLLM's CPU platform sets this one whenever a config is built.
     env.pop("VLLM_DISABLE_SHARED_EXPERTS_STREAM", None)
     return env | {"CUDA_VISIBLE_DEVICES": ""} | variables
+
+
+def on_absent_hopper(script, model, variables, options):
+    """What a script of `tests.integration.absent_card` found, and its log."""
+    module = f"tests.integration.absent_card.{script}"
+    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
+    env = absent_card_environment(**tables | variables)
+    done = run(sys.executable, "-m", module, model, json.dumps(options), env=env)
+    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
 
 
 def build_kernels(test_file, *arguments, **variables):

@@ -13,7 +13,7 @@ import pytest
 from tests import v41
 from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import run
-from tests.targets import absent_card_environment
+from tests.targets import absent_card_environment, on_absent_hopper
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4 import model as dsv4
@@ -45,11 +45,7 @@ for options in ([], ["--moe-backend", "triton"]):
 
 
 def serve(model, variables=None, **options):
-    command = ("-m", "tests.integration.absent_card.hopper", model, json.dumps(options))
-    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
-    env = absent_card_environment(**tables | (variables or {}))
-    done = run(sys.executable, *command, env=env)
-    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
+    return on_absent_hopper("hopper", model, variables or {}, options)
 
 
 def assert_explain_agrees(result, model, variables, *words, gpu="H200"):

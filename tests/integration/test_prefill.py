@@ -1,14 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """A prefill does stock's work, and little more Python. Served times are too noisy."""
 
-import json
-import sys
-
 import pytest
 
 from tests.marks import needs_patch
-from tests.sandbox import run
-from tests.targets import absent_card_environment
+from tests.targets import on_absent_hopper
 from vllm_overlay.harness import models
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
@@ -29,20 +25,15 @@ def v4(directory):
     return {"kv_cache_dtype": "fp8", "max_model_len": 4096}
 
 
-def prefill(arm, model, options):
-    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
-    module = "tests.integration.absent_card.prefill"
-    command = sys.executable, "-m", module, arm, model, json.dumps(options)
-    done = run(*command, env=absent_card_environment(**tables | ARMS[arm]))
-    return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout}
-
-
 @pytest.mark.full
 @needs_patch("linear-gemv")
 @pytest.mark.parametrize("write", [qwen3_5, v4])
 def test_it_launches_what_stock_does(tmp_path, write):
     options = write(tmp_path)
-    stock, ours = (prefill(arm, tmp_path, options) for arm in ARMS)
+    stock, ours = (
+        on_absent_hopper("prefill", tmp_path, variables, options)
+        for variables in ARMS.values()
+    )
     for path in ("moe-dispatch", "linear-gemv", "step-graphs"):
         assert f"  {path}: on\n" in ours["log"]
     assert any(each.startswith("fused_moe_kernel") for each in stock["work"])

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Prefill two requests on an absent H200, and say on the last line what the host did.
 
-python -m tests.integration.absent_card.prefill stock|overlay MODEL OPTIONS_JSON
+python -m tests.integration.absent_card.prefill MODEL OPTIONS_JSON
 """
 
 import cProfile
@@ -58,8 +58,8 @@ def prefill(engine, watcher):
     return done
 
 
-def main(arm, model, options):
-    if arm == "stock":
+def main(model, options):
+    if os.environ.get("VLLM_OVERLAY_DISABLE") == "all":
         hopper.install_for_stock(90, note)
     else:
         hopper.install(90, note)
@@ -76,4 +76,4 @@ def main(arm, model, options):
 
 
 if __name__ == "__main__":
-    main(sys.argv[1], sys.argv[2], json.loads(sys.argv[3]))
+    main(sys.argv[1], json.loads(sys.argv[2]))
