@@ -27,7 +27,10 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 def warm_up(server: Server, prompts: Texts) -> Texts:
-    """Go on until the whole batch decodes, so that no round has a kernel to compile."""
+    """Go on until the whole batch decodes, which compiles the kernels on the way.
+
+    A round may still compile one, if its requests fall into steps of other sizes.
+    """
     return complete(server, prompts, WARM_UP_TOKENS + len(prompts))[0]
 
 
