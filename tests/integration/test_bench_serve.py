@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`bench serve` against a real `vllm serve`. Without a GPU, its worker is made up."""
+"""The benchmarks against a real `vllm serve`. Without a GPU, its worker is made up."""
 
 import json
 import os
@@ -9,8 +9,9 @@ import pytest
 
 from tests.sandbox import install_absent_gpu
 from vllm_overlay.commands import cli
-from vllm_overlay.harness import models
+from vllm_overlay.harness import models, results
 from vllm_overlay.suites.serving import bench as serve
+from vllm_overlay.suites.serving import first_token
 from vllm_overlay.suites.serving.arms import Setup
 
 NO_WARM_UP = (
@@ -76,6 +77,26 @@ def test_it_times_both_arms_and_resumes(tmp_path, absent_gpu, monkeypatch, capsy
     assert bench(tmp_path, "1,2", *absent_gpu) == 130
     assert bench(tmp_path, "1", *absent_gpu, "--seed=1") == 130
     assert json.loads(path.read_text()) == [other, *rows]
+
+
+@pytest.mark.full
+def test_a_known_delay_of_the_first_token_is_found(tmp_path, absent_gpu, monkeypatch):
+    monkeypatch.setattr(first_token, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(first_token, "free_memory", lambda: 139 << 30)
+    monkeypatch.setenv("STEPS_LOG", str(tmp_path / "steps"))
+    path = tmp_path / "rows.json"
+    arguments = ["qwen3-30b-bf16", "--pairs", "8", "--json", str(path), "--"]
+    arguments += [*absent_gpu, "--worker-cls=delayed_engine.Worker", "--enforce-eager"]
+    assert cli.main(["bench", "first-token", *arguments]) == 0
+    wall, cpu = results.load(path)
+    assert wall.overlay_us - wall.stock_us == pytest.approx(100_000, rel=0.3)
+    assert cpu.details["ratio"] == pytest.approx(1.2, abs=0.03)
+
+    steps = [line.split() for line in (tmp_path / "steps").read_text().splitlines()]
+    in_turns = [on == "True" for tokens, on, *_ in steps if tokens == "4096"]
+    assert in_turns == ([False, True, True, False] * 5)[:18]
+    at_once = [cpus for tokens, _, *cpus in steps if tokens == "1024"]
+    assert at_once == [[str(max(os.sched_getaffinity(0)))]] * 18
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from vllm_overlay.core import launch
+from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import models
 from vllm_overlay.harness.profiling import profiler_option
 from vllm_overlay.harness.server import ARMS, Server
@@ -56,6 +57,13 @@ class Setup:
     def how_many_fit(self, free_bytes: int) -> int:
         """Of a built-in model's servers."""
         return free_bytes // (_MEMORY[self.model][0] * _MIB + self._cache_bytes())
+
+    def require_room_for_two(self, free_bytes: int) -> None:
+        if self.how_many_fit(free_bytes) < 2:
+            raise OverlayError(
+                f"two servers of {self.model} do not fit in this GPU's free memory. "
+                "Use a smaller model, or an idle and larger GPU."
+            )
 
     def shifts(self, free_bytes: int) -> list[list[str]]:
         """The arms that run at once: both, if they are known to fit."""

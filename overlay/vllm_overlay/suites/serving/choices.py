@@ -5,6 +5,7 @@ from vllm_overlay.harness.models import DIMENSIONS
 
 BUILT_IN = (*DIMENSIONS, "v4-flash")
 ROUNDS = 3
+PAIRS = 100
 # What turns one patch's fast path off, and leaves those that require the patch on.
 WITHOUT = {
     "moe-dispatch": {"VLLM_OVERLAY_MOE_BACKEND": "upstream"},

@@ -4,7 +4,7 @@
 from pathlib import Path
 
 from vllm_overlay.harness.arguments import Commands, positive, positives
-from vllm_overlay.suites.serving.choices import BUILT_IN, ROUNDS, WITHOUT
+from vllm_overlay.suites.serving.choices import BUILT_IN, PAIRS, ROUNDS, WITHOUT
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
@@ -31,12 +31,13 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
 
 
 def _add_benchmarks(benchmarks: Commands) -> None:
-    serve, patches, start = (
+    serve, patches, start, first_token = (
         benchmarks.add(name, f"{__package__}.{module}:bench", summary)
         for name, module, summary in (
             ("serve", "bench", "`vllm serve`, off and on"),
             ("patches", "shares", "`vllm serve` without each patch in turn"),
             ("start", "start", "a server's start and KV cache, off and on"),
+            ("first-token", "first_token", "one prefill, off and on, in many pairs"),
         )
     )
     names = ", ".join(BUILT_IN)
@@ -44,7 +45,11 @@ def _add_benchmarks(benchmarks: Commands) -> None:
         each.add_argument(
             "model", help=f"a model, or for random weights one of {names}"
         )
-    patches.add_argument("model", choices=BUILT_IN, help="with random weights")
+    for each in (patches, first_token):
+        each.add_argument("model", choices=BUILT_IN, help="with random weights")
+    first_token.add_argument(
+        "--pairs", type=positive, default=PAIRS, help=f"default: {PAIRS}"
+    )
     patches.add_argument(
         "--patch",
         dest="patches",
@@ -64,6 +69,7 @@ def _add_benchmarks(benchmarks: Commands) -> None:
         each.add_argument(
             "--rounds", type=positive, default=ROUNDS, help=f"default: {ROUNDS}"
         )
+    for each in (serve, patches, start, first_token):
         each.add_argument(
             "options", nargs="*", metavar="-- OPTION", help="passed to `vllm serve`"
         )

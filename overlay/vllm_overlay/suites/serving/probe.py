@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """A vLLM worker extension for models with random weights, in either arm."""
 
+import os
+import time
 from functools import partial
 from typing import Any
 
@@ -20,6 +22,7 @@ class RoutingProbe:
     """Its methods are called through the server's `/collective_rpc`."""
 
     model_runner: Any
+    rank: int
     _routes: dict[MoERunner, list[torch.Tensor]]
 
     def spread_routing(self) -> None:
@@ -43,6 +46,14 @@ class RoutingProbe:
             elif type(module) is not VocabParallelEmbedding:
                 size += own
         return {"floor_us": round(size / bytes_per_microsecond(), 1)}
+
+    def pin(self) -> None:
+        """Keep the model's thread on one CPU, the same for this rank in any server."""
+        cpus = sorted(os.sched_getaffinity(0), reverse=True)
+        os.sched_setaffinity(0, {cpus[self.rank % len(cpus)]})
+
+    def cpu_seconds(self) -> float:
+        return time.process_time()
 
     def record_routing(self) -> None:
         """Keep the routes of eager calls. Graph replays run no Python."""

@@ -7,7 +7,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
@@ -38,12 +37,9 @@ def bench(
     rows: list[results.Row] = []
     with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, 1, Path(work))
-        room = setup.how_many_fit(free_memory()) - 1
-        if room < 1:
-            raise OverlayError(
-                f"two servers of {model} do not fit in this GPU's free memory. Use a "
-                "smaller model, or an idle and larger GPU."
-            )
+        free = free_memory()
+        setup.require_room_for_two(free)
+        room = setup.how_many_fit(free) - 1
         while shift := list(itertools.islice(left, room)):
             rows += measure(gpu, setup, shift, rounds)
             results.save(output, rows)

@@ -9,7 +9,7 @@ import pytest
 from vllm_overlay.commands import cli
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving import bench, figures, shares, start
+from vllm_overlay.suites.serving import bench, figures, first_token, shares, start
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
@@ -160,6 +160,34 @@ def test_a_time_to_the_first_token_shows_how_far_its_rounds_spread():
     details["stock"]["first_token_spread_us"] = 3e4
     details["overlay"]["first_token_spread_us"] = 1e4
     assert figures._first_token(row) == "80 → 90 ± 15"
+
+
+@pytest.mark.parametrize(
+    ("pairs", "ranks"), [(6, [1, 6]), (10, [2, 9]), (100, [40, 61])]
+)
+def test_the_first_tokens_interval_has_the_sign_tests_ranks(pairs, ranks):
+    times = [{"stock": 3.0, "overlay": 3.0 * n} for n in range(pairs, 0, -1)]
+    details = first_token.summarise("G", {}, times).details
+    assert details == {"pairs": pairs, "ratio": (pairs + 1) / 2, "interval": ranks}
+
+
+def test_neither_drift_nor_a_pause_hides_a_later_first_token():
+    times = [{"stock": n * 1e3, "overlay": n * 1.01e3} for n in range(50, 150)]
+    times[0]["stock"] = 1e6
+    case = {"model": "m", "timed": "first token", "tokens": 8}
+    table = first_token.describe([first_token.summarise("G", case, times)])
+    assert "| +1.00% | +1.00% to +1.00% |" in table
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--pairs", "5"], "Use 6 or more"), ([], "two servers of v4-flash do not fit")],
+)
+def test_the_first_token_needs_pairs_and_room(monkeypatch, capsys, options, message):
+    monkeypatch.setattr(first_token, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(first_token, "free_memory", lambda: 79 << 30)
+    assert cli.main(["bench", "first-token", "v4-flash", *options]) != 0
+    assert message in capsys.readouterr().err
 
 
 def test_deepseek_v4_gets_the_cache_that_vllm_asks_for_one_request(tmp_path):
