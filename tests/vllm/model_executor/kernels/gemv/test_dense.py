@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """The linear GEMV through its hooks. With no GPU, its CUDA source runs on the CPU."""
 
+import cProfile
+import pstats
 from functools import partial
 from types import SimpleNamespace
 
@@ -44,6 +46,14 @@ def tokens(count, columns, dtype, device):
     return make_weights(count, columns + 24, dtype, device).values[:, 8 : 8 + columns]
 
 
+def hooks_called(function, *arguments):
+    """The result, and the names of the hooks' functions that were entered."""
+    with cProfile.Profile() as profile:
+        result = function(*arguments)
+    entered = pstats.Stats(profile).stats
+    return result, {name for file, _, name in entered if file == hooks.__file__}
+
+
 @pytest.mark.parametrize(
     ("rows", "columns", "stored", "dtype", "candidate"),
     [
@@ -71,7 +81,9 @@ def test_the_product_is_fp64s_but_for_the_last_rounding(
 
 
 @pytest.mark.parametrize("has_zero_points", [False, True])
-def test_machetes_weights_give_the_checkpoints_product(device, has_zero_points):
+def test_machetes_weights_give_the_checkpoints_product(
+    device, monkeypatch, has_zero_points
+):
     rows, columns, group = 128, 384, 64 if has_zero_points else 128
     draw = partial(torch.randint, generator=torch.Generator().manual_seed(0))
     codes = draw(16, (rows, columns), dtype=torch.uint8)
@@ -87,14 +99,41 @@ def test_machetes_weights_give_the_checkpoints_product(device, has_zero_points):
     prepack = machete.prepack if device == "cpu" else ops.machete_prepack_B
     offsets = (-scales * zero_points).to(device) if has_zero_points else None
     tensors = Tensors(prepack(packed, BF16, stored, BF16), scales.to(device), offsets)
-    with installed_for(backends.machete(tensors, BF16), BF16):
-        for count in (1, 5):
+
+    def model(x, mm=hooks.machete_mm):
+        return mm(
+            x,
+            tensors.values,
+            stored,
+            b_group_zeros=offsets,
+            b_group_scales=tensors.scales,
+            b_group_size=group,
+        )
+
+    def absent_machete(x, *others):
+        """Its result tells the arguments apart."""
+        words = [each.data_ptr() if torch.is_tensor(each) else each for each in others]
+        return x.new_full((len(x), rows), hash(tuple(words)) % 251)
+
+    if device == "cpu":
+        absent_machete.default = absent_machete
+        monkeypatch.setattr(torch.ops._C, "machete_mm", absent_machete, raising=False)
+    hooks.bypass_the_dispatcher()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    with (
+        installed_for(backends.machete(tensors, BF16), BF16),
+        config.patch(fx_graph_cache=False),
+    ):
+        for run, count in ((model, 1), (model, 5), (compiled, 8)):
             x, before = tokens(count, columns, BF16, device), PATH.calls["gemv"]
-            output = hooks.machete_mm(
-                x, tensors.values, stored, offsets, tensors.scales, group
-            )
-            assert PATH.calls["gemv"] == before + 1
+            output = run(x.contiguous() if run is compiled else x)
             assert weights.error(output, x) < TOLERANCE
+            assert PATH.calls["gemv"] == before + 1
+        x = tokens(9, columns, BF16, device).contiguous()
+        output, entered = hooks_called(compiled, x)
+        assert not entered
+        assert torch.equal(output, model(x, ops.machete_mm))
+        assert torch.equal(output, model(x))
 
 
 def test_deepseek_v4s_compressor_gets_unrounded_sums(device):
@@ -180,13 +219,51 @@ def test_inductors_code_calls_it_without_the_dispatcher(device):
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     with installed(weights, BF16), config.patch(fx_graph_cache=False):
         _, (code,) = run_and_get_code(compiled, tokens(64, 128, BF16, device))
-        for count, calls in ((4, 2), (9, 0)):
+        for count, calls in ((8, 2), (9, 0)):
             x, before = tokens(count, 128, BF16, device), PATH.calls["gemv"]
-            first, second = compiled(x)
+            (first, second), entered = hooks_called(compiled, x)
+            assert bool(entered) == bool(calls)
             assert PATH.calls["gemv"] == before + calls
             assert weights.error(first, 2 * x) < TOLERANCE
             assert weights.error(-second, x, bias) < TOLERANCE
     assert code.count("extern_kernels.vllm_linear_gemv(") == 2
+
+
+def test_inductors_code_needs_no_symbol_for_the_number_of_tokens(device):
+    """A piece of a split graph may have no input that holds it."""
+    weight, x = make_weights(32, 128, BF16, device).values, tokens(9, 128, BF16, device)
+
+    def backend(graph, _):
+        (size,) = (each for each in graph.graph.nodes if each.type is torch.SymInt)
+        graph.graph.erase_node(size)
+        graph.recompile()
+        tensors = graph.graph.find_nodes(op="placeholder")
+        fakes = [each.meta["example_value"] for each in tensors]
+        piece = torch._inductor.compile(graph, fakes)
+        return lambda *inputs: piece(*filter(torch.is_tensor, inputs))
+
+    layer, x = SimpleNamespace(weight=weight), x.contiguous()
+    torch._dynamo.mark_dynamic(x, 0)
+    hooks.bypass_the_dispatcher()
+    compiled = torch.compile(
+        lambda x: hooks.unquantized(layer, x, None), backend=backend
+    )
+    with config.patch(fx_graph_cache=False, size_asserts=False):
+        assert torch.equal(compiled(x), torch.nn.functional.linear(x, weight))
+
+
+@pytest.mark.parametrize(("shape", "skinny"), [((9, 2), False), ((18,), True)])
+def test_inductor_leaves_other_products_to_the_function(device, shape, skinny):
+    weights = make_weights(32, 128, BF16, device)
+    layer = SimpleNamespace(weight=weights.values, use_skinny_gemm=skinny)
+    x = tokens(18, 128, BF16, device).contiguous().view(*shape, 128)
+    hooks.bypass_the_dispatcher()
+    compiled = torch.compile(lambda x: hooks.unquantized(layer, x, None))
+    with config.patch(fx_graph_cache=False):
+        compiled(x)
+    output, entered = hooks_called(compiled, x)
+    assert "_unquantized" in entered
+    assert torch.equal(output, torch.nn.functional.linear(x, weights.values))
 
 
 @pytest.mark.parametrize("stored", [BF16, FP8])

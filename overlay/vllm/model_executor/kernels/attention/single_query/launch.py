@@ -48,7 +48,7 @@ class Kernels:
         """For each KV head."""
         return self.sms // self.kv_heads
 
-    @property
+    @functools.cached_property
     def most_tokens(self) -> int:
         return min(self.blocks // _BLOCKS_A_TOKEN, _MOST_TOKENS)
 

@@ -52,11 +52,13 @@ def _product(
     bias: torch.Tensor | None,
     dtype: torch.dtype,
 ) -> torch.Tensor:
-    output = hooks.try_matrix(
-        x, lambda: row_major(weight.T, dtype, scales), bias, dtype, token_scales
-    )
+    tokens, output = x.shape[0], None
+    if tokens <= hooks.MAX_TOKENS:
+        output = hooks.try_matrix(
+            x, lambda: row_major(weight.T, dtype, scales), bias, dtype, token_scales
+        )
     if output is None:
-        output = x.new_empty((x.shape[0], weight.shape[1]), dtype=dtype)
+        output = x.new_empty((tokens, weight.shape[1]), dtype=dtype)
         torch.ops._C.cutlass_scaled_mm.default(
             output, x, weight, token_scales, scales, bias
         )

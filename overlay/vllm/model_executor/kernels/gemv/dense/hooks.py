@@ -38,8 +38,11 @@ def why_not_engine(config: VllmConfig) -> Checks:
 
 def bypass_the_dispatcher() -> None:
     """Before Inductor compiles a graph, and before vLLM loads one from its cache."""
-    call_directly(torch.ops.vllm.linear_gemv.default, _unquantized)
-    call_directly(torch.ops.vllm.linear_gemv_int4.default, _int4)
+    for op, function, stock in (
+        (_OP, _unquantized, _unquantized_source),
+        (_INT4_OP, _int4, _int4_source),
+    ):
+        call_directly(op.default, function, stock=stock, most_tokens=MAX_TOKENS)
 
 
 def is_wanted(
@@ -75,7 +78,7 @@ def try_gemv(
     fp32: bool = False,
 ) -> torch.Tensor | None:
     """None leaves the call to stock. `block` is the edge of a square of FP8 weights."""
-    if weight.ndim != 2:
+    if x.shape[0] > MAX_TOKENS or weight.ndim != 2:
         return None
     square = [block, block] if block else None
     dtype = torch.float32 if fp32 else None
@@ -155,6 +158,12 @@ def _unquantized(
     return torch.nn.functional.linear(x, weight, bias).contiguous()
 
 
+def _unquantized_source(x: str, weight: str, bias: str, skinny: str) -> str | None:
+    if skinny == "True":
+        return None
+    return f"torch.nn.functional.linear({x}, {weight}, {bias})"
+
+
 def _unquantized_fake(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, skinny: bool
 ) -> torch.Tensor:
@@ -188,6 +197,14 @@ def _int4(
     stored = _UINT4B8 if offsets is None else _UINT4
     return torch.ops._C.machete_mm.default(
         x, weight, stored, None, scales, offsets, group, None, None, None
+    )
+
+
+def _int4_source(x: str, weight: str, scales: str, offsets: str, group: str) -> str:
+    stored = _UINT4B8 if offsets == "None" else _UINT4
+    return (
+        f"torch.ops._C.machete_mm.default({x}, {weight}, {stored}, None, {scales}, "
+        f"{offsets}, {group}, None, None, None)"
     )
 
 
