@@ -10,8 +10,6 @@ from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 
 LAYERS = 4
-# In a layer, built-in functions included. Qwen3.5 has about 50, and V4 about 80.
-MOST_ADDED_CALLS = 100
 
 
 def qwen3_5(directory):
@@ -27,8 +25,9 @@ def v4(directory):
 
 @pytest.mark.full
 @needs_patch("linear-gemv")
-@pytest.mark.parametrize("write", [qwen3_5, v4])
-def test_it_launches_what_stock_does(tmp_path, write):
+@pytest.mark.parametrize(("write", "most_calls"), [(qwen3_5, 30), (v4, 65)])
+def test_it_launches_what_stock_does(tmp_path, write, most_calls):
+    """The added calls are a layer's, built-in functions included."""
     options = write(tmp_path)
     stock, ours = (
         on_absent_hopper("prefill", tmp_path, variables, options)
@@ -40,4 +39,4 @@ def test_it_launches_what_stock_does(tmp_path, write):
     assert ours["work"] == stock["work"]
     added = (ours["calls a step"] - stock["calls a step"]) / LAYERS
     print(f"{len(ours['work'])} operators and launches; {added:.0f} more calls a layer")
-    assert 0 < added <= MOST_ADDED_CALLS
+    assert 0 < added <= most_calls

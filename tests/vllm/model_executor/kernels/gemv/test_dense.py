@@ -25,7 +25,9 @@ from vllm.model_executor.kernels.gemv.dense import calibrate, hooks, kernel, tri
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.hopper import nvrtc
+from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
+from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import PATH
@@ -182,6 +184,19 @@ def test_other_calls_are_stocks(device, change):
         output = hooks.unquantized(SimpleNamespace(weight=weight), x, bias)
     assert torch.equal(output, torch.nn.functional.linear(x, weight, bias))
     assert PATH.calls == before
+
+
+@pytest.mark.parametrize("plan", [None, {}])
+def test_an_eager_prefill_takes_the_short_way_unless_vllm_has_a_plan(
+    device, monkeypatch, plan
+):
+    layer = torch.nn.Linear(128, 32, False, device, BF16).requires_grad_(False)
+    monkeypatch.setattr(skinny_gemm_plans, "get_skinny_gemm_plan", lambda *_: plan)
+    maybe_use_skinny_gemm(layer)
+    x = tokens(9, 128, BF16, device)
+    output, entered = hooks_called(hooks.unquantized, layer, x, None)
+    assert torch.equal(output, layer(x))
+    assert (entered == {"unquantized"}) == (plan is None)
 
 
 def test_one_traced_graph_serves_few_tokens_and_many(device):

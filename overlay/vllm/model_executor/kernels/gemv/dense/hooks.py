@@ -141,9 +141,12 @@ def unquantized(
     layer: torch.nn.Module, x: torch.Tensor, bias: torch.Tensor | None
 ) -> torch.Tensor:
     """In place of `cuda_unquantized_gemm`."""
+    compiling = torch.compiler.is_compiling()
+    # A module raises for an attribute that it lacks, which takes microseconds.
+    if not (compiling or x.shape[0] <= MAX_TOKENS or "use_skinny_gemm" in vars(layer)):
+        return torch.nn.functional.linear(x, layer.weight, bias)
     skinny = bias is None and x.ndim == 2 and getattr(layer, "use_skinny_gemm", False)
-    run = _OP if torch.compiler.is_compiling() else _unquantized
-    return run(x, layer.weight, bias, skinny)
+    return (_OP if compiling else _unquantized)(x, layer.weight, bias, skinny)
 
 
 def _unquantized(
