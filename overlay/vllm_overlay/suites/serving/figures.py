@@ -8,7 +8,7 @@ from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.harness.tables import card, for_each_run, newest_run
-from vllm_overlay.suites.serving import shares, start
+from vllm_overlay.suites.serving import first_token, shares, start
 
 # Of the experts, where they are not block FP8.
 _FORMATS = {
@@ -117,6 +117,7 @@ def _gains(rows: list[Row]) -> list[Gain]:
 TABLES = {
     "serve": for_each_run(_serve, "serve"),
     "served": _summary,
+    "first-token": for_each_run(first_token.describe, "first-token"),
     "shares": for_each_run(shares.describe, "patches"),
     "start": for_each_run(start.describe, "start"),
 }
