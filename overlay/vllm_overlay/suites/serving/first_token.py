@@ -6,7 +6,6 @@ import statistics
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_overlay.core.errors import OverlayError
@@ -19,7 +18,7 @@ from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.choices import PAIRS
 from vllm_overlay.suites.serving.client import PROMPT_TOKENS, complete, make_prompts
 from vllm_overlay.suites.serving.evidence import call_probe
-from vllm_overlay.suites.serving.rounds import stopping_on_sigterm
+from vllm_overlay.suites.serving.rounds import side_by_side, stopping_on_sigterm
 
 # Few, so that the host sets the pace and does not spin while it waits for the GPU.
 _HOST_TOKENS = 1024
@@ -40,21 +39,13 @@ def bench(
     current_merge()
     gpu = require_gpu()
     rows = []
-    with (
-        stopping_on_sigterm(),
-        tempfile.TemporaryDirectory() as work,
-        ExitStack() as stack,
-    ):
+    with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, 1, Path(work))
         setup.require_room_for_two(free_memory())
-        print(f"Starting the server for: {', '.join(ARMS)}.", flush=True)
-        servers = {arm: stack.enter_context(setup.start(arm)) for arm in ARMS}
-        for server in servers.values():
-            server.wait_until_ready()
-            call_probe(server, "spread_routing")
-        for row in measure(gpu, setup, servers, pairs):
-            rows.append(row)
-            results.save(output, rows)
+        with side_by_side(setup, ARMS) as servers:
+            for row in measure(gpu, setup, servers, pairs):
+                rows.append(row)
+                results.save(output, rows)
     print(f"{gpu}, one request: stock → overlay.")
     print(describe(rows))
 

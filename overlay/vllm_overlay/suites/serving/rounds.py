@@ -4,11 +4,12 @@
 import signal
 import statistics
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
 
 from vllm_overlay.harness.server import Server
 from vllm_overlay.suites.serving import evidence
+from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, Texts, complete
 
 WARM_UP_TOKENS = 32
@@ -24,6 +25,23 @@ def stopping_on_sigterm() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGTERM, previous)
+
+
+@contextmanager
+def side_by_side(
+    setup: Setup, arms: dict[str, dict[str, str]]
+) -> Iterator[dict[str, Server]]:
+    """A built-in model's servers, each with its arm's variables, once all are ready."""
+    print(f"Starting the server for: {', '.join(arms)}.", flush=True)
+    with ExitStack() as stack:
+        servers = {
+            arm: stack.enter_context(setup.start(arm, variables))
+            for arm, variables in arms.items()
+        }
+        for server in servers.values():
+            server.wait_until_ready()
+            evidence.call_probe(server, "spread_routing")
+        yield servers
 
 
 def warm_up(server: Server, prompts: Texts) -> Texts:

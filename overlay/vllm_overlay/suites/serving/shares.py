@@ -4,7 +4,6 @@
 import itertools
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack
 from pathlib import Path
 
 from vllm_overlay.core.merge import current_merge
@@ -12,11 +11,11 @@ from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.harness.server import ARMS
-from vllm_overlay.suites.serving import evidence
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.choices import ROUNDS, WITHOUT
 from vllm_overlay.suites.serving.client import make_prompts
 from vllm_overlay.suites.serving.rounds import (
+    side_by_side,
     stopping_on_sigterm,
     time_in_turns,
     warm_up,
@@ -53,16 +52,9 @@ def measure(
     arms = {"overlay": ARMS["overlay"]} | {
         f"no-{each}": WITHOUT[each] for each in patches
     }
-    print(f"Starting the server for: {', '.join(arms)}.", flush=True)
     prompts = make_prompts(1, setup.vocabulary)
-    with ExitStack() as stack:
-        servers = {
-            arm: stack.enter_context(setup.start(arm, variables))
-            for arm, variables in arms.items()
-        }
+    with side_by_side(setup, arms) as servers:
         for server in servers.values():
-            server.wait_until_ready()
-            evidence.call_probe(server, "spread_routing")
             warm_up(server, prompts)
         every, *others = time_in_turns(servers, prompts, rounds).values()
     for patch, without in zip(patches, others, strict=True):
