@@ -152,8 +152,7 @@ def unquantized(
 def _unquantized(
     x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None, skinny: bool
 ) -> torch.Tensor:
-    few = x.shape[0] <= MAX_TOKENS
-    if few and (output := try_gemv(x, weight, bias=bias)) is not None:
+    if (output := try_gemv(x, weight, bias=bias)) is not None:
         return output
     if skinny and x.is_cuda:
         return torch.ops.vllm.cuda_skinny_unquantized_gemm(x, weight)
