@@ -95,7 +95,9 @@ def test_a_known_delay_of_the_first_token_is_found(tmp_path, absent_gpu, monkeyp
     steps = [line.split() for line in (tmp_path / "steps").read_text().splitlines()]
     in_turns = [on == "True" for tokens, on, *_ in steps if tokens == "4096"]
     assert in_turns == ([False, True, True, False] * 5)[:18]
-    at_once = [cpus for tokens, _, *cpus in steps if tokens == "1024"]
+    # The worker has a graph for 1024 tokens, which would hide the overlay's Python.
+    assert cpu.case["tokens"] == 1040
+    at_once = [cpus for tokens, _, *cpus in steps if tokens == "1040"]
     assert at_once == [[str(max(os.sched_getaffinity(0)))]] * 18
 
 

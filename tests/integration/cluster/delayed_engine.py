@@ -17,6 +17,8 @@ class Worker(absent_engine.Worker):
 
     def load_model(self):
         self.model_runner = SimpleNamespace(get_model=torch.nn.Module)
+        # As vLLM has it for gpt-oss on a GPU.
+        self.vllm_config.compilation_config.max_cudagraph_capture_size = 1024
 
     def execute_model(self, step):
         if tokens := step.total_num_scheduled_tokens:

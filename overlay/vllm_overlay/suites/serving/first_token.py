@@ -56,7 +56,7 @@ def measure(
     """The servers' workers are left pinned."""
     for timed, tokens, time_pair in (
         ("first token", PROMPT_TOKENS, _in_turns),
-        ("worker's CPU", _HOST_TOKENS, _at_once),
+        ("worker's CPU", _host_tokens(servers), _at_once),
     ):
         prompt = make_prompts(1, setup.vocabulary, tokens)[0]
         orders = [servers, dict(reversed(servers.items()))]
@@ -64,6 +64,12 @@ def measure(
         yield summarise(
             gpu, {"model": setup.model, "timed": timed, "tokens": tokens}, times
         )
+
+
+def _host_tokens(servers: dict[str, Server]) -> int:
+    """More than vLLM's CUDA graphs hold, since a replay skips the layers' Python."""
+    graph = max(int(call_probe(each, "largest_graph")) for each in servers.values())
+    return min(max(_HOST_TOKENS, graph + 16), PROMPT_TOKENS)
 
 
 def _in_turns(servers: dict[str, Server], prompt: list[int]) -> Pair:

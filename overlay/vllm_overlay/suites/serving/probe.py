@@ -23,6 +23,7 @@ class RoutingProbe:
 
     model_runner: Any
     rank: int
+    vllm_config: Any
     _routes: dict[MoERunner, list[torch.Tensor]]
 
     def spread_routing(self) -> None:
@@ -51,6 +52,10 @@ class RoutingProbe:
         """Keep the model's thread on one CPU, the same for this rank in any server."""
         cpus = sorted(os.sched_getaffinity(0), reverse=True)
         os.sched_setaffinity(0, {cpus[self.rank % len(cpus)]})
+
+    def largest_graph(self) -> int:
+        """The most tokens for which a step replays CUDA graphs."""
+        return self.vllm_config.compilation_config.max_cudagraph_capture_size or 0
 
     def cpu_seconds(self) -> float:
         return time.process_time()
