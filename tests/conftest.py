@@ -12,6 +12,7 @@ from vllm_overlay.core.install import Install
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.harness.cpu import emulate_gpu
 from vllm_overlay.harness.gpu import gpu_name
+from vllm_overlay.harness.offline import OFFLINE
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -30,10 +31,10 @@ def set_up_environment():
         VLLM_OVERLAY_CACHE=str(trees),
         VLLM_CONFIG_ROOT=str(trees / "config"),  # Not the developer's own tables.
         VLLM_CACHE_ROOT=str(trees / "cache"),  # Nor their kernels and timings.
-        VLLM_NO_USAGE_STATS="1",
         VLLM_HOST_IP="127.0.0.1",
         RAY_USAGE_STATS_ENABLED="0",
         HF_HUB_OFFLINE="1",
+        **OFFLINE,
     )
     cache.prune(trees, keep=cache.tree_path(current_merge(), trees))
     if gpu_name() is None:

@@ -21,6 +21,7 @@ from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import announce, check_only, format_table
 from vllm_overlay.core.text import decode
 from vllm_overlay.harness.absent.cards import Card, local_card
+from vllm_overlay.harness.offline import OFFLINE
 
 _RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
 _COLUMNS = ("patch", "check", "stock", "overlay", "result")
@@ -79,6 +80,7 @@ def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
     # vLLM warns about every library that it cannot load.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
     os.environ.setdefault("VLLM_LOGGING_STREAM", "ext://sys.stderr")
+    os.environ.update(OFFLINE)
     logging.disable(logging.WARNING)
     launch.enable()
     found = {}

@@ -12,6 +12,7 @@ import torch
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness.gpu import gpu_name
+from vllm_overlay.harness.offline import OFFLINE
 
 # Asked now, because the absent card will answer too.
 HAS_CARD = gpu_name() is not None
@@ -26,7 +27,7 @@ def run_module(module, *arguments, wrapper=(), **variables):
 
 def prepare_card():
     """Call this before vLLM is imported. With no card, only our kernels compute."""
-    os.environ["VLLM_HAS_FLASHINFER_CUBIN"] = "1"  # Or vLLM asks NVIDIA's server.
+    os.environ.update(OFFLINE)
     if not HAS_CARD:
         _install_absent_card()
     from vllm.model_executor.models import registry

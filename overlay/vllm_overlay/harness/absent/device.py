@@ -18,6 +18,7 @@ from torch.overrides import TorchFunctionMode
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.absent.cards import Card
+from vllm_overlay.harness.offline import OFFLINE
 
 # What vLLM's extensions need in order to load. Each call says "no device".
 _DRIVER = (
@@ -82,6 +83,7 @@ def install(card: Card, count: int = 1) -> None:
         VLLM_ENABLE_V1_MULTIPROCESSING="0",
         VLLM_TRITON_JIT_WARMUP_NUM_THREADS="1",
         VLLM_USE_FLASHINFER_SAMPLER="0",  # It asks the driver.
+        **OFFLINE,
     )
     _load_driver()
     _replace_torch_cuda(card)

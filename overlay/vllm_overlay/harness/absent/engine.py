@@ -7,7 +7,6 @@ By then it has chosen its kernels, its attention backends and its CUDA graphs.
 from contextlib import nullcontext
 from typing import Any, NoReturn
 
-import vllm.utils.flashinfer as flashinfer
 import vllm.v1.worker.gpu_worker as gpu_worker
 from vllm.config import VllmConfig
 from vllm.engine.arg_utils import AsyncEngineArgs
@@ -51,7 +50,6 @@ def configure(model: str, words: list[str]) -> VllmConfig:
     # It would import vLLM again for each architecture.
     registry._run_in_subprocess = lambda function: function()
     current_platform.is_cumem_allocator_available = constant(True)  # For sleep mode.
-    flashinfer.has_nvidia_artifactory = constant(True)  # It asks NVIDIA's server.
     parser = make_arg_parser(FlexibleArgumentParser())
     parser.error = _refuse
     arguments = AsyncEngineArgs.from_cli_args(
