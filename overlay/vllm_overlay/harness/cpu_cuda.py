@@ -6,11 +6,12 @@ import functools
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from vllm_overlay.core.errors import OverlayError
 
@@ -19,9 +20,19 @@ _FLAGS = (
     *("-std=c++20", "-O1", "-shared", "-fPIC", "-w", "-fno-strict-aliasing"),
     # The coroutines jump between stacks, and each library has its own statics.
     *("-U_FORTIFY_SOURCE", "-fno-gnu-unique", "-Wl,-Bsymbolic"),
+    # Have each load and store call early.h, and nothing else of the sanitizer's.
+    *(
+        "-fsanitize=kernel-address",
+        "--param=asan-instrumentation-with-call-threshold=0",
+    ),
+    *("--param=asan-stack=0", "--param=asan-globals=0", "-fno-semantic-interposition"),
 )
 # `launch` in ptx.cuh passes this many, whatever the kernel takes.
 _WORDS = 64
+
+
+class RaceError(OverlayError):
+    pass
 
 
 class CpuProgram:
@@ -38,6 +49,7 @@ class CpuProgram:
             if done.returncode:
                 raise OverlayError(f"g++ cannot compile a kernel:\n{done.stderr}")
             self._library = ctypes.CDLL(library)
+        self._library.launch.restype = ctypes.c_size_t
 
     def load(self, name: str, shared_bytes: int = 0) -> Any:
         return getattr(self._library, name)
@@ -49,10 +61,25 @@ class CpuProgram:
         threads: int,
         words: np.ndarray,
         shared_bytes: int = 0,
+        early: Iterable[torch.Tensor | None] = (),
     ) -> None:
+        """Raises `RaceError` if it touches anything but `early` before it waits."""
         padded = np.pad(words, (0, _WORDS - len(words)))
-        kernel = self.load(name)
-        self._library.launch(kernel, *grid, threads, padded.ctypes, shared_bytes)
+        spans = np.array([_span(each) for each in early if each is not None], np.uint64)
+        given = padded.ctypes, shared_bytes, spans.ctypes, len(spans)
+        if address := self._library.launch(self.load(name), *grid, threads, *given):
+            word = int(np.where(words <= address, words, 0).argmax())
+            raise RaceError(
+                f"{name} touches what word {word} of its arguments points at before it "
+                "waits for the previous kernel, which may still be using that."
+            )
+
+
+def _span(tensor: torch.Tensor) -> tuple[int, int]:
+    """The addresses from its first element to past its last."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    last = sum((size - 1) * stride for size, stride in steps)
+    return tensor.data_ptr(), tensor.data_ptr() + max(last + 1, 0) * tensor.itemsize
 
 
 @functools.cache

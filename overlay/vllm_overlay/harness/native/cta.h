@@ -9,6 +9,9 @@
 #include <cstdlib>
 #include <functional>
 
+// For code that reads no global memory, which `early.h` would only slow down.
+#define UNCHECKED __attribute__((no_sanitize("kernel-address")))
+
 struct Extent {
   unsigned x;
 };
@@ -29,7 +32,7 @@ inline std::function<void()> kernel;
 inline bool progressed;
 
 // Not swapcontext, which makes a system call at each switch.
-inline void yield() {
+UNCHECKED inline void yield() {
   if (!_setjmp(threads[threadIdx.x].resume)) _longjmp(scheduler, 1);
 }
 
@@ -44,7 +47,7 @@ struct Meeting {
   unsigned generation;
   int arrived;
 
-  const Shown& join(int expected, int seat, int value) {
+  UNCHECKED const Shown& join(int expected, int seat, int value) {
     const unsigned own = generation;
     Shown& current = shown[own % 2];
     current.values[seat] = value;
@@ -59,14 +62,14 @@ struct Meeting {
 };
 inline Meeting barrier, warps[kMaxThreads / 32];
 
-inline void enter() {
+UNCHECKED inline void enter() {
   yield();
   kernel();
   threads[threadIdx.x].finished = progressed = true;
   _longjmp(scheduler, 1);
 }
 
-__attribute__((noinline)) inline void start(Thread& thread) {
+UNCHECKED __attribute__((noinline)) inline void start(Thread& thread) {
   ucontext_t context;
   getcontext(&context);
   context.uc_stack = {.ss_sp = thread.stack, .ss_flags = 0, .ss_size = sizeof(thread.stack)};
@@ -75,13 +78,13 @@ __attribute__((noinline)) inline void start(Thread& thread) {
   if (!_setjmp(scheduler)) setcontext(&context);
 }
 
-__attribute__((noinline)) inline void resume(Thread& thread) {
+UNCHECKED __attribute__((noinline)) inline void resume(Thread& thread) {
   if (!_setjmp(scheduler)) _longjmp(thread.resume, 1);
 }
 
 // Launches take the threads forwards and backwards in turn, so that a missing barrier
 // shows as two different results. CTA_WARP_TURNS lets each warp run that far ahead.
-inline void run(unsigned size, std::function<void()> body) {
+UNCHECKED inline void run(unsigned size, std::function<void()> body) {
   static bool backwards = true;
   backwards = !backwards;
   const char* skew = std::getenv("CTA_WARP_TURNS");

@@ -9,6 +9,7 @@
 #include <numeric>
 
 #include "cta.h"
+#include "early.h"
 
 #define UNROLL
 #define NO_UNROLL
@@ -100,7 +101,7 @@ struct Half {
   static u32 subtract(u32 a, u32 b) { return pack(part(a, 0) - part(b, 0), part(a, 1) - part(b, 1)); }
 
   // The fragments are laid out as the PTX manual says for mma.m16n8k16.
-  static void mma(float (&c)[4], const Words<4>& a, u32 b0, u32 b1) {
+  UNCHECKED static void mma(float (&c)[4], const Words<4>& a, u32 b0, u32 b1) {
     static struct {
       float a[16][16], b[8][16];
     } operands[cta::kMaxThreads / 32][2];
@@ -152,7 +153,7 @@ inline float from_e4m3(u8 bits) {
 }
 
 // The fragments and the swizzle are as the PTX manual says for wgmma.m64n64k32.
-inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
+UNCHECKED inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
   static float rows[cta::kMaxThreads / 32][2][16][128], values[256];
   if (!values[1])
     for (int bits = 0; bits < 256; ++bits) values[bits] = from_e4m3(bits);
@@ -178,18 +179,27 @@ inline void publish_to_tensor_cores() {}
 auto pinned(auto pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*, u32) {}
-inline void await_previous_kernel() {}
+inline void await_previous_kernel() { early::is_checked[threadIdx.x] = false; }
 inline void start_next_kernel() {}
 
-// Run a kernel that takes one struct, block after block.
-extern "C" void launch(void (*kernel)(), unsigned x, unsigned y, unsigned threads, const void* words,
-                       unsigned shared_bytes) {
+// Run a kernel that takes one struct, block after block. Returns `early::violation`.
+extern "C" UNCHECKED uintptr_t launch(void (*kernel)(), unsigned x, unsigned y, unsigned threads,
+                                      const void* words, unsigned shared_bytes,
+                                      const early::Span* allowed, unsigned count) {
   struct Large {
     i64 words[64];
   };
+  static Large arguments;
+  arguments = *static_cast<const Large*>(words);
+  early::allowed = allowed, early::count = count, early::violation = 0;
   for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) {
       std::memset(dynamic_bytes, 0xff, dynamic_size = shared_bytes);
-      cta::run(threads, [=] { reinterpret_cast<void (*)(Large)>(kernel)(*static_cast<const Large*>(words)); });
+      cta::run(threads, [kernel] {
+        early::is_checked[threadIdx.x] = true;
+        reinterpret_cast<void (*)(Large)>(kernel)(arguments);
+        early::is_checked[threadIdx.x] = false;
+      });
     }
+  return early::violation;
 }

@@ -83,9 +83,10 @@ def run(inputs: Inputs, constants: Constants) -> Outputs:
     addresses = [each.data_ptr() for each in (*inputs, *outputs, parts)]
     floats = np.array(constants, np.float32).view(np.uint64)
     words = np.concatenate([np.array(addresses, np.uint64), floats])
-    program = compiled(hidden)
-    program.launch("mhc_project", (splits, tokens), STREAMS * _COLUMNS, words)
-    program.launch("mhc_collapse", (tokens, 1), hidden // 8 + 32, words)
+    launch = compiled(hidden).launch
+    weights = inputs.projection, inputs.scales, inputs.biases, inputs.norm
+    launch("mhc_project", (splits, tokens), STREAMS * _COLUMNS, words, early=weights)
+    launch("mhc_collapse", (tokens, 1), hidden // 8 + 32, words, early=weights)
     return outputs
 
 

@@ -22,6 +22,12 @@ def refuse_if(condition: object, reason: str) -> None:
         raise Unsupported(reason)
 
 
+def refuse_for(reason: str | None) -> None:
+    """Given a predicate's result."""
+    if reason:
+        raise Unsupported(reason)
+
+
 @dataclass(frozen=True)
 class Stored:
     """All that the kernels are compiled for. Layers of a kind have equal ones."""

@@ -2,7 +2,7 @@
 """Compile CUDA source for Hopper with NVRTC, which comes with torch, and launch it."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -51,7 +51,12 @@ class Program:
         threads: int,
         words: np.ndarray,
         shared_bytes: int = 0,
+        early: Iterable[torch.Tensor | None] = (),
     ) -> None:
+        """`early` is all that it may touch before it waits for the kernel before it.
+
+        Nothing checks that on a GPU. The twin for CPUs does.
+        """
         function = self.load(name, shared_bytes)
         overlap = driver.CUlaunchAttribute()
         ids = driver.CUlaunchAttributeID

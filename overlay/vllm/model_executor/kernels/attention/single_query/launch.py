@@ -103,6 +103,7 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
             batch.max_query_len == 1
             and 0 < tokens <= self.most_tokens
             and self._is_plain(batch)
+            and self._suits(layer)
             and self._is_cache(cache)
             and all(self._has_heads(each, self.heads) for each in (query, output))
         ):
@@ -123,10 +124,22 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
         )
         launch, packed = compiled(self).launch, np.array(words, np.uint64)
         grid, threads = (self.blocks, self.kv_heads), 32 * SIZES[self.size][0]
-        launch("decode_attention_attend", grid, threads, packed)
-        launch("decode_attention_combine", (self.heads, tokens), 2 * self.size, packed)
+        # The step's metadata is older than any of the model's kernels.
+        early = starts, batch.seq_lens, pages, layer.sinks
+        launch("decode_attention_attend", grid, threads, packed, early=early)
+        grid, threads = (self.heads, tokens), 2 * self.size
+        launch("decode_attention_combine", grid, threads, packed, early=early)
         PATH.count("attend")
         return True
+
+    def _suits(self, layer: "FlashAttentionImpl") -> bool:
+        """Stock reads these settings in each call, so they may have changed."""
+        sinks = None if layer.sinks is None else layer.sinks.dtype
+        return (
+            sinks == self.sinks
+            and layer.alibi_slopes is None
+            and not layer.logits_soft_cap
+        )
 
     @staticmethod
     def _is_plain(batch: "FlashAttentionMetadata") -> bool:

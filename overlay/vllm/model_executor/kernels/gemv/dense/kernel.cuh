@@ -38,12 +38,14 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Argu
   __shared__ Rows<Weights, 1, kColumns, kWarps, kSteps> rows;
   const int tile = blockIdx.y * u32(arguments.tiles) + blockIdx.x, count = arguments.tokens;
   const int index = threadIdx.x % kTileRows, row = Weights::row(tile, index);
-  const T bias = arguments.biases ? arguments.biases[kHasHummingsBiases ? in_hummings_order(row) : row] : T{};
   const float scale = Weights::row_scale(arguments.matrix, 0, row);
   __shared__ float token_scales[kMmaTokens];
   float token_scale = 0;
+  T bias = {};
   const auto ready = [&] {
     await_previous_kernel(), start_next_kernel();
+    // A call passes the bias, so the kernel before may have written it.
+    if (arguments.biases) bias = arguments.biases[kHasHummingsBiases ? in_hummings_order(row) : row];
     if (kTakesFp8 && threadIdx.x < count) token_scale = arguments.token_scales[threadIdx.x * arguments.token_scale_stride];
   };
   const auto multiply = [&](auto tokens) {

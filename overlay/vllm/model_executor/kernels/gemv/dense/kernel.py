@@ -56,7 +56,8 @@ class Kernel:
         addresses = (0 if each is None else each.data_ptr() for each in others)
         scale_stride = token_scales is not None and token_scales.numel() > 1
         words = np.array([x.data_ptr(), *sizes, *addresses, scale_stride], np.uint64)
-        compiled(self).launch("linear_gemv", (tiles, groups), 32 * self.warps, words)
+        grid, threads = (tiles, groups), 32 * self.warps
+        compiled(self).launch("linear_gemv", grid, threads, words, early=matrix.tensors)
         return output
 
     def source(self) -> str:
