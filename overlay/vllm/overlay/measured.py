@@ -14,6 +14,7 @@ import torch
 
 import vllm.envs as envs
 from vllm.distributed import get_tp_group
+from vllm.overlay.timing import DISTURBED, Stopwatch
 from vllm.utils.file_utils import atomic_writer
 
 _Result = TypeVar("_Result")
@@ -36,12 +37,14 @@ def load(path: Path, parse: Callable[[Any], _Result]) -> _Result | None:
     """None if the file is missing or damaged. It is then measured again."""
     try:
         return parse(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, LookupError):
+    except (OSError, ValueError, TypeError, LookupError, OverflowError, RecursionError):
         return None
 
 
-def save(path: Path, result: object) -> str:
+def save(path: Path, result: object, stopwatch: Stopwatch) -> str:
     """Say how it went, for the log."""
+    if stopwatch.is_disturbed:
+        return f"not saved ({DISTURBED})"
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic_writer(path) as file:
@@ -68,9 +71,18 @@ def outside_memory_peak() -> Iterator[None]:
 
 
 def of_all_ranks(own: _Result) -> list[_Result]:
-    """Every rank of the tensor-parallel group has to call this."""
-    group = get_tp_group()
+    """Every rank of the tensor-parallel group has to call this, whatever it found."""
+    try:
+        group = get_tp_group()
+    except AssertionError:  # There is no group, as in vLLM's own tests of the worker.
+        return [own]
     ranks = [own] * group.world_size
     if group.world_size > 1:
         torch.distributed.all_gather_object(ranks, own, group.cpu_group)
     return ranks
+
+
+def on_any_rank(reason: str | None) -> str | None:
+    """This rank's reason to run stock, or else another's. All ranks call this."""
+    theirs = next(filter(None, of_all_ranks(reason)), None)
+    return reason or (theirs and f"on another rank, {theirs}")

@@ -1,13 +1,71 @@
 # SPDX-License-Identifier: Apache-2.0
 """Time CUDA graphs in turns and from a cold L2, for calibration at start-up."""
 
-from collections.abc import Callable, Sequence
+import math
+import statistics
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
 # Less than this may be noise.
 MIN_SPEEDUP = 1.02
+DISTURBED = "other work on the GPU disturbed the timing"
 _LAUNCH_CYCLES = 500_000
+_TRIES = 3
+# On an idle GPU, an arm's median round is within these microseconds and this factor
+# of its fastest.
+_JITTER, _SPREAD = 1.0, 1.15
+# Together they last several of the turns that the driver gives each process.
+_SLEEPS = 32
+
+
+class Stopwatch:
+    """For the timings of one result, which may be saved only if none was disturbed."""
+
+    def __init__(self) -> None:
+        self.is_disturbed = False
+
+    def fastest(
+        self, sample: Callable[[], list[list[float]]], less_the_first: bool = False
+    ) -> list[float]:
+        """Each arm's fastest round, or NaN if no such time is possible.
+
+        With `less_the_first`, the first arm is what the others have in common.
+        """
+        for _ in range(1 if self.is_disturbed else _TRIES):
+            samples = sample()
+            times = [min(rounds) for rounds in samples]
+            if less_the_first:
+                times = [each - times[0] for each in times[1:]]
+            if (
+                are_possible(times)
+                and all(map(_is_steady, samples))
+                and not gpu_is_shared()
+            ):
+                return times
+        self.is_disturbed = True
+        return [each if are_possible([each]) else math.nan for each in times]
+
+
+def are_possible(times: Iterable[float]) -> bool:
+    return all(0 < each < math.inf for each in times)
+
+
+def gpu_is_shared() -> bool:
+    """Whether another process takes turns on it, which can slow every round alike."""
+    if not torch.cuda.is_available():
+        return False
+
+    def sleep() -> None:
+        torch.cuda._sleep(_LAUNCH_CYCLES)
+
+    one, many = sample_in_graphs([[sleep], [sleep] * _SLEEPS], rounds=2)
+    return min(many) > _SPREAD * min(one)
+
+
+def _is_steady(rounds: list[float]) -> bool:
+    limit = _SPREAD * min(rounds) + _JITTER
+    return are_possible(rounds) and statistics.median(rounds) <= limit
 
 
 def sample_in_graphs(

@@ -51,9 +51,11 @@ def install_for_stock(capability, note):
 def install(capability, note=note):
     install_for_stock(capability, note)
     from vllm.model_executor.kernels.hopper import nvrtc
+    from vllm.overlay import timing
 
+    timing.gpu_is_shared = lambda: False
     nvrtc.Program = lambda *_: SimpleNamespace(
-        load=lambda *_: None, launch=lambda name, *_: note(name, ())
+        load=lambda *_: None, launch=lambda name, *_, **__: note(name, ())
     )
     with suppress(ImportError):  # An older release has no step graphs.
         from vllm.v1.worker.gpu.step_graphs import capture
@@ -79,7 +81,7 @@ def skip_moe_block(winning):
         return [[2.0], [1.0 if tokens in winning else 3.0]]
 
     real_addresses, launch._addresses = launch._addresses, addresses
-    start.why_not_accurate = lambda _: None
+    start.why_not_accurate = start.why_not_like_stock = lambda _: None
     timing.sample = sample
 
 
@@ -112,7 +114,7 @@ def skip_linear_timing():
     """The linear GEMV is right, and is timed as the faster for one token."""
     from vllm.model_executor.kernels.gemv.dense import trial
 
-    def microseconds(kind, layers, kernels, tokens):
+    def microseconds(kind, layers, kernels, tokens, _):
         return [2, *[1 if tokens == 1 else 3] * len(kernels)]
 
     trial.why_not_accurate, trial.microseconds = lambda *_: None, microseconds

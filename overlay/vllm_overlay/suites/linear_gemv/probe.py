@@ -10,6 +10,7 @@ from vllm.config import set_current_vllm_config
 from vllm.model_executor.kernels.gemv.dense import trial
 from vllm.model_executor.kernels.gemv.dense.hooks import why_not_engine
 from vllm.model_executor.kernels.gemv.dense.kinds import find_kinds
+from vllm.overlay.timing import DISTURBED, Stopwatch
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.loading import load_model_and_config
 from vllm_overlay.harness.timing import bytes_per_microsecond
@@ -29,13 +30,16 @@ class Probe:
     def measure(self, name: str) -> dict[int, dict[str, Any]]:
         """By the number of tokens. No kernel is installed, so a layer is stock's."""
         kind, layers = self._kinds[name]
-        kernels = kind.candidates()
+        kernels, stopwatch = kind.candidates(), Stopwatch()
         with torch.inference_mode(), set_current_vllm_config(self._config):
             if reason := trial.why_not_accurate(kind, layers[0], kernels):
                 raise OverlayError(f"the GEMV for {kind} fails its check: {reason}.")
             times = {
-                m: trial.microseconds(kind, layers, kernels, m) for m in trial.SIZES
+                m: trial.microseconds(kind, layers, kernels, m, stopwatch)
+                for m in trial.SIZES
             }
+        if stopwatch.is_disturbed:
+            raise OverlayError(f"{DISTURBED}. Run this on an idle one.")
         floor = round(sum(kind.stored.sizes()) / bytes_per_microsecond(), 2)
         return {
             m: {

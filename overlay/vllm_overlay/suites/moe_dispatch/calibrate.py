@@ -60,8 +60,10 @@ def calibrate(
         shape = MoEShape(*dimensions)
         if (experts := baseline(shape, moe_backend)) is None:
             continue
+        _require_idle_gpu()
         points = sweeps[str(shape)] = _measure(dimensions, experts)
         speedups = prefills[str(shape)] = _measure_deep_gemm(dimensions)
+        _require_idle_gpu()
         window = Window(*crossover.bounds(points), crossover.winning_range(speedups))
         path = table_file.save(directory, device, shape, window)
         print(f"{device}, {shape}: speed-ups over stock, and the path that will run.")
@@ -69,6 +71,16 @@ def calibrate(
         print(f"Saved in {path}. The next `vllm serve` uses it.\n", flush=True)
     if plot_file and sweeps:
         plot.draw(plot_file, device, sweeps, prefills)
+
+
+def _require_idle_gpu() -> None:
+    from vllm.overlay.timing import gpu_is_shared
+
+    if gpu_is_shared():
+        raise OverlayError(
+            "another process is using the GPU, so this shape's timings are not saved. "
+            "Run this again on an idle GPU."
+        )
 
 
 def _measure(dimensions: Dimensions, experts: type) -> list[crossover.Point]:

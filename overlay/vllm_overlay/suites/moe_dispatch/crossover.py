@@ -1,12 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Find the M at which the GEMV stops beating stock, and where DeepGEMM does."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import TYPE_CHECKING
 
+from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.suites.moe_dispatch.sizes import PREFILL_SIZES
 
 if TYPE_CHECKING:
@@ -33,6 +35,11 @@ def worse(a: Point, b: Point) -> Point:
 
 def assured_speedup(stock: Sequence[float], gemv: Sequence[float]) -> float:
     """The speed-up that three rounds in four reach. A round times both in turn."""
+    if not all(0 < each < math.inf for each in (*stock, *gemv)):
+        raise OverlayError(
+            "the GPU's clock gave an impossible time, so this shape is not saved. Run "
+            "this again on an idle GPU."
+        )
     ratios = [a / b for a, b in zip(stock, gemv, strict=True)]
     return statistics.quantiles(ratios, n=4, method="inclusive")[0]
 

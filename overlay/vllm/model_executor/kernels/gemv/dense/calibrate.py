@@ -18,7 +18,7 @@ from vllm.model_executor.kernels.gemv.dense.kernel import (
 from vllm.model_executor.kernels.gemv.dense.kinds import AnyLayer, Kind, find_kinds
 from vllm.overlay import measured
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
-from vllm.overlay.timing import MIN_SPEEDUP
+from vllm.overlay.timing import MIN_SPEEDUP, Stopwatch, are_possible
 
 # For each of `trial.SIZES`, the microseconds of stock and of each candidate.
 # It is empty if the kind has to run stock.
@@ -49,7 +49,8 @@ def choices(ranks: list[Times]) -> list[int | None]:
     chosen = []
     for size in zip(*ranks, strict=True):
         stock, *ours = map(max, zip(*size, strict=True))
-        wins = min(ours) * MIN_SPEEDUP <= stock
+        is_timed = not any(math.isnan(time) for rank in size for time in rank)
+        wins = is_timed and min(ours) * MIN_SPEEDUP <= stock
         chosen.append(ours.index(min(ours)) if wins else None)
     return chosen
 
@@ -65,7 +66,8 @@ def _install(kind: Kind, chosen: list[int | None]) -> None:
                 hooks.kernels[kind.stored, kind.input_dtype, tokens] = kernels[index]
             served.append(str(tokens))
     if served:
-        PATH.report(f"M={', '.join(served)}", of=kind)
+        route = "grouped" if kind.groups else "gemv"
+        PATH.report(f"M={', '.join(served)}", of=kind, route=route)
     else:
         PATH.report("stock", "the GEMV gains nothing on this GPU", of=kind)
 
@@ -76,7 +78,8 @@ def _times(kind: Kind, layers: list[AnyLayer]) -> Times:
 
     def parse(saved: Any) -> Times:
         sizes, arms = range(len(trial.SIZES)), range(1 + len(kernels))
-        return [[float(saved[size][arm]) for arm in arms] for size in sizes]
+        times = [[float(saved[size][arm]) for arm in arms] for size in sizes]
+        return times if all(map(are_possible, times)) else []
 
     try:
         with ThreadPoolExecutor() as pool:
@@ -96,8 +99,8 @@ def _times(kind: Kind, layers: list[AnyLayer]) -> Times:
 
 
 def _measure(kind: Kind, layers: list[AnyLayer], path: Path) -> Times:
-    start, kernels = time.perf_counter(), kind.candidates()
-    times = [trial.microseconds(kind, layers, kernels, m) for m in trial.SIZES]
+    start, kernels, watch = time.perf_counter(), kind.candidates(), Stopwatch()
+    times = [trial.microseconds(kind, layers, kernels, m, watch) for m in trial.SIZES]
     took = f"calibrated in {time.perf_counter() - start:.1f} s"
-    PATH.report(f"{took}, and {measured.save(path, times)}", of=kind, on=False)
+    PATH.report(f"{took}, and {measured.save(path, times, watch)}", of=kind, on=False)
     return times

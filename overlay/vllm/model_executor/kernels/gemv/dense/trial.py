@@ -19,7 +19,7 @@ from vllm.model_executor.kernels.gemv.requirements import (
     STOCK_ERROR,
 )
 from vllm.overlay.fast_path import Checks, predicate
-from vllm.overlay.timing import sample_in_graphs
+from vllm.overlay.timing import Stopwatch, sample_in_graphs
 
 SIZES = (1, 2, 4, MAX_TOKENS)
 _CALLS, _ROUNDS = 8, 9
@@ -62,7 +62,11 @@ def why_not_accurate(kind: Kind, layer: AnyLayer, kernels: list[Kernel]) -> Chec
 
 
 def microseconds(
-    kind: Kind, layers: list[AnyLayer], kernels: list[Kernel], tokens: int
+    kind: Kind,
+    layers: list[AnyLayer],
+    kernels: list[Kernel],
+    tokens: int,
+    stopwatch: Stopwatch,
 ) -> list[float]:
     """Stock's and then each kernel's, in the fastest round, less the spacer's.
 
@@ -81,5 +85,4 @@ def microseconds(
     for kernel in kernels:
         arms.append([partial(layer.gemv, kernel) for layer in layers])
     calls = [[partial(spaced, call) for call in arm] for arm in arms]
-    spacer, *times = map(min, sample_in_graphs(calls, _ROUNDS))
-    return [each - spacer for each in times]
+    return stopwatch.fastest(partial(sample_in_graphs, calls, _ROUNDS), True)

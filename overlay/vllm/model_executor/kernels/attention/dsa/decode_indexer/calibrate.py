@@ -3,6 +3,7 @@
 
 import time
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,12 +11,14 @@ import torch
 
 import vllm.envs as envs
 from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import (
+    agree_on_kernels,
+)
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     Crossover,
     LayerInfo,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.measure import (
-    REQUESTS,
     Sweep,
     WrongKeysError,
 )
@@ -25,20 +28,18 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
 )
 from vllm.overlay import measured
 from vllm.overlay.paths.dsv4_indexer import CALIBRATE, PATH
+from vllm.overlay.timing import Stopwatch
 
 Crossovers = tuple[Crossover, ...]
 
 
 def calibrate(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
     """Every rank of a tensor-parallel group has to call this."""
-    own = {}
-    for info in dict.fromkeys(each.decode_indexer for each in layers):
-        crossovers = planned(info, config)
-        own[info] = (
-            _measure(Sweep.of(info, config), config)
-            if crossovers is None
-            else crossovers
-        )
+    infos = list(dict.fromkeys(each.decode_indexer for each in layers))
+    rows = range(1, 2 + config.num_speculative_tokens)
+    sizes = (info.size(1, n, 1) for info in infos for n in rows)
+    agree_on_kernels([s for s in sizes if choose_route(s, wins=True).name == "fused"])
+    own = {info: _own_crossovers(info, config) for info in infos}
     ranks = measured.of_all_ranks(own)
     for layer in layers:
         info = layer.decode_indexer
@@ -48,18 +49,15 @@ def calibrate(config: VllmConfig, layers: list[torch.nn.Module]) -> None:
 
 def planned(info: LayerInfo, config: VllmConfig) -> Crossovers | None:
     """What the settings and the cache give it, or None if it is to be measured."""
-    size = info.size(1, 1 + config.num_speculative_tokens, 1)
-    if (
-        not info.max_keys
-        or envs.VLLM_OVERLAY_INDEXER_BACKEND != "auto"
-        or choose_route(size, wins=True).name != "fused"
-    ):
+    if not _has_a_choice(info, config):
         return ()
+    size = info.size(1, 1 + config.num_speculative_tokens, 1)
     # There it wins at every length. With more rows, it loses for a short request.
     is_h200 = torch.cuda.get_device_name() == "NVIDIA H200"
     if is_h200 and is_benchmarked(size) and size.rows == 1:
         return ()
-    found = measured.load(_path(Sweep.of(info, config)), _parse)
+    sweep = Sweep.of(info, config)
+    found = measured.load(_path(sweep), partial(_parse, sweep))
     return found or (() if CALIBRATE.read() == "0" else None)
 
 
@@ -74,27 +72,47 @@ def agree(ranks: list[Crossovers]) -> Crossovers:
     )
 
 
-def _measure(sweep: Sweep, config: VllmConfig) -> Crossovers:
-    start = time.perf_counter()
+def _has_a_choice(info: LayerInfo, config: VllmConfig) -> bool:
+    """Between stock and the fused route."""
+    size = info.size(1, 1 + config.num_speculative_tokens, 1)
+    return (
+        bool(info.max_keys)
+        and envs.VLLM_OVERLAY_INDEXER_BACKEND == "auto"
+        and choose_route(size, wins=True).name == "fused"
+    )
+
+
+def _own_crossovers(info: LayerInfo, config: VllmConfig) -> Crossovers:
+    """Every start that may take the fused route checks it, timed or not."""
+    if not _has_a_choice(info, config):
+        return ()
+    sweep, crossovers = Sweep.of(info, config), planned(info, config)
+    is_default = is_benchmarked(info.size(1, 1, 1))
+    never = tuple(Crossover(*batch, None) for batch in sweep.batches())
     try:
         with set_current_vllm_config(config):
-            crossovers = tuple(sweep.crossovers())
+            if crossovers is None:
+                return _measure(sweep)
+            if crossovers != never and (crossovers or is_default):
+                sweep.check()
+            return crossovers
     except WrongKeysError:
-        PATH.log(
-            f"{PATH.title}: upstream", "the fused route selects other keys", warn=True
-        )
-        rows = range(1, len(sweep.flattens) + 1)
-        return tuple(
-            Crossover(n, requests, None) for n in rows for requests in REQUESTS
-        )
-    # Such as too little free memory. The layer works without a calibration.
+        reason = "the fused route selects other keys"
+        PATH.log(f"{PATH.title}: upstream", reason, warn=True)
+        return never
+    # Such as too little free memory. The layer works without the fused route.
     except Exception as error:
         failure = f"its trial failed ({type(error).__name__}: {error})"
-        PATH.log(f"{PATH.title}: not calibrated", failure, warn=True)
-        return ()
+        PATH.log(f"{PATH.title}: upstream", failure, warn=True)
+        return never if is_default else ()
     finally:
         torch.cuda.empty_cache()
-    outcome = measured.save(_path(sweep), list(map(asdict, crossovers)))
+
+
+def _measure(sweep: Sweep) -> Crossovers:
+    start, stopwatch = time.perf_counter(), Stopwatch()
+    crossovers = tuple(sweep.crossovers(stopwatch))
+    outcome = measured.save(_path(sweep), list(map(asdict, crossovers)), stopwatch)
     took = f"calibrated in {time.perf_counter() - start:.1f} s"
     PATH.report(f"{took}, and {outcome}", on=False)
     return crossovers
@@ -104,12 +122,8 @@ def _path(sweep: Sweep) -> Path:
     return measured.path_for("indexer", sweep, Path(__file__).parent)
 
 
-def _parse(entries: Any) -> Crossovers:
-    return tuple(
-        Crossover(
-            int(each["rows"]),
-            int(each["requests"]),
-            None if each["keys"] is None else int(each["keys"]),
-        )
-        for each in entries
-    )
+def _parse(sweep: Sweep, entries: Any) -> Crossovers:
+    """Raises a `LookupError` unless the sweep could have given these entries."""
+    floors = {floor: floor for floor in (*sweep.floors(), None)}
+    found = {(each["rows"], each["requests"]): each["keys"] for each in entries}
+    return tuple(Crossover(*batch, floors[found[batch]]) for batch in sweep.batches())

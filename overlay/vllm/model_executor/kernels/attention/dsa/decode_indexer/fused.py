@@ -27,6 +27,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
     select,
 )
 from vllm.model_executor.kernels.hopper import HEADERS
+from vllm.overlay.measured import of_all_ranks
 from vllm.overlay.paths.dsv4_indexer import PATH
 from vllm.platforms import current_platform
 from vllm.utils.math_utils import round_up
@@ -38,6 +39,8 @@ DIRECTORIES = (HEADERS, Path(__file__).parent)
 _MOST_ROWS = 8
 # For what a kernel keeps in shared memory beside its arrays.
 _SPARE_BYTES = 1024
+# The shapes whose CUDA kernels another rank lacks.
+_lacking: set[tuple[int, int, int, int]] = set()
 
 
 @dataclass(frozen=True)
@@ -83,7 +86,7 @@ constexpr int kBlockKeys = {self.block_keys}, kWarpgroups = {self.warpgroups};
             *(each.stride(0) for each in (batch.cache, batch.table, scores)),
             *(size.width, size.top_k, groups, splits, blocks),
         )
-        _launch(self, blocks, 128 * self.warpgroups, words)
+        _launch(self, blocks, 128 * self.warpgroups, words, batch)
 
 
 @dataclass(frozen=True)
@@ -108,7 +111,7 @@ constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS};
     ) -> None:
         addresses = (each.data_ptr() for each in (scores, batch.lengths, indices))
         words = *addresses, scores.stride(0), batch.size.width
-        _launch(self, len(scores), self.threads, words)
+        _launch(self, len(scores), self.threads, words, batch)
 
 
 def can_run(size: Size) -> bool:
@@ -133,8 +136,22 @@ def compile_fused(size: Size) -> None:
         compile_select(size.top_k)
 
 
+def agree_on_kernels(sizes: list[Size]) -> None:
+    """Every rank of a tensor-parallel group has to call this, with the same sizes."""
+    _lacking.clear()
+    ranks = of_all_ranks({size for size in sizes if not _kernels_for(size)})
+    if theirs := {size for rank in ranks for size in rank if _kernels_for(size)}:
+        _lacking.update(map(_shape, theirs))
+        reason = "another rank cannot build the CUDA ones"
+        PATH.log(f"{PATH.title}: Triton kernels", reason, warn=True)
+
+
+def _shape(size: Size) -> tuple[int, int, int, int]:
+    return size.top_k, size.rows, size.heads, size.block_keys
+
+
 def _kernels_for(size: Size) -> tuple[Scorer, Selector] | None:
-    return cuda_kernels(size.top_k, size.rows, size.heads, size.block_keys)
+    return None if _shape(size) in _lacking else cuda_kernels(*_shape(size))
 
 
 @functools.cache
@@ -164,9 +181,15 @@ def compiled(kernel: Scorer | Selector) -> "Program":
 
 
 def _launch(
-    kernel: Scorer | Selector, blocks: int, threads: int, words: tuple[int, ...]
+    kernel: Scorer | Selector,
+    blocks: int,
+    threads: int,
+    words: tuple[int, ...],
+    batch: Batch,
 ) -> None:
     packed = np.array(words, np.uint64)
+    # The step's metadata is older than any of the model's kernels.
+    early = batch.lengths, batch.table
     compiled(kernel).launch(
-        kernel.name, (blocks, 1), threads, packed, kernel.shared_bytes
+        kernel.name, (blocks, 1), threads, packed, kernel.shared_bytes, early=early
     )

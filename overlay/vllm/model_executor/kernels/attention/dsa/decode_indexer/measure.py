@@ -1,8 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """Find from which context length the fused route beats stock, on this GPU."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
+
+import torch
 
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
@@ -17,7 +20,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.trial import (
     Trial,
     random_cache,
 )
-from vllm.overlay.timing import MIN_SPEEDUP, sample_in_graphs
+from vllm.overlay.timing import MIN_SPEEDUP, Stopwatch, are_possible, sample_in_graphs
 from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.indexer import (
     _supports_native_decode,
@@ -53,24 +56,43 @@ class Sweep:
             tuple(n > 1 and (always or not _supports_native_decode(n)) for n in rows),
         )
 
-    def crossovers(self) -> Iterator[Crossover]:
+    def batches(self) -> list[tuple[int, int]]:
+        """The rows of a request, and the number of requests."""
+        return list(itertools.product(range(1, 1 + len(self.flattens)), REQUESTS))
+
+    def floors(self) -> list[int]:
+        floors = (n * self.info.top_k for n in _FLOORS)
+        return [each for each in floors if each < self._longest]
+
+    def check(self) -> None:
         """Raises `WrongKeysError`."""
-        info = self.info
-        cache = random_cache(current_platform.device_type, info.block_keys)
-        longest = min(info.max_keys, MAX_KEYS)
-        floors = [n * info.top_k for n in _FLOORS if n * info.top_k < longest]
+        cache = random_cache(current_platform.device_type, self.info.block_keys)
+        for rows, requests in self.batches():
+            if requests == REQUESTS[1]:
+                _check(self._trial(cache, rows, requests, self._longest))
+
+    def crossovers(self, stopwatch: Stopwatch) -> Iterator[Crossover]:
+        """Raises `WrongKeysError`."""
+        cache = random_cache(current_platform.device_type, self.info.block_keys)
+        floors, longest = self.floors(), self._longest
         # Just above each floor, where the fused route is at its worst.
         lengths = [*(min(floor + PAGE_KEYS, longest) for floor in floors), longest]
-        for rows, flattens in enumerate(self.flattens, 1):
-            for requests in REQUESTS:
-                speedups = []
-                for keys in lengths:
-                    size = info.size(requests, rows, keys)
-                    trials = [
-                        Trial(info, size, cache, flattens, n) for n in range(_CALLS)
-                    ]
-                    speedups.append(_speedup(trials))
-                yield Crossover(rows, requests, least_floor(floors, speedups))
+        for batch in self.batches():
+            speedups = []
+            for keys in lengths:
+                trials = [self._trial(cache, *batch, keys, n) for n in range(_CALLS)]
+                speedups.append(_speedup(trials, stopwatch))
+            yield Crossover(*batch, least_floor(floors, speedups))
+
+    @property
+    def _longest(self) -> int:
+        return int(min(self.info.max_keys, MAX_KEYS))
+
+    def _trial(
+        self, cache: torch.Tensor, rows: int, requests: int, keys: int, seed: int = 0
+    ) -> Trial:
+        size = self.info.size(requests, rows, keys)
+        return Trial(self.info, size, cache, self.flattens[rows - 1], seed)
 
 
 def least_floor(floors: list[int], speedups: list[float]) -> int | None:
@@ -80,10 +102,14 @@ def least_floor(floors: list[int], speedups: list[float]) -> int | None:
     return next((n for i, n in enumerate(floors) if min(speedups[i:]) >= 1), None)
 
 
-def _speedup(trials: list[Trial]) -> float:
-    """The fastest round counts, since other work on the GPU only ever adds."""
-    if not trials[0].overlap() >= _MIN_OVERLAP:
+def _check(trial: Trial) -> None:
+    if not trial.overlap() >= _MIN_OVERLAP:
         raise WrongKeysError
+
+
+def _speedup(trials: list[Trial], stopwatch: Stopwatch) -> float:
+    """The fastest round counts, since other work on the GPU only ever adds."""
+    _check(trials[0])
     arms = [each.stock for each in trials], [each.fused for each in trials]
-    stock, fused = sample_in_graphs(arms, _ROUNDS)
-    return min(stock) / min(fused)
+    stock, fused = stopwatch.fastest(lambda: sample_in_graphs(arms, _ROUNDS))
+    return stock / fused if are_possible((stock, fused)) else 0

@@ -20,6 +20,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.parts import MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE, parse_shape
 from vllm.overlay.paths.moe_dispatch import moe_table_directories
+from vllm.overlay.timing import are_possible
 
 logger = init_logger(__name__)
 
@@ -121,6 +122,8 @@ def _parse(table: Any, device: str) -> dict[Key, Entry]:
     return {
         _key(each): Entry(_sizes(each["block_m"]), dict(each.get("measured_with", {})))
         for each in table["entries"]
+        # An entry from an impossible timing is measured again.
+        if are_possible(dict(each.get("speedups", {})).values())
     }
 
 

@@ -7,7 +7,7 @@ from functools import partial
 
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
-from vllm.overlay.timing import MIN_SPEEDUP, sample_in_graphs
+from vllm.overlay.timing import MIN_SPEEDUP, Stopwatch, sample_in_graphs
 
 # vLLM's default capture sizes, as far as the kernels go.
 SIZES = (1, 2, 4, 8, 16, 24, 32)
@@ -31,10 +31,11 @@ def sample(
     )
 
 
-def speedups(blocks: Sequence[MoEBlock]) -> dict[int, float]:
+def speedups(blocks: Sequence[MoEBlock], stopwatch: Stopwatch) -> dict[int, float]:
     """The fastest round counts, since other work on the GPU only ever adds."""
-    times = {m: sample(blocks, m, (Trial.unfused, Trial.fused)) for m in SIZES}
-    return {m: min(unfused) / min(fused) for m, (unfused, fused) in times.items()}
+    arms = Trial.unfused, Trial.fused
+    times = {m: stopwatch.fastest(partial(sample, blocks, m, arms)) for m in SIZES}
+    return {m: unfused / fused for m, (unfused, fused) in times.items()}
 
 
 def winning_sizes(speedups: dict[int, float]) -> range:

@@ -38,7 +38,7 @@ def load_nothing(program, name, shared_bytes):
     built[program.binary] = SimpleNamespace(name=name, metadata=metadata)
 
 
-def launch_nothing(program, name, *arguments):
+def launch_nothing(program, name, *arguments, early):
     load_nothing(program, name, arguments[-1])
     launched.add(name)
 

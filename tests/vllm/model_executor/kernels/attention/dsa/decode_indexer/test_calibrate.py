@@ -4,6 +4,8 @@
 With no GPU, the clock and stock's two kernels are faked.
 """
 
+import json
+import math
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -13,6 +15,7 @@ import torch
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
     calibrate,
+    fused,
     hooks,
     measure,
     trial,
@@ -27,7 +30,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.start import (
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.layers import sparse_attn_indexer
-from vllm.overlay import measured
+from vllm.overlay import measured, timing
 from vllm.v1.worker import workspace
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
@@ -70,6 +73,7 @@ def card(gpu, one_rank, monkeypatch):
     monkeypatch.setattr(measure, "random_cache", lambda *_: None)
     monkeypatch.setattr(measure, "Trial", make)
     monkeypatch.setattr(measure, "sample_in_graphs", sample)
+    monkeypatch.setattr(timing, "gpu_is_shared", lambda: False, raising=False)
     return card
 
 
@@ -141,7 +145,19 @@ def test_settings_that_leave_nothing_to_measure(card, monkeypatch, variable):
     assert (start(GLM5), card.timed) == (GLM5, [])
 
 
-@pytest.mark.parametrize("text", ["", "[{", "3", '[{"rows": 1}]', '[["a"]]'])
+def saved(*keys):
+    entries = zip(measure.REQUESTS, keys, strict=False)
+    return json.dumps([{"rows": 1, "requests": n, "keys": k} for n, k in entries])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("", "[{", "3", '[{"rows": 1}]', '[["a"]]', saved(0)),
+        *(saved(0, 0, keys) for keys in (math.inf, math.nan, -1, 0.5, "0")),
+        pytest.param("[" * 100_000, id="deep"),
+    ],
+)
 def test_a_damaged_file_is_measured_again(card, tmp_path, text):
     first = start(GLM5)
     (path,) = tmp_path.glob("overlay/*")
@@ -161,6 +177,41 @@ def test_other_keys_than_stocks_turn_the_route_off(card, tmp_path, log):
     assert route(start(V4), least_tokens=1 << 19) == "upstream"
     assert "selects other keys" in log.text
     assert not list(tmp_path.glob("overlay/*"))
+
+
+@pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA H200"])
+def test_every_start_checks_the_keys(card, name):
+    """The one has a saved result, and the other needs no timing."""
+    card.name = name
+    assert route(start(V4), least_tokens=1 << 19) == "fused"
+    card.overlap = 0.9
+    assert route(start(V4), least_tokens=1 << 19) == "upstream"
+
+
+def test_a_disturbed_timing_is_not_saved(card, monkeypatch, tmp_path):
+    monkeypatch.setattr(timing, "gpu_is_shared", lambda: True, raising=False)
+    assert route(start(GLM5), least_tokens=4096) == "fused"
+    assert not list(tmp_path.glob("overlay/*.json"))
+
+
+def test_a_time_of_zero_is_no_win(card, monkeypatch, tmp_path):
+    monkeypatch.setattr(measure, "sample_in_graphs", lambda *_: [[1.0], [0.0]])
+    assert [each.keys for each in start(GLM5).crossovers] == [None] * 3
+    assert not list(tmp_path.glob("overlay/*.json"))
+
+
+def test_a_route_that_could_not_be_checked_is_not_taken(card, monkeypatch):
+    monkeypatch.setattr(measure, "random_cache", None)
+    assert route(start(V4), least_tokens=1 << 19) == "upstream"
+
+
+def test_no_rank_takes_cuda_kernels_that_one_cannot_build(monkeypatch):
+    size = GLM5.size(1, 1, 1)
+    monkeypatch.setattr(fused, "cuda_kernels", lambda *_: "built")
+    for theirs, expected in (({size}, None), (set(), "built")):
+        monkeypatch.setattr(fused, "of_all_ranks", lambda own, t=theirs: [own, t])
+        fused.agree_on_kernels([size])
+        assert fused._kernels_for(GLM5.size(8, 1, 4096)) == expected
 
 
 def test_a_trial_that_fails_does_not_stop_the_server(card, monkeypatch, log):
