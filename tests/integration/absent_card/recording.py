@@ -46,6 +46,8 @@ class Graph(TorchDispatchMode):
             for new, old in zip(*map(tree_leaves, (launch(), result)), strict=True):
                 if torch.is_tensor(old) and new.data_ptr() != old.data_ptr():
                     old.copy_(new)
+                elif isinstance(new, torch.ScriptObject):  # A collective's.
+                    torch.distributed.Work.unbox(new).wait()
 
 
 class Capture:
@@ -91,6 +93,32 @@ def install():
     flash_attn.flash_attn_varlen_func = kernel(_attend)
     flash_attn.reshape_and_cache_flash = kernel(_store)
     flash_attn.get_scheduler_metadata = lambda **_: None
+    torch.library.impl("_C::vocab_parallel_embedding", "CPU", _embed)
+    _flashinfers_sampler()
+
+
+def _embed(out, ids, weight, first, end, *_):
+    is_own = (first <= ids) & (ids < end)
+    out.copy_(weight[(ids - first) * is_own] * is_own[:, None])
+
+
+def _flashinfers_sampler():
+    """As on a GPU, it draws from torch's generator, and each kernel in its own way."""
+    from flashinfer import sampling
+
+    from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
+    from vllm.v1.worker.gpu.sample import sampler
+
+    def draw(kernel, logits, k, p):
+        assert Graph.current is None, "a graph would freeze the generator's state"
+        torch.rand(kernel)
+        kept = apply_top_k_top_p_pytorch(logits.float().clone(), k, p)
+        return kept.softmax(1).nan_to_num(1).multinomial(1).int()
+
+    sampler.flashinfer_sampler_supported = lambda: True
+    sampling.top_p_sampling_from_probs = lambda x, p, **_: draw(1, x.log(), None, p)
+    sampling.top_k_sampling_from_probs = lambda x, k, **_: draw(2, x.log(), k, None)
+    sampling.top_k_top_p_sampling_from_logits = lambda x, k, p, **_: draw(3, x, k, p)
 
 
 def _store(key, value, key_cache, value_cache, slots, *_):

@@ -111,7 +111,7 @@ every_case = pytest.mark.parametrize(
 )
 
 
-def play(work, case, ways=(), **variables):
+def play(work, case, ways=(), script="engine", **variables):
     """Each rank's runs, by way."""
     ways = ways or ("off", "on", *case.faults)
     setup = {"steps": 500, "longest_prompt": 2048, "ways": ways} | case.setup
@@ -125,13 +125,13 @@ def play(work, case, ways=(), **variables):
     env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0")
     env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
     if "absent_card" in setup:
-        env = absent_card_environment()
+        env = absent_card_environment(VLLM_DISABLE_PYNCCL="1")
     env["VLLM_MAX_STOP_STRINGS"] = "32"
     env["VLLM_OVERLAY_LINEAR_GEMV"] = "always"  # Or timings would choose kernels.
 
     def rank(number, own):
         result = work / f"rank-{number}.json"
-        engine = (sys.executable, "-m", "tests.integration.step_graphs.engine")
+        engine = (sys.executable, "-m", f"tests.integration.step_graphs.{script}")
         command = ("timeout", "800", *engine, result, work / "model", json.dumps(setup))
         done = run(*command, env=env | case.variables | variables | own, check=False)
         log = done.stdout + done.stderr

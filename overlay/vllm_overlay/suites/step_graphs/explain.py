@@ -18,6 +18,8 @@ _CHANGES = {
 
 
 def outlook(runner: GPUModelRunner) -> Outlook:
-    if models := capture.served_graphs(runner):
-        capture.report(max(models), why_not_sampling(runner))
+    if reason := capture.why_not_graphs(runner):
+        PATH.report("none", reason)
+    else:
+        capture.report(max(capture.model_graphs(runner)), why_not_sampling(runner))
     return from_decisions(PATH.decisions, _CHANGES)

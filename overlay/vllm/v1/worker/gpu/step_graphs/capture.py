@@ -8,8 +8,9 @@ import numpy as np
 import torch
 
 from vllm.config import CUDAGraphMode
-from vllm.distributed.parallel_state import graph_capture
+from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS, PATH
+from vllm.overlay.watch import Watch
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -20,39 +21,36 @@ from vllm.v1.worker.gpu.step_graphs.eligibility import (
 )
 from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
 from vllm.v1.worker.gpu.step_graphs.recorder import Recorder
-from vllm.v1.worker.gpu.step_graphs.replay import SamplingGraph, SizeGraphs, StepGraphs
-from vllm.v1.worker.gpu.step_graphs.sampling import Sampling
+from vllm.v1.worker.gpu.step_graphs.replay import SizeGraphs, StepGraphs
+from vllm.v1.worker.gpu.step_graphs.sampling import Sampling, kinds_of
+from vllm.v1.worker.gpu.step_graphs.stages import input_stages, sampling_stages
 
 
 def capture(runner: GPUModelRunner) -> StepGraphs | None:
-    if not (models := served_graphs(runner)):
+    """Whatever rules a half out on one rank does so on all."""
+    if reason := on_any_rank(why_not_graphs(runner)):
+        PATH.report("none", reason)
         return None
-    stock_sampler = why_not_sampling(runner)
+    stock_sampler = on_any_rank(why_not_sampling(runner))
+    models, kinds = model_graphs(runner), [] if stock_sampler else kinds_of(runner)
 
-    start = time.perf_counter()
+    start, graphs, failure = time.perf_counter(), None, None
     try:
-        graphs = _capture_all(runner, models, [] if stock_sampler else list(Sampling))
-    except torch.OutOfMemoryError as error:
-        # It may be this rank's alone, and the others would wait in a collective.
-        error.add_note("To capture no step graphs, set VLLM_OVERLAY_STEP_GRAPHS=off.")
-        raise
-    except RuntimeError as error:
+        graphs = _capture_all(runner, models, kinds)
+    # Such as too little free memory. The engine works without them.
+    except Exception as error:
         cause = str(error).partition("\n")[0]
-        PATH.log("Step graphs: none", f"the capture failed: {cause}", warn=True)
+        failure = f"the capture failed ({type(error).__name__}: {cause})"
+    if failure := on_any_rank(failure):
+        PATH.log("Step graphs: none", failure, warn=True)
         return None
     seconds = time.perf_counter() - start
     report(max(models), stock_sampler, f", captured in {seconds:.1f} s")
     return graphs
 
 
-def served_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:
-    """The model's graphs that get step graphs. It logs why if there are none."""
-    if reason := why_not_steps(runner):
-        PATH.report("none", reason)
-        return {}
-    if not (models := _model_graphs(runner)):
-        PATH.report("none", NO_MODEL_GRAPH)
-    return models
+def why_not_graphs(runner: GPUModelRunner) -> str | None:
+    return why_not_steps(runner) or (None if model_graphs(runner) else NO_MODEL_GRAPH)
 
 
 def report(requests: int, stock_sampler: str | None, cost: str = "") -> None:
@@ -62,7 +60,7 @@ def report(requests: int, stock_sampler: str | None, cost: str = "") -> None:
         PATH.report("stock sampling", stock_sampler)
 
 
-def _model_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:
+def model_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:
     """By number of requests, largest first, the FULL graph that decodes them."""
     length, found = runner.decode_query_len, {}
     most = min(cast(int, MOST_REQUESTS.read()), runner.max_num_reqs)
@@ -87,15 +85,20 @@ def _capture_all(
     models: dict[int, BatchExecutionDescriptor],
     kinds: list[Sampling],
 ) -> StepGraphs:
-    manager = runner.cudagraph_manager
+    stream = runner.cudagraph_manager.capture_stream
     inputs = StaticInputs(runner, max(models))
     recorder = Recorder(runner, inputs)
-    # The sampler's eager runs read this, and no model has written it.
-    manager.hidden_states.zero_()
+    # FP32 holds a head's logits exactly, whatever their type.
+    rows = max(models) * runner.decode_query_len if kinds else 0
+    logits = torch.zeros(
+        rows, runner.vocab_size, dtype=torch.float32, device=runner.device
+    )
+    # Not vLLM's `graph_capture`, which ends in a collective that a failure could miss.
+    stream.wait_stream(torch.cuda.current_stream())
     try:
-        with graph_capture(runner.device, manager.capture_stream):
+        with torch.cuda.stream(stream):
             sizes = {
-                requests: _capture_size(recorder, requests, model, kinds)
+                requests: _capture_size(recorder, requests, model, kinds, logits)
                 for requests, model in models.items()
             }
     finally:
@@ -105,8 +108,10 @@ def _capture_all(
     slots = np.array(runner.req_states.free_indices[-max(models) :])
     for requests, graphs in sizes.items():
         _verify(graphs, inputs, slots[:requests])
+    sampling = sampling_stages(runner) if kinds else []
+    watches = Watch(input_stages(runner)), Watch(sampling)
     # vLLM replaces its top-k workspace when a larger batch comes.
-    return StepGraphs(inputs, sizes, keep=list(topk_topp_triton._BUFFERS.values()))
+    return StepGraphs(inputs, sizes, watches, list(topk_topp_triton._BUFFERS.values()))
 
 
 def _capture_size(
@@ -114,6 +119,7 @@ def _capture_size(
     requests: int,
     model: BatchExecutionDescriptor,
     kinds: list[Sampling],
+    logits: torch.Tensor,
 ) -> SizeGraphs:
     """An eager run before each capture compiles the kernels."""
     recorder.dismiss()
@@ -121,10 +127,10 @@ def _capture_size(
     graph = torch.cuda.CUDAGraph()
     state = recorder.prepare(requests, Sampling.PLAIN.example(), graph)
     graphs = SizeGraphs(model, graph, state)
+    logits = logits[: requests * recorder.decode_query_len]
     for kind in kinds:
-        recorder.finish(recorder.prepare(requests, kind.example()))
-        graph = torch.cuda.CUDAGraph()
-        graphs.sampling[kind] = SamplingGraph(graph, recorder.finish(state, graph))
+        recorder.finish(recorder.prepare(requests, kind.example()), logits, False)
+        graphs.sampling[kind] = recorder.finish(state, logits, True)
     return graphs
 
 

@@ -5,6 +5,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS
+from vllm.overlay.watch import full_name, why_altered
 from vllm.platforms import current_platform
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.attention.backend import AttentionMetadataBuilder
@@ -15,7 +16,11 @@ from vllm.v1.attention.backends.flash_attn import (
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm.v1.worker.gpu.step_graphs.stages import unknown_stage
+from vllm.v1.worker.gpu.step_graphs.stages import (
+    input_stages,
+    sampling_stages,
+    unknown_stage,
+)
 from vllm.v1.worker.utils import groups_with_metadata_builders
 
 NO_MODEL_GRAPH = "no decode batch has a FULL graph of the model"
@@ -89,7 +94,6 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield type(manager) is not ModelCudaGraphManager, _unverified(manager)
     yield unless(why_not_config(runner.vllm_config))
     yield type(runner) is not GPUModelRunner, _unverified(runner)
-    yield unless(unknown_stage())
     yield not is_uva_available(), "the GPU cannot read pinned host memory"
     yield type(get_offloader()) is not NoopOffloader, "weights are offloaded"
     state, speculator = runner.model_state, runner.speculator
@@ -102,6 +106,8 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     for groups in runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
             yield unless(_why_not_builder(group.get_metadata_builder()))
+    yield unless(why_altered(input_stages(runner)))
+    yield unless(unknown_stage())
 
 
 @predicate
@@ -145,10 +151,11 @@ def why_not_sampling(runner: GPUModelRunner) -> Checks:
         not topk_topp_triton.is_supported(runner.vocab_size),
         "vLLM's top-k kernel does not take this vocabulary",
     )
+    yield unless(why_altered(sampling_stages(runner)))
 
 
 def _name(value: object) -> str:
-    return f"{type(value).__module__}.{type(value).__qualname__}"
+    return full_name(type(value))
 
 
 def _unverified(value: object) -> str:

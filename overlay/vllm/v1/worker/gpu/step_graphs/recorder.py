@@ -4,9 +4,10 @@
 import copy
 import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from types import SimpleNamespace
+from typing import Any
 
 import torch
 
@@ -19,9 +20,27 @@ from vllm.v1.worker.gpu.model_runner import (
     GPUModelRunner,
 )
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
+from vllm.v1.worker.gpu.step_graphs.sampling import Draw, SamplingGraph
 
 _PREFIX = "_step_graphs_"
+
+
+class _Sampler(Sampler):
+    """A sampler over another's state, with `draw` in FlashInfer's place."""
+
+    def __init__(self, sampler: Sampler, draw: Callable[..., torch.Tensor]) -> None:
+        self.__dict__.update(sampler.__dict__)
+        self._draw = draw
+
+    def _sample_random(
+        self, logits: torch.Tensor, *others: Any
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        *_, top_k, top_p, by_flashinfer = others
+        if by_flashinfer:
+            return self._draw(logits, top_k, top_p), logits
+        return super()._sample_random(logits, *others)
 
 
 class Recorder(GPUModelRunner):
@@ -34,6 +53,7 @@ class Recorder(GPUModelRunner):
     def __init__(self, runner: GPUModelRunner, inputs: StaticInputs) -> None:
         self.__dict__.update(runner.__dict__)
         self.step_graphs = None
+        self.uses_inputs_embeds = False
         self._inputs = inputs
         self._graph: torch.cuda.CUDAGraph | None = None
         self._until_model = ExitStack()
@@ -61,20 +81,43 @@ class Recorder(GPUModelRunner):
         return self.execute_model_state
 
     def finish(
-        self, state: ExecuteModelState, graph: torch.cuda.CUDAGraph | None = None
-    ) -> SamplerOutput:
-        """Sample for the requests last admitted, eagerly or in a graph."""
-        batch = state.input_batch
-        with self._recording(graph, "sampling"):
-            output, sampled, rejected = self.sample(state.hidden_states, batch, None)
+        self, state: ExecuteModelState, logits: torch.Tensor, captures: bool
+    ) -> SamplingGraph:
+        """Sample for the requests last admitted. Without `captures`, do so eagerly."""
+        batch, first = state.input_batch, torch.cuda.CUDAGraph()
+        tokens = logits.new_zeros(len(logits), dtype=torch.int64)
+        draws: list[Draw] = []
+        recording = ExitStack()
+
+        def record(graph: torch.cuda.CUDAGraph) -> None:
+            recording.close()
+            recording.enter_context(
+                self._recording(graph if captures else None, "sampling")
+            )
+
+        def draw(scaled: torch.Tensor, *filters: torch.Tensor) -> torch.Tensor:
+            # Or the graphs of each size would keep their own logits alive.
+            logits.copy_(scaled)
+            top_k, top_p = filters
+            draws.append(Draw(top_k, top_p, tokens, torch.cuda.CUDAGraph()))
+            record(draws[0].rest)
+            return tokens
+
+        with recording:
+            record(first)
+            output: SamplerOutput
+            if batch.num_draft_tokens:
+                output = self.rejection_sampler(logits, batch)
+            else:
+                output = _Sampler(self.sampler, draw)(logits, batch)
             self.postprocess_sampled(
                 batch.idx_mapping,
                 output.sampled_token_ids,
-                sampled,
-                rejected,
+                output.num_sampled,
+                output.num_rejected,
                 batch.query_start_loc,
             )
-        return output
+        return SamplingGraph(logits, first, output, *draws)
 
     def dismiss(self) -> None:
         """Remove the requests, last first, which restores the order of free slots."""

@@ -11,22 +11,21 @@ import torch
 
 from vllm.overlay.paths.step_graphs import PATH
 from vllm.v1.worker.gpu.cudagraph_utils import make_cudagraph_stats
-from vllm.v1.worker.gpu.step_graphs.sampling import Sampling, sampling_of
+from vllm.v1.worker.gpu.step_graphs.sampling import (
+    Choice,
+    Sampling,
+    SamplingGraph,
+    choose,
+)
 
 if TYPE_CHECKING:
+    from vllm.overlay.watch import Watch
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
     from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
-
-
-@dataclass(frozen=True)
-class SamplingGraph:
-    graph: torch.cuda.CUDAGraph
-    # Each replay overwrites its tensors.
-    output: SamplerOutput
 
 
 @dataclass(frozen=True)
@@ -46,19 +45,26 @@ class _Run:
 
     graphs: SizeGraphs
     batch: InputBatch
-    sampling: SamplingGraph | None
+    sampling: Choice | None
 
 
 class StepGraphs:
-    """Its choices depend only on the scheduler's output, so all ranks make the same."""
+    """A replay gives what stock does, so it need not be every rank's choice."""
 
     def __init__(
-        self, inputs: StaticInputs, sizes: dict[int, SizeGraphs], keep: object
+        self,
+        inputs: StaticInputs,
+        sizes: dict[int, SizeGraphs],
+        watches: tuple[Watch, Watch],
+        keep: object,
     ) -> None:
-        """`keep` is other memory that the graphs point at."""
+        """`watches` are of what each half stands in for. The graphs point at `keep`."""
         self.inputs, self.sizes, self._keep = inputs, sizes, keep
+        self._input_stages, self._sampling_stages = watches
         self._run: _Run | None = None
+        self._postprocessed: torch.Tensor | None = None
         self._output_copied = torch.Event()
+        self._changed: set[str] = set()
 
     def execute(self, runner: GPUModelRunner, step: SchedulerOutput) -> bool:
         """Do the rest of `execute_model`, or return False for stock to do it."""
@@ -82,6 +88,9 @@ class StepGraphs:
         # The step's output takes this list along.
         batch.req_ids = list(batch.req_ids)
 
+        if runner.uses_inputs_embeds:
+            runner.model_state.prepare_inputs_embeds({}, batch, runner.req_states)
+
         statistics = None
         if runner.observability_config.cudagraph_metrics:
             statistics = make_cudagraph_stats(model, batch.num_tokens)
@@ -98,13 +107,23 @@ class StepGraphs:
         return True
 
     def sample(
-        self, runner: GPUModelRunner, batch: InputBatch, grammar: GrammarOutput | None
+        self,
+        runner: GPUModelRunner,
+        logits: torch.Tensor,
+        batch: InputBatch,
+        grammar: GrammarOutput | None,
     ) -> SamplerOutput | None:
-        """Do `sample` and `postprocess_sampled`, or return None for stock to."""
+        """Do the rest of `sample` and `postprocess_sampled`, or return None."""
         run = self._run
         if run is None or run.batch is not batch:
             return None
-        if run.sampling is None or grammar is not None:
+        choice = run.sampling
+        if (
+            choice is None
+            or grammar is not None
+            or logits.shape != run.graphs.sampling[choice.kind].logits.shape
+            or not self._holds(self._sampling_stages, "stock sampling")
+        ):
             PATH.calls["stock sampling"] += 1
             return None
         PATH.count("sampling")
@@ -112,12 +131,20 @@ class StepGraphs:
         # that this replay overwrites. They have had a whole forward pass to leave.
         self._output_copied.record(runner.output_copy_stream)
         self._output_copied.wait(runner.main_stream)
-        run.sampling.graph.replay()
-        return run.sampling.output
+        output = run.graphs.sampling[choice.kind].replay(logits, choice)
+        self._postprocessed = output.sampled_token_ids
+        return output
 
     def has_postprocessed(self, sampled_tokens: torch.Tensor) -> bool:
-        sampling = self._run and self._run.sampling
-        return bool(sampling and sampling.output.sampled_token_ids is sampled_tokens)
+        return sampled_tokens is self._postprocessed
+
+    def _holds(self, stages: Watch, otherwise: str) -> bool:
+        if stages.holds():
+            return True
+        if otherwise not in self._changed:
+            self._changed.add(otherwise)
+            PATH.report(f"{otherwise} for now", stages.change())
+        return False
 
     def _run_of(self, runner: GPUModelRunner, step: SchedulerOutput) -> _Run | None:
         tokens = step.num_scheduled_tokens
@@ -126,6 +153,11 @@ class StepGraphs:
             return None
         # A larger batch has left rows in the block tables, which stock must clear.
         if runner.block_tables._num_dirty_rows > graphs.model.num_reqs:
+            return None
+        # A reload can leave the model without graphs.
+        if not runner.cudagraph_manager._graphs_captured:
+            return None
+        if not self._holds(self._input_stages, "stock steps"):
             return None
         run = self._run
         if run and not step.scheduled_new_reqs and run.batch.req_ids == list(tokens):
@@ -143,8 +175,9 @@ class StepGraphs:
             prefill_len_np=requests.prefill_len_np,
             num_computed_prefill_tokens_np=requests.num_computed_prefill_tokens_np,
         )
-        kind = sampling_of(runner.sampler, slots) if graphs.sampling else None
-        return _Run(graphs, batch, graphs.sampling[kind] if kind else None)
+        # `choose` reads the sampler, which may be another by now.
+        kinds = graphs.sampling if self._sampling_stages.holds() else ()
+        return _Run(graphs, batch, choose(runner.sampler, slots, kinds))
 
 
 def _is_decode(step: SchedulerOutput, query_length: int) -> bool:

@@ -1,16 +1,27 @@
 # SPDX-License-Identifier: Apache-2.0
 """The kinds of sampling that get a graph, and which one a batch needs."""
 
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
 from enum import Enum
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+import torch
 
 from vllm.sampling_params import SamplingParams
-from vllm.v1.worker.gpu.sample.sampler import Sampler
+from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+    from vllm.v1.worker.gpu.sample.output import SamplerOutput
+    from vllm.v1.worker.gpu.sample.sampler import Sampler
 
 
 class Sampling(Enum):
-    """Each kind launches the kernels of the one before it, and more.
+    """Each of the first three launches the kernels of the one before it, and more.
 
     Those kernels leave alone the row of a request that does not ask for them.
     """
@@ -18,25 +29,84 @@ class Sampling(Enum):
     PLAIN = "greedy, or at temperature 1"
     SCALED = "at any temperature"
     FILTERED = "with min-p, top-k or top-p"
+    # It draws from torch's generator on the host, so it runs between two graphs.
+    FLASHINFER = "with top-k or top-p, by FlashInfer"
 
     def example(self) -> SamplingParams:
         """Parameters for which the sampler launches all the kernels of this kind."""
-        if self is Sampling.FILTERED:
-            # The seed rules out FlashInfer's sampler, whose random state is the host's.
-            return SamplingParams(temperature=2, min_p=0.1, top_k=1, top_p=0.5, seed=0)
-        return SamplingParams(temperature=1 if self is Sampling.PLAIN else 2, seed=0)
+        if self in (Sampling.PLAIN, Sampling.SCALED):
+            return SamplingParams(
+                temperature=1 if self is Sampling.PLAIN else 2, seed=0
+            )
+        seed = 0 if self is Sampling.FILTERED else None
+        return SamplingParams(temperature=2, min_p=0.1, top_k=1, top_p=0.5, seed=seed)
 
 
-def sampling_of(sampler: Sampler, slots: np.ndarray) -> Sampling | None:
+class Choice(NamedTuple):
+    kind: Sampling
+    # FlashInfer has another kernel for each of these, and for both.
+    has_top_k: bool = False
+    has_top_p: bool = False
+
+
+def kinds_of(runner: GPUModelRunner) -> list[Sampling]:
+    """vLLM verifies drafts without FlashInfer."""
+    uses_flashinfer = runner.sampler.use_flashinfer and runner.decode_query_len == 1
+    return [each for each in Sampling if uses_flashinfer or each != Sampling.FLASHINFER]
+
+
+def choose(
+    sampler: Sampler, slots: np.ndarray, kinds: Collection[Sampling]
+) -> Choice | None:
     """None if a request in these slots needs a stage that no graph holds."""
-    if sampler.get_logprobs_dims(slots) is not None:
+    if not kinds or sampler.get_logprobs_dims(slots) is not None:
         return None
     if not sampler.needs_logits_processing[slots].any():
-        return Sampling.PLAIN
+        return Choice(Sampling.PLAIN)
     if not sampler.may_mask_logits[slots].any():
-        return Sampling.SCALED
+        return Choice(Sampling.SCALED)
     bias, penalties, bad_words = sampler.logits_processors
     uses = [bias.use_logit_bias, penalties.use_penalty, bad_words.num_bad_words.np]
     if sampler.thinking_budget_state.enabled:
         uses.append(sampler.thinking_budget_state.use_thinking_budget)
-    return None if any(used[slots].any() for used in uses) else Sampling.FILTERED
+    if any(used[slots].any() for used in uses):
+        return None
+    states = sampler.sampling_states
+    has_top_k = bool((states.top_k.np[slots] != states.vocab_size).any())
+    has_top_p = bool((states.top_p.np[slots] != 1).any())
+    if (
+        Sampling.FLASHINFER in kinds
+        and (has_top_k or has_top_p)
+        and not (states.any_greedy(slots) or states.any_explicit_seed(slots))
+    ):
+        return Choice(Sampling.FLASHINFER, has_top_k, has_top_p)
+    return Choice(Sampling.FILTERED)
+
+
+@dataclass(frozen=True)
+class Draw:
+    """FlashInfer's part of a step, and the graph that follows it."""
+
+    top_k: torch.Tensor
+    top_p: torch.Tensor
+    tokens: torch.Tensor
+    rest: torch.cuda.CUDAGraph
+
+
+@dataclass(frozen=True)
+class SamplingGraph:
+    logits: torch.Tensor
+    graph: torch.cuda.CUDAGraph
+    # Each replay overwrites its tensors.
+    output: SamplerOutput
+    draw: Draw | None = None
+
+    def replay(self, logits: torch.Tensor, choice: Choice) -> SamplerOutput:
+        self.logits.copy_(logits)
+        self.graph.replay()
+        if draw := self.draw:
+            top_k = draw.top_k if choice.has_top_k else None
+            top_p = draw.top_p if choice.has_top_p else None
+            draw.tokens.copy_(flashinfer_sample(self.logits, top_k, top_p))
+            draw.rest.replay()
+        return self.output

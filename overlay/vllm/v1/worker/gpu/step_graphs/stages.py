@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Notice when vLLM adds a stage to the code that a replay stands in for.
+"""The code that a replay stands in for, and the calls that vLLM makes in it.
 
 A replay skips whatever a stage does on the host, and freezes each host value that it
 passes to a kernel. So someone must read a new call before it is listed here. Until
@@ -9,10 +9,17 @@ then, the rebase reports it, and the engine runs stock.
 import ast
 import builtins
 import inspect
+import sys
 import textwrap
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
+from vllm.overlay.watch import Members, full_name, methods_of
 from vllm.utils.import_utils import resolve_obj_by_qualname
+from vllm.v1.worker.utils import groups_with_metadata_builders
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 # By class and method, the names that it calls. `vllm-overlay rebase` reads this too.
 KNOWN_CALLS = {
@@ -73,12 +80,54 @@ KNOWN_CALLS = {
             _sample_random any_explicit_seed any_greedy apply_sampling_params
             get_top_k_top_p
         """,
+        "_sample_random": """
+            apply_top_k_top_p flashinfer_sample gumbel_sample to xpu_sample
+        """,
         "apply_sampling_params": """
             LogitsContext apply apply_min_p apply_temperature apply_top_k_top_p copy_
             empty_like
         """,
     },
 }
+
+
+def input_stages(runner: "GPUModelRunner") -> list[object]:
+    """What an input graph stands in for."""
+    methods = "gather_batch_req_state", "prepare_inputs", "prepare_attn"
+    helpers = "model_state", "block_tables", "kv_connector", "eplb", "step_timing"
+    builders = (
+        group.get_metadata_builder()
+        for groups in runner.attn_groups
+        for group in groups_with_metadata_builders(groups)
+    )
+    rope = getattr(runner.model_state, "rope_state", None)
+    owners = (*(getattr(runner, name) for name in helpers), *builders, rope)
+    return [
+        Members(runner, methods + helpers),
+        Members(runner.cudagraph_manager, ["dispatch"]),
+        _functions_called(runner, "execute_model", *methods),
+        *(methods_of(each) for each in owners if each is not None),
+    ]
+
+
+def sampling_stages(runner: "GPUModelRunner") -> list[object]:
+    """What a sampling graph stands in for, beside what an input graph does."""
+    methods, sampler = ("sample", "postprocess_sampled"), runner.sampler
+    states = sampler.sampling_states, sampler.thinking_budget_state
+    return [
+        Members(runner, (*methods, "sampler", "rejection_sampler")),
+        _functions_called(runner, *methods),
+        _functions_called(sampler, "__call__", "_sample_random"),
+        *filter(None, (sampler, runner.rejection_sampler)),
+        *map(methods_of, (*states, *sampler.logits_processors)),
+    ]
+
+
+def _functions_called(owner: object, *methods: str) -> Members:
+    """Those that the methods find among their module's globals."""
+    known, module = KNOWN_CALLS[full_name(type(owner))], sys.modules[owner.__module__]
+    names = " ".join(known.get(method, "") for method in methods).split()
+    return Members(module, sorted(vars(module).keys() & names))
 
 
 def unknown_stage() -> str | None:
@@ -92,8 +141,13 @@ def unknown_stage() -> str | None:
 
 
 def _called(function: Callable[..., object]) -> Iterator[str]:
-    definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
-    assert isinstance(definition, ast.FunctionDef)
+    try:
+        definition = ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+    except (OSError, TypeError, SyntaxError):
+        definition = None
+    if not isinstance(definition, ast.FunctionDef):
+        yield "code that cannot be read"
+        return
     for node in (node for line in definition.body for node in ast.walk(line)):
         match node:
             case ast.Call(ast.Name(name) | ast.Attribute(attr=name)):
