@@ -28,6 +28,8 @@ class FastPath:
     calls: Counter[str] = field(default_factory=Counter)
     # Each line that it has logged, and whether that one says that it runs.
     decisions: dict[str, bool] = field(default_factory=dict)
+    # For a line that holds only once a call has been served, that call's route.
+    promises: dict[str, str] = field(default_factory=dict)
 
     def count(self, route: str) -> None:
         """Note a call that it serves. To count one that it declines, use `calls`."""
@@ -41,10 +43,16 @@ class FastPath:
         because: str | None = None,
         of: object = None,
         on: bool | None = None,
+        route: str | None = None,
     ) -> None:
-        """Log "TITLE for OF: CHOICE, because REASON.", once for each distinct line."""
+        """Log "TITLE for OF: CHOICE, because REASON.", once for each distinct line.
+
+        With a `route`, the path is on only if the engine's start-up takes that route.
+        """
         subject = self.title if of is None else f"{self.title} for {of}"
-        self.log(f"{subject}: {choice}", because, on=on)
+        line = self.log(f"{subject}: {choice}", because, on=on)
+        if route:
+            self.promises[line] = route
 
     def log(
         self,
@@ -52,7 +60,7 @@ class FastPath:
         because: str | None = None,
         warn: bool = False,
         on: bool | None = None,
-    ) -> None:
+    ) -> str:
         """Unless `on` says otherwise, a line with a reason is one for not running."""
         from vllm.logger import init_logger
 
@@ -60,6 +68,12 @@ class FastPath:
         line = f"{text}, because {because}." if because else f"{text}."
         self.decisions[line] = not because if on is None else on
         (logger.warning_once if warn else logger.info_once)("%s", line)
+        return line
+
+    def decisions_in_force(self) -> dict[str, bool]:
+        """`decisions`, with each line off whose route has served no call."""
+        idle = (line for line, route in self.promises.items() if not self.calls[route])
+        return self.decisions | dict.fromkeys(self.decisions.keys() & idle, False)
 
 
 def predicate(checks: Callable[_Arguments, Checks]) -> Callable[_Arguments, str | None]:

@@ -12,6 +12,7 @@ from vllm.overlay_envs import read_manifest
 
 if TYPE_CHECKING:
     from vllm.v1.executor.abstract import Executor
+    from vllm.v1.worker.gpu_worker import Worker
 
 logger = init_logger(__name__)
 
@@ -19,6 +20,9 @@ logger = init_logger(__name__)
 Decisions = dict[str, dict[str, bool]]
 # Of the engine in this process: for each path, whether it is on on each rank.
 active_by_rank: dict[str, list[bool]] = {}
+IDLE = "No call of this engine's steps takes it."
+# Each range of token counts that a fast path serves begins at one of these.
+_TOKENS = (1, 2, 4, 8, 16, 24, 32)
 
 
 @dataclass(frozen=True)
@@ -33,7 +37,7 @@ class State:
 
 
 def report_readiness(executor: "Executor") -> None:
-    ranks = executor.collective_rpc(own_decisions)
+    ranks = _after_rehearsal(executor)
     states = combine(ranks)
     for name in ranks[0]:
         active_by_rank[name] = [any(rank[name].values()) for rank in ranks]
@@ -41,8 +45,39 @@ def report_readiness(executor: "Executor") -> None:
     require(states)
 
 
+def _after_rehearsal(executor: "Executor") -> list[Decisions]:
+    """A start without CUDA graphs may not have run a small step yet."""
+    ranks: list[Decisions] = executor.collective_rpc(own_decisions)
+    for tokens in _TOKENS:
+        if not any(IDLE in lines for rank in ranks for lines in rank.values()):
+            break
+        config = executor.vllm_config
+        # Such an engine cannot take a step without the others.
+        if config.parallel_config.data_parallel_size > 1:
+            if config.model_config.enforce_eager:
+                ranks = executor.collective_rpc(_as_logged)
+            break
+        if tokens <= config.scheduler_config.max_num_batched_tokens:
+            ranks = executor.collective_rpc(_after_a_step, args=(tokens,))
+    return ranks
+
+
 def own_decisions(_worker: object) -> Decisions:
+    found = {}
+    for path in fast_paths():
+        lines = found[path.name] = path.decisions_in_force()
+        if any(path.decisions.values()) and not any(lines.values()):
+            lines[IDLE] = False
+    return found
+
+
+def _as_logged(_worker: object) -> Decisions:
     return {path.name: path.decisions for path in fast_paths()}
+
+
+def _after_a_step(worker: "Worker", tokens: int) -> Decisions:
+    worker.model_runner._dummy_run(tokens, skip_eplb=True)
+    return own_decisions(worker)
 
 
 def combine(ranks: Sequence[Decisions]) -> list[State]:

@@ -4,6 +4,8 @@
 import functools
 import importlib
 import pkgutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from types import ModuleType
 
 from vllm.overlay.fast_path import FastPath
@@ -22,3 +24,15 @@ def fast_paths() -> list[FastPath]:
 
 def all_variables() -> list[Variable]:
     return [variable for path in fast_paths() for variable in path.variables]
+
+
+@contextmanager
+def uncounted() -> Iterator[None]:
+    """For a trial, whose calls do not show that the engine takes a fast path."""
+    before = [(path.calls, path.calls.copy()) for path in fast_paths()]
+    try:
+        yield
+    finally:
+        for calls, counts in before:
+            calls.clear()
+            calls.update(counts)
