@@ -15,6 +15,7 @@ from vllm.config import get_current_vllm_config_or_none
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import why_not_plain
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import ID_DTYPES
 from vllm.model_executor.layers.fused_moe.dispatch.shape import (
     SCALE_BLOCK,
@@ -30,6 +31,7 @@ from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
 from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.watch import full_name
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import is_deep_gemm_supported
@@ -218,10 +220,7 @@ def why_not_shared(mlp: torch.nn.Module) -> Checks:
         "its stream is turned off",
     )
     kind = type(mlp)
-    yield (
-        f"{kind.__module__}.{kind.__name__}" not in _SHARED_EXPERTS,
-        f"it is a {kind.__name__}",
-    )
+    yield full_name(kind) not in _SHARED_EXPERTS, f"it is a {kind.__name__}"
     yield type(mlp.act_fn) is not SiluAndMul, "the activation is not SiLU"
     yield mlp.down_proj.reduce_results, "it reduces its own output"
     for linear in (mlp.gate_up_proj, mlp.down_proj):
@@ -242,6 +241,7 @@ def why_not_shared(mlp: torch.nn.Module) -> Checks:
             ),
             "its weights are not E4M3 with FP32 scales, in whole blocks of 128",
         )
+    yield unless(why_not_plain(mlp))
 
 
 def is_one_token(tensor: torch.Tensor, shape: MoEShape, dtype: torch.dtype) -> bool:

@@ -3,6 +3,7 @@
 
 import sys
 from dataclasses import astuple, replace
+from functools import partial
 
 import torch
 
@@ -10,6 +11,7 @@ import vllm.envs as envs
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.dispatch import table
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import with_delegates
 from vllm.model_executor.layers.fused_moe.dispatch.deep_gemm import MoEDeepGemm
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
     Experts,
@@ -22,6 +24,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.dispatch.shared import shared_gemv
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
 from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.watch import Verdict, why_altered
 from vllm.platforms import current_platform
 
 _EVERY_SIZE = range(1, sys.maxsize)
@@ -32,12 +35,14 @@ class MoEDispatchPlan:
 
     def __init__(
         self,
-        experts: Experts,
+        kernel: mk.FusedMoEKernel,
         shape: MoEShape,
         window: table.Window,
         deep_gemm: MoEDeepGemm | None = None,
     ) -> None:
-        self.experts = experts
+        self.experts: Experts = kernel.fused_experts
+        stock = partial(with_delegates, kernel.impl)
+        self._stock = Verdict(stock, lambda: why_altered(stock()))
         self.shape = shape
         self.window = window
         self.deep_gemm = deep_gemm
@@ -80,7 +85,7 @@ class MoEDispatchPlan:
                 return None
             if _is_capturing(hidden_states):
                 return None
-        if reason := why_not_call(
+        reason = why_not_call(
             self.experts,
             self.shape,
             hidden_states,
@@ -91,7 +96,8 @@ class MoEDispatchPlan:
             activation,
             expert_map,
             apply_router_weight_on_input,
-        ):
+        )
+        if reason := reason or self._stock.reason():
             PATH.report("stock", reason, of=self.shape)
             return None
         if deep_gemm is not None:
@@ -131,19 +137,20 @@ def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
     if isinstance(window, str):
         PATH.report("stock", window, of=shape)
         return kernel
-    experts, deep_gemm = kernel.fused_experts, None
+    deep_gemm = None
     if window.captured:
         PATH.report(
             f"GEMV up to M={window.captured} in CUDA graphs and M={window.eager} in "
             "eager calls",
             of=shape,
+            route="gemv",
         )
         moe_gemv.register_warmup(shape, window.captured, config.in_dtype)
     if sizes := window.deepgemm:
         limits = "" if sizes == _EVERY_SIZE else f" from M={sizes[0]} to M={sizes[-1]}"
         PATH.report(f"DeepGEMM in eager calls{limits}", of=shape)
         deep_gemm = MoEDeepGemm(kernel, shape, sizes)
-    kernel.dispatch_plan = MoEDispatchPlan(experts, shape, window, deep_gemm)
+    kernel.dispatch_plan = MoEDispatchPlan(kernel, shape, window, deep_gemm)
     return kernel
 
 

@@ -5,10 +5,11 @@ vLLM runs the shared expert on a second stream, in five launches or more. The ro
 experts take two launches on the GEMV, so the layer would wait for that stream.
 """
 
-import functools
+from functools import cache, partial
 
 import torch
 
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import module_parts
 from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
     is_one_token,
     why_not_shared,
@@ -16,9 +17,10 @@ from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
 from vllm.model_executor.layers.fused_moe.dispatch.gemv import compile_gemv, moe_gemv
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.watch import Verdict
 
 
-@functools.cache
+@cache
 def _only_route(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     """The router weight and the expert id of a layer with one expert.
 
@@ -41,9 +43,15 @@ class SharedGemv:
         self.shape = MoEShape(1, intermediate, hidden, 1)
         self._weight, self._id = _only_route(mlp.down_proj.weight.device)
         self.calls = 0
+        self._verdict = Verdict(
+            partial(module_parts, mlp), partial(why_not_shared, mlp)
+        )
 
     def __call__(self, hidden_states: torch.Tensor) -> torch.Tensor:
         if not is_one_token(hidden_states, self.shape, self.dtype):
+            return self.mlp(hidden_states)
+        if reason := self._verdict.reason():
+            PATH.report("stock shared expert", reason)
             return self.mlp(hidden_states)
         self.calls += 1
         PATH.count("shared")
@@ -72,5 +80,5 @@ def shared_gemv(mlp: torch.nn.Module, dtype: torch.dtype) -> SharedGemv | None:
     gemv = SharedGemv(mlp, dtype)
     if mlp.down_proj.weight.is_cuda:
         compile_gemv(gemv.shape, 1, dtype, torch.int32)
-    PATH.report("GEMV for the shared expert at M=1")
+    PATH.report("GEMV for the shared expert at M=1", route="shared")
     return gemv

@@ -121,3 +121,13 @@ def test_vllms_own_routes_under_expert_parallelism(device, tokens):
     inputs = {"expert_ids": ids.to(device), "expert_weights": weights.to(device)}
     ours = shares(Router(GIVEN), tokens, device, expert_map.to(device), **inputs)
     assert_same(ours.cpu(), everyones[:, 1::2])
+
+
+def test_logits_in_fp32_are_not_rounded_to_the_type_that_vllm_expects(device):
+    """As Hunyuan's and Laguna's are. In BF16, these would all be equal."""
+    kind = KINDS["renormalised"]
+    logits = 1 + torch.arange(3.0 * kind.experts, device=device).view(3, -1) / 2**18
+    for rows in (logits[:1], logits):
+        ours = shares(Router(kind), len(rows), device, logits=rows)
+        assert torch.allclose(ours, stock(kind, rows, None), rtol=2**-7)
+        assert ours[:, -kind.top_k :].all()

@@ -2,6 +2,7 @@
 """The fused block's table, and what a start does with and without an entry."""
 
 import json
+import math
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -17,6 +18,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.linear import ReplicatedLinear
 from vllm.overlay import measured
+from vllm.overlay import timing as clock
 from vllm.overlay.paths import moe_dispatch
 
 if not has_block():
@@ -35,6 +37,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block import (
 CARD = "NVIDIA H20"
 KEY = table.Key("int4", MoEShape(128, 768, 2048, 8), 1)
 SPEEDUPS = {1: 2.0, 2: 1.5, 4: 1.03, 8: 1.01, 16: 1.2}
+MEASURE = timing.speedups
 
 
 @pytest.fixture
@@ -56,7 +59,7 @@ def sizes(path, monkeypatch):
     monkeypatch.setattr(start, "device_name", lambda: CARD)
     monkeypatch.setattr(start, "compile_block", lambda _: None)
     monkeypatch.setattr(start, "why_not_accurate", lambda _: None)
-    monkeypatch.setattr(timing, "speedups", lambda _: timed.append(1) or SPEEDUPS)
+    monkeypatch.setattr(timing, "speedups", lambda *_: timed.append(1) or SPEEDUPS)
     moe_dispatch.PATH.decisions.clear()
     return start_once
 
@@ -75,6 +78,37 @@ def test_a_loss_is_saved_too(sizes, monkeypatch):
     for m in SPEEDUPS:
         monkeypatch.setitem(SPEEDUPS, m, 0.9)
     assert not sizes() and not sizes()
+    assert len(sizes.timed) == 1
+
+
+@pytest.mark.parametrize(
+    ("fused", "is_shared", "expected"),
+    [
+        pytest.param([21, 60, 90], False, range(0), id="uneven rounds"),
+        pytest.param([21, 21, 21], True, range(0), id="every round alike"),
+        pytest.param([5, 60, 90], False, range(1, 33), id="a win all the same"),
+        pytest.param([0, 0, 0], False, range(0), id="no time"),
+        pytest.param([-1, -1, -1], False, range(0), id="less than no time"),
+        pytest.param([math.nan] * 3, False, range(0), id="no number"),
+    ],
+)
+def test_a_disturbed_timing_holds_for_one_start_and_is_not_saved(
+    sizes, path, monkeypatch, fused, is_shared, expected
+):
+    monkeypatch.setattr(timing, "speedups", MEASURE)
+    monkeypatch.setattr(timing, "sample", lambda *_: [[20, 20, 20], fused])
+    monkeypatch.setattr(clock, "gpu_is_shared", lambda: is_shared, raising=False)
+    assert sizes() == expected
+    assert not path.exists() and said("not saved (other work on the GPU")
+    monkeypatch.setattr(timing, "sample", lambda *_: [[20, 20, 20], [10, 10, 10]])
+    monkeypatch.setattr(clock, "gpu_is_shared", lambda: False)
+    assert sizes() == range(1, 33) == table.find(CARD, KEY).sizes
+
+
+@pytest.mark.parametrize("speedup", [0, -2.5, math.inf, math.nan])
+def test_an_entry_from_an_impossible_timing_is_measured_again(sizes, speedup):
+    table.save(CARD, KEY, range(1, 33), {1: speedup})
+    assert sizes() == sizes() == range(1, 5)
     assert len(sizes.timed) == 1
 
 
@@ -166,7 +200,8 @@ def test_another_platform_imports_nothing_that_needs_cuda(monkeypatch):
         requirements, "current_platform", SimpleNamespace(is_cuda=lambda: False)
     )
     monkeypatch.setitem(sys.modules, start.__name__, None)
-    hook.prepare_moe_blocks(SimpleNamespace(compilation_config=compilation))
+    config = SimpleNamespace(compilation_config=compilation)
+    hook.prepare_moe_blocks(SimpleNamespace(vllm_config=config))
     assert said("no fused block, because it needs a Hopper GPU")
     assert not any(hasattr(hook, name) for name in ("start", "attach_blocks"))
 

@@ -3,6 +3,7 @@
 
 import json
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -35,8 +36,34 @@ class RepackedExperts(TritonExperts):
 
 def reaches_stock(layer, batch, **overrides):
     """Call the layer, and stop where stock would begin to compute."""
-    layer.kernel.impl.apply = lambda **_: STOCK
+    if (own := layer.kernel.dispatch_plan) is None:
+        layer.kernel.impl.apply = lambda **_: STOCK
+        return layer(batch, **overrides) is STOCK
+
+    # Not in `impl.apply`, where the plan would take it for a wrapper.
+    def try_apply(*arguments):
+        output = type(own).try_apply(own, *arguments)
+        return STOCK if output is None else output
+
+    own.try_apply = try_apply
     return layer(batch, **overrides) is STOCK
+
+
+@pytest.mark.parametrize(
+    ("part", "method"),
+    [
+        ("impl", "apply"),
+        ("prepare_finalize", "prepare"),
+        ("fused_experts", "activation"),
+    ],
+)
+def test_a_wrapper_on_stocks_way_is_not_skipped(weights, log, part, method):
+    layer, batch = make_layer(weights, "gemv"), make_batch(weights, 1)
+    assert not reaches_stock(layer, batch)
+    with mock.patch.object(getattr(layer.kernel, part), method):
+        assert reaches_stock(layer, batch)
+    assert f".{method} is wrapped or replaced" in log.text
+    assert not reaches_stock(layer, batch)
 
 
 def test_auto_follows_the_table(weights, calibrate, log):

@@ -127,12 +127,22 @@ def test_a_reload_frees_nothing_that_a_graph_points_at(build, weights):
 
 def test_other_calls_run_the_module(build, weights):
     mlp = build()
-    mlp.forward = lambda _: "stock"
     gemv = profiled(mlp, weights).gemv
+    gemv.mlp = lambda _: "stock"
     tokens = make_batch(weights, 2).hidden_states
     for other in (tokens, tokens[:1].half(), tokens.view(1, -1)[:, ::2]):
         assert gemv(other) == "stock"
     assert gemv.calls == 0
+
+
+@pytest.mark.parametrize("part", ["", "down_proj", "act_fn"])
+def test_a_hook_that_comes_after_the_start_is_not_skipped(build, weights, part):
+    mlp = build()
+    gemv, token = profiled(mlp, weights).gemv, make_batch(weights, 1).hidden_states
+    hook = mlp.get_submodule(part).register_forward_hook(print)
+    with hook, mock.patch.object(gemv, "mlp", lambda _: "stock"):
+        assert gemv(token) == "stock"
+    assert torch.is_tensor(gemv(token))
 
 
 class Subclass(DeepseekV2MLP):
@@ -151,6 +161,7 @@ def transpose_scales(mlp):
         ({"quantization": None}, None, "vLLM chose UnquantizedLinearMethod"),
         ({}, lambda mlp: setattr(mlp, "act_fn", torch.nn.GELU()), "not SiLU"),
         ({}, lambda mlp: setattr(mlp.down_proj, "reduce_results", True), "reduces"),
+        ({}, lambda mlp: mlp.down_proj.register_forward_hook(print), "has a hook"),
         ({}, transpose_scales, "not E4M3 with FP32 scales"),
     ],
 )

@@ -35,6 +35,15 @@ def why_not_accurate(block: MoEBlock) -> Checks:
         yield (~close).any(0).sum() > 1, "it is further from FP32 than vLLM's kernels"
 
 
+@predicate
+def why_not_like_stock(block: MoEBlock) -> Checks:
+    """A coarse check, which is quick enough for every layer."""
+    trial = Trial.make(block, _TOKENS, seed=0, gain=_gain(block))
+    ours = stacked(trial.fused()).clone()
+    close = errors(trial.unfused(), ours) <= STOCK_ERROR
+    yield (~close).any(0).sum() > _TOKENS // 2, "vLLM's kernels give something else"
+
+
 def stacked(output: Output) -> torch.Tensor:
     """[output, token, column], with the routed experts' last."""
     if isinstance(output, tuple):

@@ -20,7 +20,7 @@ struct Arguments {
   // torch.compile may give the shared expert its own copy of the tokens.
   const u8 *x, *shared_x;
   // `visits` is the most that the tokens can make.
-  i64 tokens, visits, token_id_bytes;
+  i64 tokens, visits, token_id_bytes, logit_bytes;
   Matrix gate, shared_gate;
   u8* logits;
   float* shared_logits;

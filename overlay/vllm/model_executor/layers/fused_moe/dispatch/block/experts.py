@@ -43,10 +43,45 @@ from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import (
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import triton_weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.overlay.watch import full_name
 
 _GPT_OSS = SwiGlu(limit=7.0, alpha=1.702, beta=1.0)
 # It is Marlin, unless the model sums the experts. By name, since its import is slow.
 _V4_MARLIN = "vllm.models.deepseek_v41.nvidia.quantization.DeferringMarlinExperts"
+# They hand a call to their `moe_kernel`, with the layer's weights, and do nothing else.
+METHODS = {
+    "vllm.model_executor.layers.fused_moe.fused_moe_method_base.FusedMoEMethodBase",
+    (
+        "vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method"
+        ".UnquantizedFusedMoEMethod"
+    ),
+    "vllm.model_executor.layers.quantization.auto_awq.AutoAWQMoEMethod",
+    "vllm.model_executor.layers.quantization.auto_gptq.AutoGPTQMoEMethod",
+    (
+        "vllm.model_executor.layers.quantization.compressed_tensors"
+        ".compressed_tensors_moe.compressed_tensors_moe_w4a4_nvfp4.CompressedTensorsW4A4Nvfp4MoEMethod"
+    ),
+    (
+        "vllm.model_executor.layers.quantization.compressed_tensors"
+        ".compressed_tensors_moe.compressed_tensors_moe_w8a8_fp8.CompressedTensorsW8A8Fp8MoEMethod"
+    ),
+    (
+        "vllm.model_executor.layers.quantization.compressed_tensors"
+        ".compressed_tensors_moe.compressed_tensors_moe_wna16.CompressedTensorsWNA16MoEMethod"
+    ),
+    "vllm.model_executor.layers.quantization.fp8.Fp8MoEMethod",
+    "vllm.model_executor.layers.quantization.humming.HummingMoEMethod",
+    "vllm.model_executor.layers.quantization.modelopt.ModelOptFp8MoEMethod",
+    "vllm.model_executor.layers.quantization.modelopt.ModelOptNvFp4FusedMoE",
+    "vllm.model_executor.layers.quantization.moe_wna16.MoeWNA16Method",
+    "vllm.model_executor.layers.quantization.mxfp4.GptOssMxfp4MoEMethod",
+    "vllm.model_executor.layers.quantization.mxfp4.Mxfp4MoEMethod",
+    "vllm.model_executor.layers.quantization.online.moe_base.OnlineMoEMethodBase",
+    "vllm.model_executor.layers.quantization.quark.quark_moe.QuarkNvfp4MoEMethod",
+    "vllm.model_executor.layers.quantization.quark.quark_moe.QuarkOCP_MX_MoEMethod",
+    "vllm.model_executor.layers.quantization.quark.quark_moe.QuarkW4A16Int4MoEMethod",
+    "vllm.model_executor.layers.quantization.quark.quark_moe.QuarkW8A8Fp8MoEMethod",
+}
 # Given the layer, its backend, and 1 or 2 for the projection.
 _Reader = Callable[[RoutedExperts, Any, int], Matrix]
 
@@ -132,7 +167,7 @@ BACKENDS: dict[type, tuple[_Reader, Pairing]] = {
 def backend_of(experts: Any) -> type:
     """The class to look up in BACKENDS."""
     kind = type(experts)
-    return MarlinExperts if f"{kind.__module__}.{kind.__name__}" == _V4_MARLIN else kind
+    return MarlinExperts if full_name(kind) == _V4_MARLIN else kind
 
 
 def routed_mlp(layer: RoutedExperts, experts: Any) -> Mlp:

@@ -1,8 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """Compile a kind of block's kernels, and launch them."""
 
-import functools
 from dataclasses import dataclass
+from functools import cache
 
 import numpy as np
 import torch
@@ -42,12 +42,12 @@ def source_for(kind: Kind, tokens: int) -> Source:
     return _source(kind, next(each for each in CAPACITIES if each >= tokens))
 
 
-@functools.cache
+@cache
 def _source(kind: Kind, capacity: int) -> Source:
     return Source(kind, capacity, tiling(kind, capacity))
 
 
-@functools.cache
+@cache
 def compiled(source: Source) -> nvrtc.Program:
     return nvrtc.Program(str(source), DIRECTORIES)
 
@@ -78,7 +78,10 @@ def run_block(
         [
             *_addresses(x, call.shared_x),
             *(tokens, visits),
-            call.token_ids.itemsize if call.token_ids is not None else 0,
+            *(
+                0 if each is None else each.itemsize
+                for each in (call.token_ids, logits)
+            ),
             *_matrix(parts.gate),
             *_matrix(parts.shared_gate),
             *_addresses(logits, shared_logits, router.biases, call.token_ids, ids),
@@ -90,18 +93,30 @@ def run_block(
     )
 
     launch = compiled(source).launch
+    # The first kernel lets the others start only once the block's inputs are written.
+    early = parts.weights
     gates = kind.router.experts // GATE_ROWS if kind.gate else 0
     if gates := gates + bool(kind.shared_gate):
-        launch("moe_block_gate", (gates, groups), 32 * source.gate_warps, words)
+        launch(
+            "moe_block_gate",
+            (gates, groups),
+            32 * source.gate_warps,
+            words,
+            early=early,
+        )
     if plan is not None:
-        launch("moe_block_plan", (1, 1), 32 * tokens, words)
+        launch("moe_block_plan", (1, 1), 32 * tokens, words, early=early)
+    if gates or plan is not None:
+        early += (x, call.shared_x, shared[0])
     widths = visits * kind.routed.width + groups * (
         kind.shared.width if kind.shared else 0
     )
-    launch("moe_block_up", (widths // 16, 1), 32 * source.up_warps, words)
-    launch(
-        "moe_block_down", (kind.hidden // 16, 1), 32 * source.tiling.down.warps, words
-    )
+    launch("moe_block_up", (widths // 16, 1), 32 * source.up_warps, words, early=early)
+    # `up` has waited for the routing.
+    early += (logits, shared_logits, plan, call.is_padding, call.token_ids)
+    early += (call.expert_ids, call.expert_weights)
+    threads = 32 * source.tiling.down.warps
+    launch("moe_block_down", (kind.hidden // 16, 1), threads, words, early=early)
     return shared[1], routed[1]
 
 

@@ -2,19 +2,27 @@
 """What `MoERunner` calls: the block kernels, around the parts that vLLM keeps."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 import torch
 
-from vllm.model_executor.kernels.gemv.matrix import Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.linear import linear_weights
+from vllm.model_executor.kernels.gemv.matrix import Stored, Unsupported
+from vllm.model_executor.layers.fused_moe.dispatch.block.experts import routed_mlp
 from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
     Call,
     run_block,
     source_for,
 )
-from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Parts, Scoring
-from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import recognise
-from vllm.model_executor.layers.fused_moe.dispatch.block.router import is_watched
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    Parts,
+    Scoring,
+)
+from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import (
+    bypassed,
+    recognise,
+)
 from vllm.model_executor.layers.fused_moe.router.base_router import (
     get_moe_padding_mask,
 )
@@ -22,10 +30,12 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
     SharedExpertsOrder,
 )
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.watch import Verdict
 
 Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
+_OTHER_ROUTES = "vLLM's router gives logits or routes of another shape or dtype"
 
 
 class MoEBlock:
@@ -34,8 +44,7 @@ class MoEBlock:
     def __init__(self, runner: MoERunner, parts: Parts, sizes: range) -> None:
         self.runner, self.sizes = runner, sizes
         self.parts, self.kind = parts, parts.kind
-        self._modules = list(runner.modules())
-        self._addresses = self._current_addresses()
+        self._verdict = Verdict(partial(bypassed, runner), self._recognise_anew)
 
     def __call__(
         self,
@@ -43,21 +52,27 @@ class MoEBlock:
         logits: torch.Tensor,
         shared_input: torch.Tensor | None,
         token_ids: torch.Tensor | None,
+        runner: MoERunner | None = None,
     ) -> Output | None:
-        """Return None if stock has to compute this call."""
+        """Return None if stock has to compute this call. A trial has its own runner."""
         # Under tracing, the token count is symbolic and one graph would serve them all.
         if torch.compiler.is_compiling() or x.shape[0] not in self.sizes:
             return None
-        if reason := self._why_not_call(x, logits, shared_input, token_ids):
+        runner = self.runner if runner is None else runner
+        if reason := self._why_not_call(runner, x, logits, shared_input, token_ids):
             PATH.report("no fused block in a call", reason, of=self.kind)
             return None
+        if (call := self._route(runner, x, logits, token_ids)) is None:
+            # For good, or vLLM's router would run twice in each call.
+            self.sizes = range(0)
+            PATH.report("no fused block", _OTHER_ROUTES, of=self.kind)
+            return None
         PATH.count("block")
-        runner = self.runner
         stock_shared = None if self.kind.shared else runner.shared_experts
         overlaps = stock_shared is not None and stock_shared.maybe_forward_async(
             shared_input
         )
-        call = replace(self.route(x, logits, token_ids), shared_x=shared_input)
+        call = replace(call, shared_x=shared_input)
         shared, routed = run_block(source_for(self.kind, len(x)), self.parts, call)
         if stock_shared is not None:
             stock_shared(shared_input, SharedExpertsOrder.NO_OVERLAP)
@@ -66,33 +81,69 @@ class MoEBlock:
             shared = stock_shared.output
         return routed if shared is None else (shared, routed)
 
-    def route(
-        self, x: torch.Tensor, logits: torch.Tensor, token_ids: torch.Tensor | None
-    ) -> Call:
+    def layout(self) -> list[Stored] | None:
+        """How vLLM stores the experts now. A CUDA graph holds the kernels for that."""
+        layer, dtype = self.runner.routed_experts, self.kind.dtype
+        try:
+            routed = routed_mlp(layer, layer.quant_method.moe_kernel.fused_experts)
+            matrices = [routed.up, routed.down]
+            if self.kind.shared:
+                mlp = self.runner.shared_experts._layer
+                matrices.append(linear_weights(mlp.gate_up_proj, dtype))
+                matrices.append(linear_weights(mlp.down_proj, dtype))
+        # Whatever it is, a reload has to end as it does on stock.
+        except Exception:
+            return None
+        return [each.stored for each in matrices]
+
+    def _route(
+        self,
+        runner: MoERunner,
+        x: torch.Tensor,
+        logits: torch.Tensor,
+        token_ids: torch.Tensor | None,
+    ) -> Call | None:
         """Run as much of vLLM's router as the kernels do not."""
-        runner, router = self.runner, self.kind.router
+        router = self.kind.router
         if not self.kind.gate and runner.gate is not None:
             logits, _ = runner.gate(x)
         if router.scoring == Scoring.GIVEN:
             weights, ids = runner.router.select_experts(
                 x, logits, router.id, input_ids=token_ids
             )
-            return Call(x, expert_ids=ids, expert_weights=weights.float())
+            if not weights.shape == ids.shape == (len(x), router.top_k):
+                return None
+            return Call(x, expert_ids=ids.to(router.id), expert_weights=weights.float())
         call = Call(x, is_padding=get_moe_padding_mask(len(x)), token_ids=token_ids)
         if self.kind.gate:
             return call
-        return replace(call, logits=logits.to(router.logit).contiguous())
+        if not self._reads(logits, len(x)):
+            return None
+        if logits.dtype != router.logit:
+            logits = logits.float()
+        return replace(call, logits=logits.contiguous())
+
+    def _reads(self, logits: torch.Tensor, tokens: int) -> bool:
+        """A model need not tell vLLM the type of the logits that it computes."""
+        router = self.kind.router
+        # From 16-bit logits, vLLM rounds the scores of some groups.
+        may_widen = router.scoring != Scoring.SIGMOID_BY_TANH
+        return logits.shape == (tokens, router.experts) and (
+            logits.dtype in (router.logit, torch.float32)
+            or (may_widen and logits.dtype == self.kind.dtype)
+        )
 
     @predicate
     def _why_not_call(
         self,
+        runner: MoERunner,
         x: torch.Tensor,
         logits: torch.Tensor,
         shared_input: torch.Tensor | None,
         token_ids: torch.Tensor | None,
     ) -> Checks:
         kind, router = self.kind, self.kind.router
-        yield not self._follow_reload(), "a reload changed the weights' layout"
+        yield unless(self._verdict.reason())
         yield (
             any(
                 each is None
@@ -105,11 +156,8 @@ class MoEBlock:
         )
         if router.scoring == Scoring.GIVEN:
             return
-        yield is_watched(self.runner.router), "the routes are recorded"
         yield (
-            self.runner.gate is None
-            and (logits.shape, logits.dtype)
-            != ((len(x), router.experts), router.logit),
+            not kind.gate and runner.gate is None and not self._reads(logits, len(x)),
             "the logits have another shape or dtype",
         )
         yield (
@@ -123,17 +171,13 @@ class MoEBlock:
             "the token ids are not a dense integer tensor",
         )
 
-    def _current_addresses(self) -> list[int]:
-        parameters = (each for m in self._modules for each in m._parameters.values())
-        return [each.data_ptr() for each in parameters if each is not None]
-
-    def _follow_reload(self) -> bool:
-        """vLLM reloads in place. A trainer that runs eagerly may replace tensors."""
-        if (addresses := self._current_addresses()) != self._addresses:
-            try:
-                parts, _ = recognise(self.runner)
-                refuse_if(parts.kind != self.kind, "")
-            except Unsupported:
-                return False
-            self.parts, self._addresses = parts, addresses
-        return True
+    def _recognise_anew(self) -> str | None:
+        """After a reload, a new hook or any other change to the layer."""
+        try:
+            parts, left = recognise(self.runner)
+        except Unsupported as reason:
+            return str(reason)
+        if parts.kind != self.kind:
+            return next(iter(left.values()), "the weights' layout or a setting changed")
+        self.parts = parts
+        return None

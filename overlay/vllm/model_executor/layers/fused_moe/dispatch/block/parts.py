@@ -3,6 +3,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 
 import torch
 
@@ -124,6 +125,17 @@ class Parts:
     shared: Mlp | None = None
     shared_gate: Matrix | None = None
     expert_map: torch.Tensor | None = None
+
+    @cached_property
+    def weights(self) -> tuple[torch.Tensor | None, ...]:
+        mlps = (each for each in (self.routed, self.shared) if each)
+        matrices = (
+            self.gate,
+            self.shared_gate,
+            *(m for e in mlps for m in (e.up, e.down)),
+        )
+        tensors = (tensor for each in matrices if each for tensor in each.tensors)
+        return *tensors, self.router.biases, self.router.hash_table, self.expert_map
 
     @property
     def kind(self) -> Kind:

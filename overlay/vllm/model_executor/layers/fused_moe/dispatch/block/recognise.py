@@ -1,16 +1,22 @@
 # SPDX-License-Identifier: Apache-2.0
 """Which parts of a layer the block kernels compute, and why not the others."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import TypeVar
 
 import torch
 
 from vllm.model_executor.kernels.gemv.layouts import STEP
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.matrix import (
+    Matrix,
+    Unsupported,
+    refuse_for,
+    refuse_if,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
     BACKENDS,
+    METHODS,
     backend_of,
     routed_mlp,
 )
@@ -27,18 +33,39 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.router import (
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.shared import shared_mlp
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import GATE_ROWS
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import (
+    kernel_parts,
+    module_parts,
+)
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
     MoEPrepareAndFinalizeNoDPEPMonolithic,
 )
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.watch import Members, defined_by, why_altered
 
 _Part = TypeVar("_Part")
 _LOCAL = (MoEPrepareAndFinalizeNoDPEPModular, MoEPrepareAndFinalizeNoDPEPMonolithic)
+_CALLS_OF_A_METHOD = "apply", "apply_monolithic", "forward_native", "forward_cuda"
 # What the kernels' shared memory holds.
 _MAX_EXPERTS, _MAX_TOP_K = 1024, 10
+# What `MoERunner._forward_impl` calls after it has offered a call to the block.
+_STAGES = (
+    *("_sequence_parallel_context", "_maybe_dispatch", "_apply_quant_method"),
+    *("_maybe_apply_shared_experts", "_maybe_combine"),
+)
+
+
+def bypassed(runner: MoERunner) -> Iterator[object]:
+    """All that `recognise` reads, and that a block may stand in for."""
+    yield runner
+    yield runner.moe_config
+    for module in runner.children():
+        yield from module_parts(module)
+    if kernel := getattr(runner.routed_experts.quant_method, "moe_kernel", None):
+        yield from kernel_parts(kernel)
 
 
 @predicate
@@ -57,6 +84,13 @@ def why_not_layer(runner: MoERunner) -> Checks:
     assert kernel is not None
     experts = kernel.fused_experts
     yield backend_of(experts) not in BACKENDS, f"vLLM chose {type(experts).__name__}"
+    yield (
+        not defined_by(layer.quant_method, *_CALLS_OF_A_METHOD) <= METHODS,
+        f"vLLM chose {type(layer.quant_method).__name__}",
+    )
+    yield layer.routing_sink is not None, "the routes are recorded"
+    stages = Members(runner, _STAGES), *module_parts(layer), *kernel_parts(kernel)
+    yield unless(why_altered(stages))
     yield (
         type(kernel.prepare_finalize) not in _LOCAL
         or config.is_sequence_parallel
@@ -87,8 +121,7 @@ def why_not_layer(runner: MoERunner) -> Checks:
 
 def recognise(runner: MoERunner) -> tuple[Parts, dict[str, str]]:
     """Also return why vLLM keeps a part, by its name. Raises `Unsupported`."""
-    if reason := why_not_layer(runner):
-        raise Unsupported(reason)
+    refuse_for(why_not_layer(runner))
     config, layer = runner.moe_config, runner.routed_experts
     dtype, hidden = config.in_dtype, config.hidden_dim
     routed = routed_mlp(layer, layer.quant_method.moe_kernel.fused_experts)
@@ -150,6 +183,7 @@ def _as_triton_kernels(router: Router | None, left: dict[str, str]) -> Router:
 
 def _shared(runner: MoERunner) -> tuple[Mlp, Matrix | None]:
     refuse_if(runner.routed_input_transform is not None, "it has another input")
+    refuse_for(why_altered([runner.shared_experts]))
     mlp, gate = shared_mlp(runner.shared_experts._layer, runner.moe_config.in_dtype)
     _check_sizes(mlp, runner.moe_config.hidden_dim)
     return mlp, gate

@@ -8,13 +8,19 @@ import torch
 import vllm.envs as envs
 from vllm.model_executor.kernels.gemv.layouts import Unquantized
 from vllm.model_executor.kernels.gemv.linear import linear_weights
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.matrix import (
+    Matrix,
+    Unsupported,
+    refuse_for,
+    refuse_if,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
     Router,
     RouterKind,
     Scoring,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import GATE_ROWS
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import why_not_plain
 from vllm.model_executor.layers.fused_moe.router.fused_moe_router import FusedMoERouter
 from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import (
     FusedTopKBiasRouter,
@@ -35,18 +41,15 @@ _SCORINGS = {
 }
 
 
-def is_watched(router: FusedMoERouter) -> bool:
-    """Whether something records the routes, which then have to come from vLLM."""
-    watchers = getattr(router, "capture_fn", None), router._routing_replay_out
-    return any(each is not None for each in watchers)
-
-
 def known_router(router: FusedMoERouter, given: RouterKind) -> Router:
     """`given` has the number of experts, top-k and the logits' dtype."""
-    refuse_if(is_watched(router), "the routes are recorded")
+    recorders = getattr(router, "capture_fn", None), router._routing_replay_out
+    refuse_if(any(each is not None for each in recorders), "the routes are recorded")
     refuse_if(router.bias_vl is not None, "image tokens have their own bias")
     if type(router) not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter):
         raise Unsupported(f"the router is a {type(router).__name__}")
+    refuse_for(why_not_plain(router))
+    refuse_if(router.top_k != given.top_k, "the router has its own top-k")
     scoring = _SCORINGS.get(router.scoring_func)
     biases = getattr(router, "e_score_correction_bias", None)
     if scoring is None or (scoring == Scoring.SOFTMAX and biases is not None):
@@ -109,6 +112,7 @@ def gate_weights(gate: torch.nn.Module, dtype: torch.dtype, tile_rows: int) -> M
     )
     refuse_if(getattr(gate, "weight", None) is None, "its weights are packed")
     refuse_if(gate.weight.dtype != dtype, f"its weights are {gate.weight.dtype}")
+    refuse_for(why_not_plain(gate))
     matrix = linear_weights(gate, dtype)
     layout = matrix.stored.layout
     assert isinstance(layout, Unquantized)

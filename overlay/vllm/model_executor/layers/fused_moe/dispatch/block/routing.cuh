@@ -82,15 +82,20 @@ struct Routing {
   }
 
   static Choice score_and_choose(const Arguments& arguments, int token) {
-    const auto logits = pointer<typename Router::Logit>(arguments.logits, token * Router::kExperts);
+    // A model that computes the logits itself may give them in FP32, whatever it told vLLM.
+    const bool are_fp32 = !Block::kHasGate && arguments.logit_bytes == 4;
     float values[kEach], biases[kEach];
     Keys<kEach> keys;
-    UNROLL for (int n = 0; n < kEach; ++n) {
-      const int expert = min(n * 32 + lane(), Router::kExperts - 1);
-      values[n] = float(logits[expert]);
-      biases[n] = Router::kHasBias ? arguments.score_biases[expert] : 0;
-      keys.at[n] = to_key(values[n]);
-    }
+    const auto load = [&](const auto* logits) {
+      UNROLL for (int n = 0; n < kEach; ++n) {
+        const int expert = min(n * 32 + lane(), Router::kExperts - 1);
+        values[n] = float(logits[expert]);
+        biases[n] = Router::kHasBias ? arguments.score_biases[expert] : 0;
+        keys.at[n] = to_key(values[n]);
+      }
+    };
+    if (are_fp32) load(pointer<float>(arguments.logits, token * Router::kExperts));
+    else load(pointer<typename Router::Logit>(arguments.logits, token * Router::kExperts));
     const float largest = kIsSoftmax ? from_key(keys.largest()) : 0;
     float total = 0;
     UNROLL for (int n = 0; n < kEach; ++n) {

@@ -4,10 +4,17 @@
 import torch
 
 from vllm.model_executor.kernels.gemv.linear import linear_weights
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.matrix import (
+    Matrix,
+    Unsupported,
+    refuse_for,
+    refuse_if,
+)
 from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, SwiGlu
 from vllm.model_executor.layers.fused_moe.dispatch.block.router import gate_weights
+from vllm.model_executor.layers.fused_moe.dispatch.bypassed import why_not_plain
+from vllm.overlay.watch import full_name
 
 # Their forward is down(act(gate_up(x))), times sigmoid(expert_gate(x)) if it exists.
 # By name, since importing a model takes seconds.
@@ -23,9 +30,8 @@ _MLPS = (
 def shared_mlp(mlp: torch.nn.Module, dtype: torch.dtype) -> tuple[Mlp, Matrix | None]:
     """Its weights, and those of its gate."""
     kind = type(mlp)
-    refuse_if(
-        f"{kind.__module__}.{kind.__name__}" not in _MLPS, f"it is a {kind.__name__}"
-    )
+    refuse_if(full_name(kind) not in _MLPS, f"it is a {kind.__name__}")
+    refuse_for(why_not_plain(mlp))
     refuse_if(mlp.down_proj.reduce_results, "it reduces its own output")
     refuse_if(mlp.down_proj.bias is not None, "it has biases")
     up, down = (

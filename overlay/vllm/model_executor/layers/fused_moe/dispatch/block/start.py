@@ -12,6 +12,7 @@ from vllm.model_executor.kernels.gemv.matrix import Unsupported
 from vllm.model_executor.layers.fused_moe.dispatch.block import table, timing
 from vllm.model_executor.layers.fused_moe.dispatch.block.accuracy import (
     why_not_accurate,
+    why_not_like_stock,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
     compiled,
@@ -27,6 +28,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.overlay.measured import of_all_ranks, outside_memory_peak
 from vllm.overlay.paths.moe_dispatch import CALIBRATE, PATH
+from vllm.overlay.timing import DISTURBED, Stopwatch
 
 _EVERY_SIZE = range(1, MAX_TOKENS + 1)
 _OFF = "no fused block"
@@ -36,7 +38,11 @@ def attach_blocks(config: VllmConfig, runners: list[MoERunner]) -> None:
     kinds = find_blocks(runners)
     with outside_memory_peak(), trying(config):
         own = {kind: _sizes(blocks) for kind, blocks in kinds.items()}
-    layers = {b.runner.layer_name: own[b.kind] for each in kinds.values() for b in each}
+        layers = {
+            block.runner.layer_name: own[kind] and _checked(block, own[kind])
+            for kind, blocks in kinds.items()
+            for block in blocks
+        }
     agreed = _agree(layers)
     for kind, blocks in kinds.items():
         for block in blocks:
@@ -44,7 +50,7 @@ def attach_blocks(config: VllmConfig, runners: list[MoERunner]) -> None:
             block.runner.block = block if sizes else None
             if sizes:
                 report_sizes(kind, sizes)
-            elif own[kind]:
+            elif layers[block.runner.layer_name]:
                 PATH.report(_OFF, "another rank does not run it", of=kind)
 
 
@@ -85,8 +91,11 @@ def recalibrate(
     """Measure and save each kind anew. Give its speed-ups, or why it has none."""
     for kind, blocks in find_blocks(runners).items():
         compile_block(kind)
+        stopwatch = Stopwatch()
         with trying(config):
-            outcome = why_not_accurate(blocks[0]) or timing.speedups(blocks)
+            outcome = why_not_accurate(blocks[0]) or timing.speedups(blocks, stopwatch)
+        if stopwatch.is_disturbed:
+            outcome = f"{DISTURBED}. Nothing is saved; run this again on an idle GPU"
         if not isinstance(outcome, str):
             sizes = timing.winning_sizes(outcome)
             table.save(device_name(), table_key(blocks[0]), sizes, outcome)
@@ -116,7 +125,8 @@ def planned_sizes(block: MoEBlock) -> range | None:
 
 def report_sizes(kind: Kind, sizes: range) -> None:
     if sizes:
-        PATH.report(f"fused block from M={sizes[0]} to M={sizes[-1]}", of=kind)
+        choice = f"fused block from M={sizes[0]} to M={sizes[-1]}"
+        PATH.report(choice, of=kind, route="block")
     else:
         PATH.report(_OFF, f"it gains nothing on {device_name()}", of=kind)
 
@@ -142,14 +152,27 @@ def _sizes(blocks: list[MoEBlock]) -> range:
     return sizes
 
 
-def _calibrate(blocks: list[MoEBlock], device: str) -> range:
-    start = time.perf_counter()
-    speedups = timing.speedups(blocks)
-    sizes = timing.winning_sizes(speedups)
+def _checked(block: MoEBlock, sizes: range) -> range:
+    """`_sizes` has checked the kernels on one layer. Each other could still differ."""
     try:
-        outcome = (
-            f"saved in {table.save(device, table_key(blocks[0]), sizes, speedups)}"
-        )
+        reason = why_not_like_stock(block)
+    except Exception as error:
+        reason = f"its trial failed ({type(error).__name__}: {error})"
+    if reason:
+        subject = f"{PATH.title} for {block.runner.layer_name}"
+        PATH.log(f"{subject}: {_OFF}", reason, warn=True)
+    return range(0) if reason else sizes
+
+
+def _calibrate(blocks: list[MoEBlock], device: str) -> range:
+    start, stopwatch = time.perf_counter(), Stopwatch()
+    speedups = timing.speedups(blocks, stopwatch)
+    sizes = timing.winning_sizes(speedups)
+    outcome = f"not saved ({DISTURBED})"
+    try:
+        if not stopwatch.is_disturbed:
+            path = table.save(device, table_key(blocks[0]), sizes, speedups)
+            outcome = f"saved in {path}"
     except UNUSABLE as error:
         outcome = f"not saved ({error}). Set VLLM_OVERLAY_MOE_TABLES to keep it"
     took = f"calibrated in {time.perf_counter() - start:.1f} s"

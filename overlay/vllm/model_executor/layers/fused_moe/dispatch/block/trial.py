@@ -1,16 +1,23 @@
 # SPDX-License-Identifier: Apache-2.0
 """Seeded inputs for a loaded layer, and calls of it with and without its block."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
 from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock, Output
-from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Scoring
+from vllm.model_executor.layers.fused_moe.router.fused_topk_router import (
+    FusedTopKRouter,
+)
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay.paths import uncounted
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Trial:
 
     def stock_routes(self) -> tuple[torch.Tensor, torch.Tensor]:
         """The weights and the experts that vLLM's router gives each token."""
-        runner = self.block.runner
+        runner = self._runner()
         logits = self.logits if runner.gate is None else runner.gate(self.x)[0]
         weights, ids = runner.router.select_experts(
             self.x, logits, torch.int32, input_ids=self.token_ids
@@ -48,15 +55,31 @@ class Trial:
         return weights, ids
 
     def fused(self) -> Output:
-        return self._call(self.block)
+        runner = self._runner()
+        runner.block = partial(self.block, runner=runner)
+        return self._call(runner)
 
     def unfused(self) -> Output:
         """As the layer runs with no block: on stock's kernels, or on the GEMV."""
-        return self._call(None)
+        return self._call(self._runner())
 
-    def _call(self, block: MoEBlock | None) -> Output:
-        runner = self.block.runner
-        before, runner.block = runner.block, block
+    def _runner(self) -> MoERunner:
+        """A copy with no block, and only the parts that the block stands in for.
+
+        Nothing says which inputs the others take. ZAYA1's router, for one, reads the
+        experts' numbers from its logits.
+        """
+        kind, runner = self.block.kind, copy.copy(self.block.runner)
+        runner._modules, runner.block = runner._modules.copy(), None
+        if not kind.gate:
+            runner.gate = None
+        if not kind.shared:
+            runner._shared_experts = None
+        if kind.router.scoring == Scoring.GIVEN:
+            runner.router = FusedTopKRouter(kind.router.top_k, kind.router.experts)
+        return runner
+
+    def _call(self, runner: MoERunner) -> Output:
         shared = None if runner.shared_experts is None else self.shared_x
         try:
             output: Output = runner._forward_impl(
@@ -64,24 +87,18 @@ class Trial:
             )
             return output
         finally:
-            runner.block = before
-            if (
-                runner.shared_experts is not None
-            ):  # A call that failed leaves one there.
-                runner.shared_experts._output = [None, None]
+            # A call that failed leaves one there.
+            if runner.shared_experts is not None:
+                runner.shared_experts._output[:] = None, None
 
 
 @contextmanager
 def trying(config: VllmConfig) -> Iterator[None]:
     """What a layer needs outside a model's forward. These calls are not counted."""
-    calls = PATH.calls.copy()
-    try:
-        with (
-            torch.inference_mode(),
-            set_current_vllm_config(config),
-            set_forward_context(None, config),
-        ):
-            yield
-    finally:
-        PATH.calls.clear()
-        PATH.calls.update(calls)
+    with (
+        uncounted(),
+        torch.inference_mode(),
+        set_current_vllm_config(config),
+        set_forward_context(None, config),
+    ):
+        yield
