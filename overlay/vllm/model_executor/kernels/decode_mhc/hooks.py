@@ -11,6 +11,7 @@ from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.overlay import measured
 from vllm.overlay.fast_path import Checks, predicate, unless
 from vllm.overlay.paths.decode_mhc import ENABLED, PATH
+from vllm.overlay.watch import full_name
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu_worker import Worker
@@ -45,7 +46,7 @@ def prepare_mhc(worker: "Worker") -> None:
         with measured.outside_memory_peak():
             own = _why_not_accurate(hidden, worker.device)
         # Ranks that rounded the streams differently could choose different experts.
-        if reason := next(filter(None, measured.of_all_ranks(own)), None):
+        if reason := measured.on_any_rank(own):
             PATH.log(f"{PATH.title}: stock", reason, warn=True)
         else:
             hidden_sizes.add(hidden)
@@ -53,7 +54,9 @@ def prepare_mhc(worker: "Worker") -> None:
 
 
 def report(hidden: int) -> None:
-    PATH.report(f"up to {MAX_TOKENS} tokens", of=f"a hidden size of {hidden}")
+    PATH.report(
+        f"up to {MAX_TOKENS} tokens", of=f"a hidden size of {hidden}", route="mhc"
+    )
 
 
 def candidates(config: VllmConfig, model: torch.nn.Module) -> list[int]:
@@ -61,7 +64,8 @@ def candidates(config: VllmConfig, model: torch.nn.Module) -> list[int]:
     layers = [each for each in model.modules() if hasattr(each, "hc_ffn_fn")]
     sizes = []
     for kind, shape in dict.fromkeys((type(m), m.hc_ffn_fn.shape) for m in layers):
-        if reason := _why_not_layer(config, kind) or launch.why_not_shape(shape):
+        own = _why_not_layer(config, kind) or launch.why_not_shape(shape)
+        if reason := measured.on_any_rank(own):
             PATH.report("off", reason)
         else:
             sizes.append(shape[1] // launch.STREAMS)
@@ -72,7 +76,7 @@ def candidates(config: VllmConfig, model: torch.nn.Module) -> list[int]:
 def _why_not_layer(config: VllmConfig, kind: type) -> Checks:
     yield ENABLED.read() == "0", "VLLM_OVERLAY_DECODE_MHC is 0"
     yield unless(why_not_kernels(config))
-    yield f"{kind.__module__}.{kind.__name__}" != _LAYER, "the model is not DeepSeek-V4"
+    yield full_name(kind) != _LAYER, "the model is not DeepSeek-V4"
 
 
 def _why_not_accurate(hidden: int, device: torch.device) -> str | None:

@@ -10,14 +10,16 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import vllm.envs as envs
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.context_buckets import PATH
+from vllm.overlay.watch import why_altered
 from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
@@ -101,12 +103,13 @@ class ContextBuckets:
         model = vllm_config.model_config
         if not full or model.architecture not in ARCHITECTURES:
             return
-        if reason := why_not_buckets(vllm_config):
+        layers = vllm_config.compilation_config.static_forward_context.values()
+        own = why_not_buckets(vllm_config) or why_altered(_skipped(layers))
+        if reason := on_any_rank(own):
             PATH.log("No context buckets", reason)
             return
 
         self._short = short_bound(model.hf_text_config)
-        layers = vllm_config.compilation_config.static_forward_context.values()
         # Set by the patch dsv4-indexer, whose routes may depend on the bound.
         self._indexers = {getattr(each, "decode_indexer", None) for each in layers}
         bounds = context_bounds(self._short, model.max_model_len)
@@ -164,6 +167,14 @@ class ContextBuckets:
             for indexer in self._indexers
             if indexer is not None
         )
+
+
+def _skipped(layers: Iterable[object]) -> Iterator[object]:
+    """What a twin for short contexts does not call."""
+    for layer in layers:
+        for name in ("wq_b", "indexer_op"):
+            if module := getattr(getattr(layer, "indexer", None), name, None):
+                yield module
 
 
 def _is_small(descriptor: Descriptor) -> bool:

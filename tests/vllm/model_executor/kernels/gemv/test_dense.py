@@ -27,11 +27,13 @@ from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
-from vllm.overlay import measured
+from vllm.overlay import measured, timing
 from vllm.overlay.paths.linear_gemv import PATH
 from vllm.scalar_type import scalar_types
+from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.linear_gemv.inputs import (
     TOLERANCE,
     Weights,
@@ -136,6 +138,35 @@ def test_machetes_weights_give_the_checkpoints_product(
         assert not entered
         assert torch.equal(output, model(x, ops.machete_mm))
         assert torch.equal(output, model(x))
+
+
+@pytest.mark.gpu
+def test_it_adds_a_bias_that_the_kernel_before_it_writes():
+    """That kernel lets this one start at once, and has far more to read."""
+    large, x = make_weights(2048, 65536, BF16, "cuda"), tokens(1, 65536, BF16, "cuda")
+    small = make_weights(2048, 64, BF16, "cuda")
+    first, second = (
+        (kernel.candidates(matrix.stored, BF16)[0], matrix)
+        for matrix in (row_major(each.values, BF16) for each in (large, small))
+    )
+
+    def chain():
+        bias = first[0](first[1], x)[0]
+        return bias, second[0](second[1], x[:, :64], bias)
+
+    graph, ((bias, output),) = capture([chain])
+    for _ in range(5):
+        x.neg_()
+        graph.replay()
+        assert small.error(output, x[:, :64], bias) < TOLERANCE
+
+
+def test_an_implementation_that_is_set_after_the_start_is_not_skipped(device):
+    weights, method = make_weights(32, 128, BF16, device), UnquantizedLinearMethod()
+    layer, x = SimpleNamespace(weight=weights.values), tokens(1, 128, BF16, device)
+    method.use_gemv, method._gemm_impl = True, lambda *_: "another"
+    with installed(weights, BF16):
+        assert method.apply(layer, x) == "another"
 
 
 def test_deepseek_v4s_compressor_gets_unrounded_sums(device):
@@ -334,6 +365,7 @@ def start(device, monkeypatch, tmp_path):
         calibrate, "find_kinds", lambda *_: {Kind(matrix.stored, BF16): layers}
     )
     monkeypatch.setattr(trial, "sample_in_graphs", clock)
+    monkeypatch.setattr(timing, "gpu_is_shared", lambda: False, raising=False)
     return run
 
 
@@ -343,6 +375,28 @@ def test_only_a_first_start_or_a_damaged_file_is_timed(start, tmp_path, log):
     (path,) = tmp_path.glob("overlay/*.json")
     path.write_text("[[1]]")
     assert (start(), start.timed) == ([1, 2], 8)
+
+
+@pytest.mark.parametrize("time", ["0", "-3", "NaN", "-Infinity"])
+def test_a_saved_time_that_is_impossible_is_measured_again(start, tmp_path, time):
+    start()
+    (path,) = tmp_path.glob("overlay/*.json")
+    path.write_text(path.read_text().replace("8", time))
+    assert (start(), start.timed) == ([1, 2], 8)
+
+
+@pytest.mark.parametrize("ours", [1, 0.5])
+def test_a_time_of_zero_or_less_neither_wins_nor_is_saved(
+    start, monkeypatch, tmp_path, ours
+):
+    """The first arm is taken off the others."""
+
+    def clock(arms, _):
+        return [[1], [6], *[[ours]] * (len(arms) - 2)]
+
+    monkeypatch.setattr(trial, "sample_in_graphs", clock)
+    assert start() == []
+    assert not list(tmp_path.glob("overlay/*.json"))
 
 
 def test_always_takes_every_size_with_no_timing(start, monkeypatch):

@@ -272,3 +272,13 @@ def test_a_bad_setting_is_refused_at_import(name, text, fix):
     error = run(sys.executable, "-Pc", "import vllm.envs", env=env, check=False).stderr
     assert f"{name} is {text!r}" in error
     assert fix in error
+
+
+@pytest.mark.parametrize("part", ["wq_b", "indexer_op"])
+def test_no_twin_skips_a_hook_on_the_indexer(config, part):
+    module = torch.nn.Identity()
+    layers = {"attention": SimpleNamespace(indexer=SimpleNamespace(**{part: module}))}
+    with mock.patch.dict(config.compilation_config.static_forward_context, layers):
+        assert bounds(manager_for(config)) == [None, 2048]
+        module.register_forward_hook(print)
+        assert bounds(manager_for(config)) == [None]

@@ -7,6 +7,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.model_executor.layers.attention import Attention
 from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.decode_attention import ENABLED, PATH
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 
 def prepare_attention_layers(worker: "Worker") -> None:
+    """Every rank of a tensor-parallel group has to call this."""
     if modules := candidates(worker.vllm_config):
         from vllm.model_executor.kernels.attention.single_query.start import attach
 
@@ -25,7 +27,7 @@ def candidates(config: VllmConfig) -> list[Attention]:
     # vLLM's own tests of the worker give it a configuration without layers.
     layers = getattr(config.compilation_config, "static_forward_context", {})
     modules = [each for each in layers.values() if isinstance(each, Attention)]
-    if modules and (reason := why_not_engine(config)):
+    if modules and (reason := on_any_rank(why_not_engine(config))):
         PATH.report("off", reason)
         return []
     return modules

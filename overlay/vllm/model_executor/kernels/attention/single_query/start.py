@@ -18,6 +18,8 @@ from vllm.model_executor.kernels.gemv.requirements import (
 )
 from vllm.model_executor.layers.attention import Attention
 from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.measured import on_any_rank
+from vllm.overlay.paths import uncounted
 from vllm.overlay.paths.decode_attention import PATH
 from vllm.utils.platform_utils import num_compute_units
 from vllm.v1.attention.backend import AttentionType
@@ -27,14 +29,16 @@ _LENGTHS = (1000, 1, 300, 17)
 
 
 def attach(modules: list[Attention], device: torch.device) -> None:
-    for kernels, layers in find_kinds(modules).items():
-        calls = PATH.calls.copy()
+    kinds, own = find_kinds(modules), None
+    for kernels, layers in kinds.items():
         try:
-            failure = _why_not_accurate(kernels, layers, device)
+            with uncounted():
+                own = own or _why_not_accurate(kernels, layers, device)
         # Such as no NVRTC. The layers work without these kernels.
         except Exception as error:
-            failure = f"its trial failed ({type(error).__name__}: {error})"
-        PATH.calls.subtract(PATH.calls - calls)
+            own = f"its trial failed ({type(error).__name__}: {error})"
+    failure = on_any_rank(own)
+    for kernels, layers in kinds.items():
         for layer in layers:
             layer.single_query = None if failure else kernels
         if failure:
@@ -44,7 +48,7 @@ def attach(modules: list[Attention], device: torch.device) -> None:
 
 
 def report(kernels: Kernels) -> None:
-    PATH.report(f"up to {kernels.most_tokens} requests", of=kernels)
+    PATH.report(f"up to {kernels.most_tokens} requests", of=kernels, route="attend")
 
 
 def find_kinds(modules: list[Attention]) -> dict[Kernels, list[FlashAttentionImpl]]:

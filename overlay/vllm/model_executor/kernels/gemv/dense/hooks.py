@@ -16,7 +16,9 @@ from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
 from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
+from vllm.overlay.reloads import guard_graphs
 from vllm.scalar_type import ScalarType, scalar_types
 from vllm.utils.torch_utils import direct_register_custom_op
 
@@ -61,12 +63,15 @@ def is_wanted(
 def prepare_linear_layers(worker: "Worker") -> None:
     """Every rank of a tensor-parallel group has to call this, before graphs exist."""
     kernels.clear()
-    if reason := why_not_engine(worker.vllm_config):
+    if reason := on_any_rank(why_not_engine(worker.vllm_config)):
         PATH.report("off", reason)
         return
     from vllm.model_executor.kernels.gemv.dense.calibrate import calibrate
+    from vllm.model_executor.kernels.gemv.dense.kinds import layouts_of
 
-    calibrate(worker.vllm_config, worker.get_model())
+    config, model = worker.vllm_config, worker.get_model()
+    calibrate(config, model)
+    guard_graphs(worker.model_runner, PATH.name, layouts_of(model, config))
 
 
 def try_gemv(

@@ -2,11 +2,14 @@
 """Sort a model's linear layers into kinds, which share a kernel and a calibration."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 import torch
 
+from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv.dense.cutlass import FP8, Fp8Layer
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
 from vllm.model_executor.kernels.gemv.dense.kernel import Kernel, candidates
@@ -107,6 +110,20 @@ def find_kinds(
         kind: sorted(layers, key=has_reordered_bias, reverse=True)
         for kind, layers in kinds.items()
     }
+
+
+def layouts_of(model: torch.nn.Module, config: VllmConfig) -> Callable[[], object]:
+    """A function that tells how the weights that the GEMV reads are stored by then."""
+    modules = [each for each in model.modules() if isinstance(each, LinearBase)]
+    dtype = config.model_config.dtype
+
+    def kind_of(module: LinearBase) -> Kind | None:
+        # `find_kinds` has reported the layers that cannot be read.
+        with suppress(Exception):
+            return _recognise(module, dtype)[0]
+        return None
+
+    return lambda: list(map(kind_of, modules))
 
 
 def _recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:

@@ -14,6 +14,7 @@ if not is_offered("decode-attention"):
 from vllm.model_executor.kernels.attention.single_query import launch, start
 from vllm.model_executor.kernels.attention.single_query.trial import Trial
 from vllm.model_executor.kernels.hopper import nvrtc
+from vllm.overlay import measured
 from vllm.overlay.paths.decode_attention import PATH
 from vllm_overlay.suites.decode_attention.inputs import (
     TOLERANCE,
@@ -133,6 +134,34 @@ def test_a_start_checks_the_kernels(device, monkeypatch, log, fault, reason):
     assert layer.single_query == (None if reason else kernels)
     assert (reason or "up to 4 requests") in log.text
     assert +PATH.calls == before
+
+
+def test_a_rank_that_fails_keeps_all_on_stock(device, monkeypatch):
+    monkeypatch.setattr(measured, "of_all_ranks", lambda own: [own, "it failed"])
+    monkeypatch.setattr(start, "_why_not_accurate", lambda *_: None)
+    with attention_layer(PLAIN, BF16, device, 32) as layer:
+        monkeypatch.setattr(
+            start, "find_kinds", lambda _: {layer.single_query: [layer]}
+        )
+        start.attach([], device)
+    assert layer.single_query is None
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("logits_soft_cap", 30),
+        ("alibi_slopes", torch.ones(8)),
+        ("sinks", torch.ones(8)),
+    ],
+)
+def test_a_setting_that_changes_after_the_start_is_left_to_stock(device, name, value):
+    with attention_layer(PLAIN, BF16, device, 32) as layer:
+        trial = Trial.make(layer, BF16, device, (20,))
+        call = layer, trial.query, trial.cache, trial.batch, trial.query.clone()
+        assert layer.single_query.attend(*call)
+        setattr(layer, name, value)
+        assert not layer.single_query.attend(*call)
 
 
 @pytest.mark.parametrize("size", launch.SIZES)
