@@ -41,7 +41,7 @@ def install():
     import flashinfer.gemm
 
     import vllm.vllm_flash_attn.flash_attn_interface  # noqa: F401
-    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
+    from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16, ll_fp32w
     from vllm.third_party.flashmla import flash_mla_interface
 
     launches.skip_deep_gemm(card.small(90), **_DEEP_GEMM)
@@ -50,7 +50,8 @@ def install():
     flash_mla_interface.flash_mla_cuda = _FlashMla
     for name, operator in _OPERATORS.items():
         torch.library.impl(name, "CPU", operator)
-    ll_bf16.validate_common_gemm_inputs = _nothing  # It wants CUDA tensors.
+    for module in (ll_bf16, ll_fp32w):
+        module.validate_common_gemm_inputs = _nothing  # It wants CUDA tensors.
     skip_top_k_sampler()
     # Without torch.compile, which needs the card.
     torch.cond = lambda test, yes, no, operands: (yes if test else no)(*operands)
