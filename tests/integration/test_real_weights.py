@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`compare` passes on a trained MoE model in each format, with every fast path on."""
+"""A trained MoE model passes `compare` in each format, and serves a request."""
 
 import json
+import re
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from tests.integration import granite
 from tests.marks import needs_block
 from tests.sandbox import run
 from vllm_overlay.core import launch
+from vllm_overlay.harness.server import Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full, needs_block]
 OPTIONS = (
@@ -19,6 +21,7 @@ OPTIONS = (
 )
 # Or timings would choose which kernels are compared.
 FORCED = {"VLLM_OVERLAY_LINEAR_GEMV": "always", "VLLM_OVERLAY_MOE_BACKEND": "block"}
+PATHS = ("moe-dispatch", "step-graphs", "linear-gemv", "decode-attention")
 
 
 @pytest.mark.parametrize("format", granite.FORMATS)
@@ -36,3 +39,20 @@ def test_perplexity_is_stocks(tmp_path, format):
     assert found["stock_perplexity"] < 30  # The checkpoint was loaded as it should be.
     assert "block" in found["fast_paths"]["moe-dispatch"]
     assert {"linear-gemv", "decode-attention"} <= found["fast_paths"].keys()
+
+
+def test_a_server_answers_a_question_with_every_fast_path(tmp_path):
+    granite.write(tmp_path, "bf16")
+    command = ["vllm", "serve", str(tmp_path), "--moe-backend=triton", *OPTIONS]
+    env = launch.environment(**FORCED, VLLM_OVERLAY_REQUIRE=",".join(PATHS))
+    question = {"role": "user", "content": "What is the capital of France?"}
+    with Server([*command, "--max-model-len=512"], env, tmp_path / "log") as server:
+        server.wait_until_ready()
+        for sampling in ({"temperature": 0}, {"temperature": 0.3, "top_p": 0.9}):
+            request = {"messages": [question], "max_tokens": 40} | sampling
+            (choice,) = server.post("/v1/chat/completions", request)["choices"]
+            print(choice["message"]["content"])
+            assert "Paris" in choice["message"]["content"]
+        metrics = server.get("/metrics")
+    for path in PATHS:
+        assert re.search(rf'fast_path_steps_total{{.*path="{path}"}} [1-9]', metrics)
