@@ -14,8 +14,8 @@ import torch
 
 import vllm.envs as envs
 from vllm.distributed import get_tp_group
+from vllm.overlay.files import write_file
 from vllm.overlay.timing import DISTURBED, Stopwatch
-from vllm.utils.file_utils import atomic_writer
 
 _Result = TypeVar("_Result")
 
@@ -46,9 +46,7 @@ def save(path: Path, result: object, stopwatch: Stopwatch) -> str:
     if stopwatch.is_disturbed:
         return f"not saved ({DISTURBED})"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(path) as file:
-            json.dump(result, file, indent=2)
+        write_file(path, json.dumps(result, indent=2).encode())
     except OSError as error:
         return f"not saved ({error}). Set VLLM_CACHE_ROOT to keep it"
     return f"saved in {path}"

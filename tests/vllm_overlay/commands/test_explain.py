@@ -32,11 +32,14 @@ def refusal(capsys, *words):
 
 
 @needs_block
-def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys):
+def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monkeypatch):
     layers = {"num_hidden_layers": 2, "moe_intermediate_size": 1536}
     config = models.full_config(models.DIMENSIONS["qwen3-30b"] | layers)
     file = tmp_path / "config.json"
     file.write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
+    table = tmp_path / "dispatch2-NVIDIA_H100_80GB_HBM3.json"
+    table.write_text("{")
+    monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
     options = ("--", "--enforce-eager", "--port", "1")
     found, patches = explained(capsys, file, "--gpu", "h100", "-tp", 2, *options)
     shape = {"experts": 128, "intermediate": 768, "hidden": 2048, "top_k": 8}
@@ -50,6 +53,7 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys):
     assert active == {"overlay-hooks", "moe-dispatch", "readiness", "metrics"} | newer
     assert "--enforce-eager" in patches["step-graphs"]["changes"][0]
     assert patches["step-graphs"]["gain"] is None
+    assert f"calibration table {table}, because" in patches["moe-dispatch"]["reason"]
     text = "\n".join(explain.describe(found))
     assert re.search(r"measured: [\d.]+x a one-token .* \(qwen3-30b, NVIDIA H", text)
     assert "step-graphs: off\n  Step graphs: none, because no decode" in text

@@ -12,7 +12,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 import vllm.envs as envs
-from vllm.utils.file_utils import atomic_writer
+from vllm.overlay.files import write_file
 
 _OPTIONS = ("--gpu-architecture=sm_90a", "--std=c++20", "-default-device")
 
@@ -88,9 +88,7 @@ def _kept_or_compiled(source: str, directories: Sequence[Path]) -> bytes:
             return kept[32:]
     binary = _compile(source, directories)
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with atomic_writer(path, "wb") as file:
-            file.write(hashlib.sha256(binary).digest() + binary)
+        write_file(path, hashlib.sha256(binary).digest() + binary)
     return binary
 
 

@@ -8,11 +8,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm.overlay.paths.moe_dispatch import moe_table_directories
-
-logger = init_logger(__name__)
+from vllm.overlay.paths.moe_dispatch import PATH, moe_table_directories
 
 FORMAT_VERSION = 1
 # What reading a file that is no usable table can raise.
@@ -64,13 +61,13 @@ def load_table(directory: Path, device: str) -> dict[MoEShape, Window] | None:
     except (FileNotFoundError, NotADirectoryError):
         return {}
     except UNUSABLE as error:
-        logger.warning(
-            "Cannot use the MoE calibration table %s (%r), so MoE layers run stock "
-            "kernels. Restore or remove the file.",
-            path,
-            error,
-        )
+        report_unusable(path, error)
         return None
+
+
+def report_unusable(path: Path, error: Exception) -> None:
+    reason = f"it is damaged or foreign ({error!r}). Restore or remove it"
+    PATH.log(f"Cannot use the MoE calibration table {path}", reason, warn=True)
 
 
 def parse_table(table: Any, device: str) -> dict[MoEShape, Window]:

@@ -3,6 +3,7 @@
 
 import json
 import math
+import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
@@ -171,6 +172,22 @@ def test_ranks_save_at_once_and_keys_stay_apart(path):
             pool.map(lambda n: table.save(CARD, keys[n], range(1, n + 2), {}), range(8))
         )
     assert [table.find(CARD, key).sizes[-1] for key in keys] == list(range(1, 9))
+
+
+def test_saving_follows_a_link_and_leaves_files_readable(path, tmp_path):
+    path.parent.mkdir()
+    path.symlink_to(shared := tmp_path / "shared.json")
+    before = os.umask(0o022)
+    try:
+        table.save(CARD, KEY, range(1, 5), SPEEDUPS)
+        measured.save(result := tmp_path / "result.json", [], clock.Stopwatch())
+    finally:
+        os.umask(before)
+    assert path.is_symlink()
+    assert [each.stat().st_mode & 0o777 for each in (shared, result)] == [0o644] * 2
+    shared.chmod(0o664)
+    table.save(CARD, KEY, range(1, 9), SPEEDUPS)
+    assert shared.stat().st_mode & 0o777 == 0o664
 
 
 def test_saving_changes_nothing_that_version_1_or_the_ranks_compare(path):

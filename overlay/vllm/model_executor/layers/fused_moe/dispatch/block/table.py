@@ -6,7 +6,6 @@ ranks may differ in them, because a first start writes them.
 """
 
 import json
-import os
 import re
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
@@ -15,14 +14,16 @@ from typing import Any
 
 from filelock import FileLock
 
-from vllm.logger import init_logger
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import MAX_TOKENS
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-from vllm.model_executor.layers.fused_moe.dispatch.table import UNUSABLE, parse_shape
+from vllm.model_executor.layers.fused_moe.dispatch.table import (
+    UNUSABLE,
+    parse_shape,
+    report_unusable,
+)
+from vllm.overlay.files import write_file
 from vllm.overlay.paths.moe_dispatch import moe_table_directories
 from vllm.overlay.timing import are_possible
-
-logger = init_logger(__name__)
 
 FORMAT_VERSION = 2
 _LOCK_SECONDS = 30
@@ -68,11 +69,7 @@ def find(device: str, key: Key) -> Entry | None:
         try:
             entries = _parse(_read(path, device), device)
         except UNUSABLE as error:
-            logger.warning_once(
-                "Cannot use the MoE calibration table %s (%s). Restore or remove it.",
-                str(path),
-                repr(error),
-            )
+            report_unusable(path, error)
             # It may have said that stock wins here, so no other table counts.
             return None
         if key in entries:
@@ -91,7 +88,7 @@ def save(device: str, key: Key, sizes: range, speedups: dict[int, float]) -> Pat
         "speedups": {str(m): round(each, 2) for m, each in speedups.items()},
         "measured_with": versions(),
     }
-    with FileLock(f"{path}.lock", _LOCK_SECONDS):
+    with FileLock(f"{path.resolve()}.lock", _LOCK_SECONDS):
         table = _read(path, device)
         _parse(table, device)
         same = [each for each in table["entries"] if _key(each) == key]
@@ -99,11 +96,7 @@ def save(device: str, key: Key, sizes: range, speedups: dict[int, float]) -> Pat
             each.update(entry)
         if not same:
             table["entries"].append(entry)
-        partial = path.with_suffix(".partial")
-        with partial.open("w") as file:
-            print(json.dumps(table, indent=2), file=file, flush=True)
-            os.fsync(file.fileno())
-        partial.replace(path)
+        write_file(path, f"{json.dumps(table, indent=2)}\n".encode())
     return path
 
 
