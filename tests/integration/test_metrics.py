@@ -3,14 +3,18 @@
 
 import json
 import sys
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
+from prometheus_client import CollectorRegistry, Counter, Gauge
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.integration.step_graphs import models
 from tests.integration.step_graphs.test_exact import CASES
 from tests.marks import full, is_offered
 from tests.targets import absent_card_environment
+from vllm.overlay import metrics
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.harness.server import Server
 
@@ -56,3 +60,18 @@ def test_a_server_exports_its_patches_its_paths_and_their_steps(tmp_path, more):
         assert idle["fast_path_steps_total", "step-graphs"] == 0
         # The first token comes from the prefill.
         assert busy["fast_path_steps_total", "step-graphs"] == TOKENS - 1
+
+
+def test_patches_that_were_left_out_are_exported(monkeypatch):
+    left_out = {"moe-dispatch": "conflicting", "linear-gemv": "blocked"}
+    monkeypatch.setattr(metrics, "read_manifest", lambda: {"left_out": left_out})
+    registry = CollectorRegistry()
+    logger = SimpleNamespace(
+        per_engine_labelvalues={0: ["model", "0"]},
+        _gauge_cls=partial(Gauge, registry=registry),
+        _counter_cls=partial(Counter, registry=registry),
+    )
+    metrics.OverlayMetrics(logger).publish_states()
+    for patch, state in left_out.items():
+        labels = {"model_name": "model", "engine": "0", "patch": patch, "state": state}
+        assert registry.get_sample_value("vllm:overlay_patch_left_out", labels) == 1

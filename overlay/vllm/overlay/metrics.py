@@ -33,6 +33,12 @@ class OverlayMetrics:
             multiprocess_mode="mostrecent",
             labelnames=[*_ENGINE, "digest", "patches"],
         )
+        self._left_out = logger._gauge_cls(
+            name="vllm:overlay_patch_left_out",
+            documentation="1 if the patch, or one that it requires, does not fit.",
+            multiprocess_mode="mostrecent",
+            labelnames=[*_ENGINE, "patch", "state"],
+        )
         self._active = logger._gauge_cls(
             name="vllm:overlay_fast_path_active",
             documentation="1 if the rank chose the fast path for some layer and size.",
@@ -61,6 +67,8 @@ class OverlayMetrics:
         applied = manifest.get("digest", ""), ",".join(manifest.get("patches", ()))
         for engine, labels in self._engines.items():
             self._info.labels(*labels, *applied).set(1)
+            for patch, state in manifest.get("left_out", {}).items():
+                self._left_out.labels(*labels, patch, state).set(1)
             # An engine in this very process sends no report.
             states = readiness.active_by_rank or _reported.get(engine, {})
             for path, ranks in states.items():

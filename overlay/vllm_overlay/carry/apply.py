@@ -97,18 +97,17 @@ def _plan(
     commits, steps = source.applied(), {}
     with source.copy_of(paths) as scratch:
         # Last one first, since a later patch may have changed an earlier one's lines.
-        # One that fits both ways is there only if its commit or its files say so.
         present = [
             name
             for name, entry in reversed(entries.items())
-            if (name in commits or entry.ships or not entry.fits(scratch))
+            if (name in commits or entry.ships or not entry.is_missing(scratch))
             and entry.take_out(scratch)
         ]
         scratch.reset()
         for entry in (entries[name] for name in names):
             # One that only undoes an earlier patch looks present until that is applied.
             if entry.name in present and (
-                entry.name in commits or entry.ships or not entry.fits(scratch)
+                entry.name in commits or entry.ships or not entry.is_missing(scratch)
             ):
                 continue
             try:

@@ -3,10 +3,12 @@
 
 import compileall
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from vllm_overlay.core import cache
-from vllm_overlay.core.merge import current_merge
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import Merge, current_merge, try_merge
 from vllm_overlay.core.output import format_table
 from vllm_overlay.core.series import Series, in_words
 from vllm_overlay.core.settings import Settings
@@ -14,8 +16,15 @@ from vllm_overlay.core.settings import Settings
 
 def status(as_json: bool) -> None:
     settings = Settings.from_environment()
-    merged = current_merge()
-    tree = cache.tree_path(merged, settings.cache) if merged.digest else None
+    merged = try_merge(Series.default(), Install.find(), settings)
+    _print_status(replace(merged, digest=None) if merged.refusal else merged, as_json)
+    if merged.refusal:
+        raise OverlayError(merged.refusal)
+
+
+def _print_status(merged: Merge, as_json: bool) -> None:
+    directory = Settings.from_environment().cache
+    tree = cache.tree_path(merged, directory) if merged.digest else None
     releases = Series.default().releases()
     if as_json:
         report = {
@@ -29,7 +38,9 @@ def status(as_json: bool) -> None:
         return
     print(f"vLLM    {merged.vllm_version} in {merged.install.package}")
     print(f"serves  vLLM {in_words(releases)}")
-    if tree is None:
+    if merged.refusal:
+        print("digest  none: vLLM would not start")
+    elif tree is None:
         print("digest  none: the installed package runs as it is")
     else:
         print(f"digest  {merged.digest}")

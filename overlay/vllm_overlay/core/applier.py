@@ -6,7 +6,7 @@ patched checkout hold the same bytes.
 """
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 
 from vllm_overlay.core.diff import FileDiff, Hunk
@@ -76,8 +76,8 @@ def apply_diff(diff: FileDiff, text: str | None, headings: bool = False) -> str 
     lines = split_lines(text or "")
     written = [False] * len(lines)
     for number, hunk in enumerate(diff.hunks, 1):
-        start = _locate(hunk, lines, written)
-        if start is None or (headings and not _is_under(hunk.heading, lines[:start])):
+        start = locate(hunk, lines, hunk.new_start, written)
+        if start is None or (headings and not is_under(hunk.heading, lines[:start])):
             raise OverlayError(
                 f"hunk {number} of {diff.path} (line {hunk.old_start}) does not match"
             )
@@ -96,13 +96,15 @@ def apply_to_bytes(
     return None if after is None else encode(after)
 
 
-def _is_under(heading: str, above: list[str]) -> bool:
+def is_under(heading: str, above: list[str]) -> bool:
     nearest = (next(filter(kind.match, reversed(above)), "") for kind in _HEADINGS)
     return any(line.strip().startswith(heading) for line in nearest)
 
 
-def _locate(hunk: Hunk, lines: list[str], written: list[bool]) -> int | None:
-    """Find the nearest match that no earlier hunk wrote; the later one on a tie."""
+def locate(
+    hunk: Hunk, lines: list[str], near: int, written: Sequence[bool] = ()
+) -> int | None:
+    """The match nearest this line that no earlier hunk wrote; the later on a tie."""
     old = hunk.old
     last = len(lines) - len(old)
     at_top = hunk.old_start <= 1
@@ -115,7 +117,7 @@ def _locate(hunk: Hunk, lines: list[str], written: list[bool]) -> int | None:
         and (start == last or not at_bottom)
         and not any(written[start : start + len(old)])
     )
-    expected = hunk.new_start - 1
+    expected = near - 1
     return min(matches, key=lambda start: (abs(start - expected), -start), default=None)
 
 

@@ -5,9 +5,11 @@ import re
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 from vllm_overlay.core.diff_header import FILE_HEADER, parse_header, starts_file
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.paths import Naming, in_repository
 from vllm_overlay.core.text import split_lines
 
 # Where the first file's diff starts, and so where a patch's message ends.
@@ -51,6 +53,10 @@ class FileDiff:
     executable: bool | None = None
     # Such as "a link", for a change that cannot be applied.
     unsupported: str = ""
+    # How git's hashes of the file before and after start, from the `index` line.
+    blobs: tuple[str, str] = field(default=("", ""), compare=False)
+    # Whether the diff names it without `vllm/`.
+    is_relative: bool = field(default=False, compare=False)
 
     @property
     def paths(self) -> list[str]:
@@ -69,6 +75,7 @@ class FileDiff:
             creates=self.deletes,
             deletes=self.creates,
             source=self.source and self.path,
+            blobs=self.blobs[::-1],
             executable=not self.executable if flips else self.executable,
         )
 
@@ -77,15 +84,16 @@ def undoing(diffs: Sequence[FileDiff]) -> list[FileDiff]:
     return [diff.reverse() for diff in reversed(diffs)]
 
 
-def parse_diff(text: str) -> list[FileDiff]:
+def parse_diff(text: str, naming: Naming | None = None) -> list[FileDiff]:
     """Parse every file's diff. As in `git apply`, there may be prose between them."""
-    lines, nested = deque(split_lines(text)), bool(_NESTED.search(text))
+    lines = deque(split_lines(text))
+    naming = naming or partial(in_repository, nested=bool(_NESTED.search(text)))
     diffs: list[FileDiff] = []
     # Until some prose comes, a line like a hunk's shows that the hunk was miscounted.
     after_diff = False
     while lines:
         if starts_file(lines):
-            diffs.append(_parse_file(lines, nested))
+            diffs.append(_parse_file(lines, naming))
             after_diff = True
         elif (line := lines.popleft()).rstrip() not in ("", "--"):
             if line.startswith("@@ -") or (after_diff and line[0] in " +-"):
@@ -98,8 +106,8 @@ def parse_diff(text: str) -> list[FileDiff]:
     return diffs
 
 
-def _parse_file(lines: deque[str], nested: bool) -> FileDiff:
-    header = parse_header(lines, nested)
+def _parse_file(lines: deque[str], naming: Naming) -> FileDiff:
+    header = parse_header(lines, naming)
     old, new = header.old, header.new
     if not (path := new or old):
         raise OverlayError("a diff names no file")
@@ -114,6 +122,7 @@ def _parse_file(lines: deque[str], nested: bool) -> FileDiff:
         source=old if old != path else None,
         executable=header.executable,
         unsupported=header.unsupported,
+        blobs=header.blobs,
     )
 
 

@@ -6,7 +6,7 @@ from collections import deque
 from dataclasses import dataclass
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.paths import in_repository
+from vllm_overlay.core.paths import Naming
 from vllm_overlay.core.text import decode, encode
 
 FILE_HEADER = "diff --git "
@@ -31,6 +31,7 @@ class FileHeader:
     executable: bool | None = None
     unsupported: str = ""
     has_hunks: bool = True
+    blobs: tuple[str, str] = ("", "")
 
 
 def starts_file(lines: deque[str]) -> bool:
@@ -39,11 +40,11 @@ def starts_file(lines: deque[str]) -> bool:
     return len(lines) > 1 and lines[0][:4] == "--- " and lines[1][:4] == "+++ "
 
 
-def parse_header(lines: deque[str], nested: bool) -> FileHeader:
+def parse_header(lines: deque[str], naming: Naming) -> FileHeader:
     if lines[0].startswith(FILE_HEADER):
-        return _git_header(lines, nested)
+        return _git_header(lines, naming)
     both = lines.popleft(), lines.popleft()
-    old, new = (_name(line, nested) for line in both)
+    old, new = (_name(line, naming) for line in both)
     if old and new:  # Of "a.py" and "a.py.new", the first is meant. Else the second.
         old = new = old if new.startswith(old) else new
     return FileHeader(
@@ -51,20 +52,20 @@ def parse_header(lines: deque[str], nested: bool) -> FileHeader:
     )
 
 
-def _git_header(lines: deque[str], nested: bool) -> FileHeader:
+def _git_header(lines: deque[str], naming: Naming) -> FileHeader:
     first, fields = lines.popleft().strip(), {}
     while lines and (field := _FIELD.fullmatch(lines[0])):
         fields[field[1]] = field[2].strip()
         lines.popleft()
     binary = bool(lines) and lines[0].startswith(("GIT binary patch", "Binary files "))
     has_hunks = bool(lines) and lines[0][:4] == "--- " and starts_file(lines)
-    named = [_name(lines.popleft(), nested) for _ in range(2 * has_hunks)]
+    named = [_name(lines.popleft(), naming) for _ in range(2 * has_hunks)]
     moved = [
-        _unquoted(value)
+        naming(f"a/{_unquoted(value)}")  # These have no prefix.
         for field, value in fields.items()
         if field.endswith((" from", " to"))
     ]
-    old, new = moved if len(moved) == 2 else named or [_only_name(first, nested)] * 2
+    old, new = moved if len(moved) == 2 else named or [_only_name(first, naming)] * 2
     if not moved and old and new and old != new:
         raise OverlayError(f"a diff names both {old} and {new}, and is not a rename")
     old = None if "new file mode" in fields else old
@@ -84,27 +85,28 @@ def _git_header(lines: deque[str], nested: bool) -> FileHeader:
     }
     unsupported = next((kind for kind, found in kinds.items() if found), "")
     executable = None if mode is None else mode[3:4] in ("1", "3", "5", "7")
-    return FileHeader(old, new, executable, unsupported, has_hunks)
+    before, _, after = (index or "").partition(" ")[0].partition("..")
+    return FileHeader(old, new, executable, unsupported, has_hunks, (before, after))
 
 
-def _only_name(line: str, nested: bool) -> str:
+def _only_name(line: str, naming: Naming) -> str:
     """A `diff --git` line names its file twice, and the name may have spaces."""
     both = line.removeprefix(FILE_HEADER)
     for space in re.finditer(" ", both):
         halves = both[: space.start()], both[space.end() :]
-        old, new = (in_repository(_unquoted(half), nested) for half in halves)
+        old, new = (naming(_unquoted(half)) for half in halves)
         if old == new:
             return old
     raise OverlayError(f"truncated or malformed at {line[:200]!r}")
 
 
-def _name(line: str, nested: bool) -> str | None:
+def _name(line: str, naming: Naming) -> str | None:
     """The path on a `---` or `+++` line."""
     found = _NAME.fullmatch(line[4:].strip())
     assert found
     if found[1] == "/dev/null":
         return None
-    return in_repository(_unquoted(found[1]), nested)
+    return naming(_unquoted(found[1]))
 
 
 def _is_epoch(line: str) -> bool:

@@ -14,6 +14,8 @@ from pathlib import Path
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.text import encode, is_executable, read_if_file
 
+_LARGE_BYTES = 1 << 20
+
 
 @dataclass(frozen=True)
 class Install:
@@ -66,22 +68,30 @@ class Install:
         return dict(self.walk(bytecode=False))
 
     def fingerprint(self) -> str:
-        """A hash that changes when vLLM is moved, or a file comes, goes or grows.
+        """A hash of vLLM's place, and of all that a tree copies from it.
 
-        For an editable install it also covers their times, in whole seconds: image
-        layers keep no finer ones. A wheel's may be rewritten when an image is built.
+        It reads the files, because an image build can give an edited file its old time,
+        and an unchanged one a new time.
         """
-        hasher, record = hashlib.sha256(encode(str(self.package))), self._record()
-        listing = (
-            f"{path} {status.st_size} {0 if record else int(status.st_mtime)}"
-            for path, status in self.files.items()
-        )
-        hasher.update(encode("\0".join(listing)))
-        hasher.update(record.read_bytes() if record else b"")
+        hasher = hashlib.sha256(encode(str(self.package)))
+        for name, status in self.files.items():
+            hasher.update(encode(f"\0{name} {status.st_size}\0"))
+            if not is_run(path := f"{self.package}/{name}", status):
+                with open(path, "rb", buffering=0) as file:
+                    hasher.update(file.read())
         return hasher.hexdigest()
 
     def _record(self) -> Path | None:
         return max(self.package.parent.glob("vllm-*.dist-info/RECORD"), default=None)
+
+
+def is_run(path: str, status: os.stat_result) -> bool:
+    """Whether it is a library or a program, which a tree only links to."""
+    suspect = status.st_mode & 0o111 or status.st_size >= _LARGE_BYTES
+    if not (suspect or ".so" in os.path.basename(path)):
+        return False
+    with open(path, "rb") as file:
+        return file.read(4) == b"\x7fELF"
 
 
 def is_shim(init: Path) -> bool:

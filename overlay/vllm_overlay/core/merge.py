@@ -7,7 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
-from vllm_overlay.core.applier import Changes, Modes, apply_diffs, modes_after
+from vllm_overlay.core import fitting
+from vllm_overlay.core.applier import Changes, Modes, modes_after
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.patch import Patch, load_patch
@@ -16,11 +17,14 @@ from vllm_overlay.core.private import PrivateSet, owners, patch_sets
 from vllm_overlay.core.series import Series, in_words
 from vllm_overlay.core.settings import Settings
 from vllm_overlay.core.text import encode
-from vllm_overlay.core.upstream import changed, reversible, still_fits
+from vllm_overlay.core.upstream import reversible, still_fits
 
-State = Literal["applied", "disabled", "upstream", "not-applicable"]
+State = Literal[
+    "applied", "upstream", "disabled", "not-applicable", "conflicting", "blocked"
+]
+# A patch that does not fit, and one that requires such a patch.
+LEFT_OUT: tuple[State, ...] = ("conflicting", "blocked")
 
-_DECLARATIONS = "vllm/overlay/paths/"
 _ASKED = "disabled by VLLM_OVERLAY_DISABLE"
 
 
@@ -41,12 +45,17 @@ class Merge:
     # None if nothing is changed, so that the installed package runs as it is.
     digest: str | None
     modes: Modes = field(default_factory=dict)
+    # Why vLLM may not start like this. Only `try_merge` returns such a merge.
+    refusal: str | None = None
 
     def is_executable(self, path: str) -> bool:
         return self.modes.get(path, self.install.is_executable(path))
 
     def names(self, state: State) -> list[str]:
         return [patch.name for patch in self.patches if patch.state == state]
+
+    def left_out(self) -> dict[str, State]:
+        return {p.name: p.state for p in self.patches if p.state in LEFT_OUT}
 
 
 def current_merge() -> Merge:
@@ -55,22 +64,48 @@ def current_merge() -> Merge:
 
 
 def merge(series: Series, install: Install, settings: Settings) -> Merge:
+    merged = try_merge(series, install, settings)
+    if merged.refusal:
+        raise OverlayError(merged.refusal)
+    return merged
+
+
+def try_merge(series: Series, install: Install, settings: Settings) -> Merge:
+    """Go on past the patches that do not fit, with the release that has the fewest."""
     version = install.version()
     if "all" in settings.disabled:
         return Merge(
             install, version, _all_disabled(series, version, settings), {}, None
         )
-    sets = [
-        each.for_version(version) for each in patch_sets(series, settings.patch_sets)
-    ]
+    sets = patch_sets(series, settings.patch_sets)
     owner = owners(sets)
     if unknown := set(settings.disabled) - set(owner):
         raise OverlayError(
             f"VLLM_OVERLAY_DISABLE names {', '.join(sorted(unknown))}, which is not "
             f"a patch. Choose from {', '.join(owner)} or all."
         )
-    _check_version(version, series.releases(), settings)
-    statuses = _upstreamed(sets)
+    tries, candidates = [], series.candidates(version)
+    for release in candidates:
+        selected = [
+            each.for_version(
+                version
+                if release == candidates[0] or version in each.releases()
+                else release
+            )
+            for each in sets
+        ]
+        tries.append(_merge_sets(selected, install, settings))
+        if not tries[-1].left_out():
+            break
+    best = min(
+        tries,
+        key=lambda each: sum(not owner[n].private for n in each.names("conflicting")),
+    )
+    return replace(best, refusal=_refusal(best, owner, series.releases(), settings))
+
+
+def _merge_sets(sets: list[Series], install: Install, settings: Settings) -> Merge:
+    version, owner, statuses = install.version(), owners(sets), _upstreamed(sets)
     files = {name: found for each in sets for name, found in each.patches().items()}
 
     patches: dict[str, Patch] = {}
@@ -99,14 +134,30 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
             status = PatchStatus(name, "not-applicable", reason)
         else:
             status = _status_from_requirements(patches[name], statuses)
+        try:
+            if status.state == "applied":
+                changes |= _applied(name, payloads[name], owner[name], install, changes)
+                hasher.update(encode(f"\0{name}\0{patches[name].text}"))
+            elif status.state == "blocked":
+                failed = [
+                    payloads[n] for n, s in statuses.items() if s.state in LEFT_OUT
+                ]
+                fitting.edits_of(_apart_from(payloads[name], failed), install, changes)
+        except fitting.Misfit as error:
+            status = PatchStatus(name, "conflicting", str(error))
         statuses[name] = status
-        if status.state == "applied":
-            _apply(name, payloads[name], owner[name], install, changes)
-            hasher.update(encode(f"\0{name}\0{patches[name].text}"))
-        if status.state in ("applied", "upstream"):
-            _ship(status, payloads[name], owner[name], install, changes)
-        elif name in payloads and f"{_DECLARATIONS}__init__.py" in changes:
-            _ship(status, _declarations(payloads[name]), owner[name], install, changes)
+        if status.state in LEFT_OUT:  # The manifest names it.
+            hasher.update(encode(f"\0{name}\0{status.state}"))
+        if status.state != "applied" and (payload := payloads.get(name)):
+            if status.state != "upstream":
+                payload = fitting.declarations(payload)
+            if (
+                status.state == "upstream"
+                or f"{fitting.DECLARATIONS}__init__.py" in changes
+            ):
+                changes |= fitting.new_files(
+                    name, payload, owner[name], install, changes, False
+                )
 
     for file, data in sorted(changes.items()):
         hasher.update(encode(f"\0{file}\0") + hashlib.sha256(data or b"").digest())
@@ -115,6 +166,23 @@ def merge(series: Series, install: Install, settings: Settings) -> Merge:
     diffs = (diff for name in applied for diff in payloads[name].diffs)
     modes = modes_after(diffs, install.is_executable)
     return Merge(install, version, tuple(statuses.values()), changes, digest, modes)
+
+
+def _applied(
+    name: str, payload: Payload, series: Series, install: Install, changes: Changes
+) -> Changes:
+    own = fitting.edits_of(payload, install, changes)
+    own |= fitting.new_files(name, payload, series, install, changes | own, True)
+    fitting.check_places(own, install, changes)
+    return own
+
+
+def _apart_from(payload: Payload, others: list[Payload]) -> Payload:
+    """Its edits that cannot depend on the lines of these patches."""
+    theirs = {path for each in others for path in each.files}
+    theirs |= {path for each in others for diff in each.diffs for path in diff.paths}
+    own = (diff for diff in payload.diffs if theirs.isdisjoint(diff.paths))
+    return replace(payload, diffs=tuple(own))
 
 
 def _all_disabled(
@@ -148,23 +216,36 @@ def _load(path: Path, series: Series) -> Patch:
     return load_patch(path, series.private)
 
 
-def _declarations(payload: Payload) -> Payload:
-    """A patch that is left out still declares its variables, so vLLM accepts them."""
-    files = payload.files.items()
-    declared = {
-        path: source for path, source in files if path.startswith(_DECLARATIONS)
-    }
-    return replace(payload, files=declared)
-
-
-def _check_version(version: str, releases: list[str], settings: Settings) -> None:
-    if version.partition("+")[0] not in releases and not settings.allow_untested:
-        raise OverlayError(
+def _refusal(
+    merged: Merge, owner: dict[str, Series], releases: list[str], settings: Settings
+) -> str | None:
+    version = merged.vllm_version
+    is_supported = version.partition("+")[0] in releases
+    if not (is_supported or settings.allow_untested):
+        return (
             f"the patches are for vLLM {in_words(releases)}, but {version} is "
             f"installed. Install vllm=={releases[0]}, or set "
             "VLLM_OVERLAY_ALLOW_UNTESTED=1 to try them anyway, or "
             "VLLM_OVERLAY_DISABLE=all to run stock."
         )
+    misfits = [patch for patch in merged.patches if patch.state == "conflicting"]
+    if settings.allow_partial and not is_supported:
+        misfits = [patch for patch in misfits if owner[patch.name].private]
+    if not misfits:
+        return None
+    if owner[misfits[0].name].private:
+        fix = "Move it to this release with `vllm-overlay rebase`"
+    elif is_supported:
+        fix = "Install an unmodified, supported vLLM"
+    else:
+        fix = "Set VLLM_OVERLAY_ALLOW_UNTESTED=partial to run with the patches that fit"
+    causes = "\n".join(
+        f"patch {each.name} does not apply to {merged.install.package}: {each.reason}."
+        for each in misfits
+    )
+    names = ",".join([*settings.disabled, *(each.name for each in misfits)])
+    which = "these patches" if misfits[1:] else "the patch"
+    return f"{causes} {fix}, or leave {which} out with VLLM_OVERLAY_DISABLE={names}."
 
 
 def _status_from_requirements(
@@ -178,6 +259,11 @@ def _status_from_requirements(
             )
         if (state := earlier[name].state) in ("disabled", "not-applicable"):
             return PatchStatus(patch.name, state, f"requires {name}, which is {state}")
+    for name in patch.requires:
+        if (state := earlier[name].state) in LEFT_OUT:
+            return PatchStatus(
+                patch.name, "blocked", f"requires {name}, which is {state}"
+            )
     note = f"without {', '.join(patch.left_out)}" if patch.left_out else ""
     return PatchStatus(patch.name, "applied", note)
 
@@ -185,44 +271,3 @@ def _status_from_requirements(
 def _lacking_packages(install: Install, payload: Payload) -> str:
     paths = (f"{VENDORED}/{package}" for package in sorted(payload.packages))
     return ", ".join(p for p in paths if install.read(f"{p}/__init__.py") is None)
-
-
-def _apply(
-    name: str, payload: Payload, series: Series, install: Install, changes: Changes
-) -> None:
-    try:
-        changes.update(apply_diffs(payload.diffs, changed(install, changes)))
-    except OverlayError as error:
-        fix = (
-            "Move it to this release with `vllm-overlay rebase`"
-            if series.private
-            else "Install an unmodified, supported vLLM"
-        )
-        raise OverlayError(
-            f"patch {name} does not apply to {install.package}: {error}. {fix}, or "
-            f"leave the patch out with VLLM_OVERLAY_DISABLE={name}."
-        ) from None
-
-
-def _ship(
-    patch: PatchStatus,
-    payload: Payload,
-    series: Series,
-    install: Install,
-    changes: Changes,
-) -> None:
-    for path, source in payload.files.items():
-        data, installed = series.shipped(patch.name, source), install.read(path)
-        if changes.get(path, data) != data and installed is None:
-            raise OverlayError(
-                f"patch {patch.name} ships {path}, and an earlier patch has another "
-                "file of that name. Rename it, or change that file with a diff."
-            )
-        if installed is None:
-            changes[path] = data
-        elif patch.state == "applied" and installed != data:
-            raise OverlayError(
-                f"patch {patch.name} ships {path}, but {install.package} already has "
-                "another file of that name. Install an unmodified vLLM, or leave the "
-                f"patch out with VLLM_OVERLAY_DISABLE={patch.name}."
-            )

@@ -6,9 +6,12 @@ import os
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from pathlib import Path
 
 from vllm_overlay.core.errors import OverlayError
+
+_held: ContextVar[tuple[Path, ...]] = ContextVar("held", default=())
 
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -49,12 +52,18 @@ def check_only(only: list[str], choices: list[str], also: Iterable[str] = ()) ->
 
 @contextmanager
 def locked(directory: Path) -> Iterator[None]:
+    """Wait for other processes. One that holds the lock may take it again."""
+    if (directory := directory.resolve()) in _held.get():
+        yield
+        return
     descriptor = os.open(directory, os.O_RDONLY)
+    before = _held.set((*_held.get(), directory))
     try:
         with suppress(OSError):  # NFS locks no directory. Writes are still atomic.
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         yield
     finally:
+        _held.reset(before)
         os.close(descriptor)
 
 
@@ -66,6 +75,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         partial.write_bytes(data)
+        with suppress(FileNotFoundError):
+            partial.chmod(path.stat().st_mode & 0o777)
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -2,12 +2,19 @@
 """One patch: a diff or a mailbox, whose trailers say what it needs."""
 
 import re
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from vllm_overlay.core.diff import FILE_HEADER, FIRST_DIFF, FileDiff, parse_diff
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.paths import check_path, is_left_out
+from vllm_overlay.core.paths import (
+    Naming,
+    check_path,
+    inside_package,
+    is_left_out,
+    is_package_relative,
+)
 from vllm_overlay.core.text import read_text
 
 SHIM = "vllm/__init__.py"
@@ -32,6 +39,11 @@ class Patch:
     requires: tuple[str, ...]
     # The files that it changes and an install does not have, such as tests.
     left_out: tuple[str, ...] = ()
+
+    @property
+    def is_relative(self) -> bool:
+        """Whether it names its files from inside the package."""
+        return any(diff.is_relative for diff in self.diffs)
 
     @property
     def unsigned(self) -> str:
@@ -76,11 +88,12 @@ def load_patch(path: Path, private: bool = False) -> Patch:
 def parse_patch(name: str, text: str, private: bool = False) -> Patch:
     """A `private` patch may not edit vLLM's build, which the overlay never runs."""
     text = _as_git_wrote_it(text)
-    messages = "".join(map(message_of, _NEXT_COMMIT.split(text)))
+    messages = messages_of(text)
     ships = trailers(messages, "Ships")
     # A patch may only ship files. Its signature then shows that it is whole.
     signed = _ENDING.search(text) and "\n---\n" not in text
-    every = [] if messages == text and ships and signed else _whole_diffs(text)
+    read = _from_either_root if private else _whole_diffs
+    every = [] if messages == text and ships and signed else read(text)
     diffs, left_out = in_package(every, build=not private)
     if every and not diffs and not ships:
         raise OverlayError(
@@ -98,6 +111,24 @@ def parse_patch(name: str, text: str, private: bool = False) -> Patch:
 def parse_diffs(text: str) -> list[FileDiff]:
     """The diffs of a patch file, which must have some and be whole."""
     return _whole_diffs(_as_git_wrote_it(text))
+
+
+def parse_private_diffs(text: str) -> list[FileDiff]:
+    """The same, of a patch that may name its files from inside the package."""
+    return _from_either_root(_as_git_wrote_it(text))
+
+
+def check_root(diffs: Sequence[FileDiff], package: Path) -> None:
+    """A patch that only adds files has no context to show where they belong."""
+    if not all(diff.is_relative and diff.creates for diff in diffs):
+        return
+    names = [diff.path.removeprefix("vllm/") for diff in diffs]
+    tops = {name.partition("/")[0] for name in names} - {"benchmarks"}
+    if names and not any((package / top).is_dir() for top in tops):
+        raise OverlayError(
+            f"it adds {names[0]}, which may be inside or outside the vllm package. If "
+            f"it is inside, name it vllm/{names[0]} in the patch"
+        )
 
 
 def in_package(
@@ -124,10 +155,18 @@ def _check_order(diffs: list[FileDiff]) -> None:
         changed.add(diff.path)
 
 
-def _whole_diffs(text: str) -> list[FileDiff]:
+def _from_either_root(text: str) -> list[FileDiff]:
+    diffs = _whole_diffs(text)
+    if not is_package_relative([path for diff in diffs for path in diff.paths]):
+        return diffs
+    diffs = _whole_diffs(text, inside_package(text))
+    return [replace(diff, is_relative=True) for diff in diffs]
+
+
+def _whole_diffs(text: str, naming: Naming | None = None) -> list[FileDiff]:
     every = []
     for commit in _NEXT_COMMIT.split(text):
-        diffs = parse_diff(commit)
+        diffs = parse_diff(commit, naming)
         every += diffs
         # A patch that was cut between two hunks is still a well-formed diff.
         stat = _DIFFSTAT.search(message_of(commit))
@@ -153,6 +192,11 @@ def _as_git_wrote_it(text: str) -> str:
     if padded or not re.search(r"\S\n", text):
         text = "\n".join(line.rstrip(" \t") for line in text.split("\n"))
     return text
+
+
+def messages_of(text: str) -> str:
+    """Of every commit in a mailbox."""
+    return "".join(map(message_of, _NEXT_COMMIT.split(text)))
 
 
 def message_of(text: str) -> str:

@@ -9,11 +9,13 @@ from typing import ClassVar, Self
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.patch import patch_name, trailers
-from vllm_overlay.core.series import JOURNAL, SUFFIXES, Series
+from vllm_overlay.core.series import JOURNAL, Series
 from vllm_overlay.core.text import read_text
 
 # A name goes in comma-separated lists, and on a line of its own in `series`.
 _NAME = re.compile(r"(?!all$)[^\s,#/.][^\n,#/]*(?<!\s)")
+# Control characters but the tab, line separators, and bytes that are not UTF-8.
+_UNFIT = re.compile(r"[\0-\x08\n-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
@@ -83,14 +85,6 @@ class PrivateSet(Series):
             return super()._listed()
         return sorted({file.name for file in self._patch_files()})
 
-    def _patch_files(self) -> list[Path]:
-        return [
-            file
-            for release in self.releases()
-            for file in self.directory_of(release).glob("[!.]*")
-            if file.name.endswith(SUFFIXES)
-        ]
-
     def _files_not_in_series(self) -> set[str]:
         series = self.directory / "series"
         if not series.exists():
@@ -111,10 +105,10 @@ class PrivateSet(Series):
 
 
 def check_name(name: str, fix: str) -> None:
-    if not _NAME.fullmatch(name):
+    if not _NAME.fullmatch(name) or _UNFIT.search(name):
         raise OverlayError(
-            f"{name!r} cannot be a patch's name. {fix}: a name has no ',', '#' or '/', "
-            "does not start with '.', and is not 'all'."
+            f"{name!r} cannot be a patch's name. {fix}: a name is one line of UTF-8, "
+            "has no ',', '#' or '/', does not start with '.', and is not 'all'."
         )
 
 

@@ -81,10 +81,21 @@ class Series:
         releases = self.releases()
         if (exact := version.partition("+")[0]) in releases:
             return replace(self, selected=exact)
-        numbers = version_order(version)[0]
+        # A build without git's tags calls itself 0.1.dev, whatever its age.
+        numbers = () if version.startswith("0.1.dev") else version_order(version)[0]
         earlier = (each for each in releases if version_order(each)[0] <= numbers)
         nearest = next(earlier, releases[-1]) if numbers else releases[0]
         return replace(self, selected=nearest)
+
+    def candidates(self, version: str) -> list[str]:
+        """The releases whose patches could be this vLLM's, the likeliest first."""
+        releases, nearest = self.releases(), self.for_version(version).release()
+        if version.partition("+")[0] in releases:
+            return [nearest]
+        if version.startswith("0.1.dev") or not version_order(version)[0]:
+            return releases
+        # A nightly is named after the last release, and may be nearer to the next.
+        return releases[releases.index(nearest) :: -1]
 
     def directory_of(self, release: str) -> Path:
         newest = release == self.base_version()
@@ -175,6 +186,19 @@ class Series:
                 "VLLM_OVERLAY_DISABLE=all."
             )
         return files
+
+    def unlisted_files(self) -> list[Path]:
+        """The patch files of all releases that the series does not turn on."""
+        listed = self._listed()
+        return [file for file in self._patch_files() if file.name not in listed]
+
+    def _patch_files(self) -> list[Path]:
+        return [
+            file
+            for release in self.releases()
+            for file in sorted(self.directory_of(release).glob("[!.]*"))
+            if file.name.endswith(SUFFIXES)
+        ]
 
     def _listed(self) -> list[str]:
         return read_entries(self.directory / "series")

@@ -20,13 +20,17 @@ class Settings:
     # The directories of private patch sets, in the order in which they apply.
     patch_sets: tuple[Path, ...] = ()
     required: tuple[str, ...] = ()
+    # Whether an unsupported vLLM may run without those of our patches that do not fit.
+    allow_partial: bool = False
 
     @classmethod
     def from_environment(cls) -> "Settings":
         names = {"all" if n.lower() == "all" else n for n in _names("DISABLE")}
         untested = _get("ALLOW_UNTESTED")
-        if untested.lower() not in _FLAGS:
-            raise OverlayError(f"{PREFIX}ALLOW_UNTESTED is {untested!r}. Use 1 or 0.")
+        if untested.lower() not in (*_FLAGS, "partial"):
+            raise OverlayError(
+                f"{PREFIX}ALLOW_UNTESTED is {untested!r}. Use 1 or 0, or partial."
+            )
         cache = _get("CACHE") or os.path.join(
             os.environ.get("XDG_CACHE_HOME") or "~/.cache", "vllm-overlay"
         )
@@ -38,9 +42,10 @@ class Settings:
         return cls(
             disabled=tuple(sorted(names)),
             cache=Path(cache).resolve(),
-            allow_untested=_FLAGS[untested.lower()],
+            allow_untested=_FLAGS.get(untested.lower(), True),
             patch_sets=private_directories(),
             required=tuple(sorted(_names("REQUIRE"))),
+            allow_partial=untested.lower() == "partial",
         )
 
 

@@ -11,7 +11,7 @@ from contextlib import suppress
 from importlib.machinery import SourceFileLoader
 from importlib.util import cache_from_source
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 from vllm_overlay.core import cache, children
 from vllm_overlay.core.errors import OverlayError
@@ -83,6 +83,9 @@ def _merge(
     if settings.required and "all" not in settings.disabled:
         _require(merged, settings.required)
     children.inherit_and_pass_on(Series(overlay), settings, merged)
+    for patch in merged.patches:
+        if patch.name in merged.left_out():
+            _announce(f"warning: running without {patch.name}: {patch.reason}")
     if merged.digest is None:
         return _summary(merged), install.package
     tree = cache.acquire(merged, settings.cache)
@@ -107,9 +110,11 @@ def _require(merged: Merge, names: tuple[str, ...]) -> None:
 
 
 def _summary(merged: Merge) -> str:
+    from vllm_overlay.core.merge import State
+
     groups = (
         f"{state}: {', '.join(names)}"
-        for state in ("applied", "upstream", "disabled", "not-applicable")
+        for state in get_args(State)
         if (names := merged.names(state))
     )
     running = f"digest {merged.digest}" if merged.digest else "as installed"
@@ -120,4 +125,9 @@ def _announce(summary: str) -> None:
     # vLLM configures its logging later, and never in some helper processes. A bare
     # write also takes no lock that a fork could have left held.
     with suppress(OSError):
-        os.write(2, f"vllm-overlay (pid {os.getpid()}): {summary}\n".encode())
+        os.write(
+            2,
+            f"vllm-overlay (pid {os.getpid()}): {summary}\n".encode(
+                errors="backslashreplace"
+            ),
+        )

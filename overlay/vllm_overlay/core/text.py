@@ -46,6 +46,10 @@ def read_text(path: Path) -> str:
             f"{path} is over the limit of {MAX_BYTES >> 20} MiB. Keep new code and "
             "data under overlay/vllm/, and only small edits in patches."
         )
+    return text_of(data)
+
+
+def text_of(data: bytes) -> str:
     # Windows PowerShell writes UTF-16 when it redirects output.
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return data.decode("utf-16", "replace")

@@ -11,6 +11,7 @@ import shutil
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from vllm_overlay.core.install import is_run
 from vllm_overlay.core.text import read_if_file
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 # `vllm/overlay_envs.py` reads the digest from this file.
 MANIFEST = "vllm/overlay_manifest.json"
-_LARGE_BYTES = 1 << 20
 _SYNC_THREADS = 16
 
 
@@ -38,7 +38,7 @@ def write_tree(merge: Merge, tree: Path) -> None:
         if (parent := os.path.dirname(target)) not in made:
             os.makedirs(parent, exist_ok=True)
             made.add(parent)
-        if _is_run(source, status):
+        if is_run(source, status):
             os.symlink(source, target)
             continue
         shutil.copyfile(source, target)
@@ -48,6 +48,8 @@ def write_tree(merge: Merge, tree: Path) -> None:
 
     for path, data in _own_files(merge).items():
         (tree / path).parent.mkdir(parents=True, exist_ok=True)
+        if (tree / path).is_dir():  # All that is left of it is stray bytecode.
+            shutil.rmtree(tree / path)
         (tree / path).write_bytes(data)
         if merge.is_executable(path):
             os.chmod(tree / path, 0o755)
@@ -100,7 +102,13 @@ def _sync_one(path: str) -> None:
 
 
 def _own_files(merge: Merge) -> dict[str, bytes]:
-    manifest = json.dumps({"digest": merge.digest, "patches": merge.names("applied")})
+    fields: dict[str, object] = {
+        "digest": merge.digest,
+        "patches": merge.names("applied"),
+    }
+    if left_out := merge.left_out():
+        fields["left_out"] = left_out
+    manifest = json.dumps(fields)
     files = {path: data for path, data in merge.changes.items() if data is not None}
     return files | {MANIFEST: manifest.encode()}
 
@@ -109,11 +117,3 @@ def _source_of(path: str) -> str:
     """Map a bytecode file to its source, and any other file to itself."""
     package, cached, name = path.rpartition("/__pycache__/")
     return f"{package}/{name.partition('.')[0]}.py" if cached else path
-
-
-def _is_run(path: str, status: os.stat_result) -> bool:
-    suspect = status.st_mode & 0o111 or status.st_size >= _LARGE_BYTES
-    if not (suspect or ".so" in os.path.basename(path)):
-        return False
-    with open(path, "rb") as file:
-        return file.read(4) == b"\x7fELF"

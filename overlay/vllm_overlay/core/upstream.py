@@ -3,9 +3,10 @@
 
 from contextlib import suppress
 
-from vllm_overlay.core.applier import Changes, Read, apply_diffs, fits
+from vllm_overlay.core.applier import Changes, Read, apply_diffs
 from vllm_overlay.core.diff import undoing
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.evidence import is_missing
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.payload import Payload
 
@@ -29,7 +30,7 @@ def reversible(
             # A private patch has not been tested on this vLLM. Its new lines may be
             # those of a similar block elsewhere in the file.
             without = apply_diffs(undo, read, headings=name in private and not proven)
-            if proven or not fits(payload.diffs, read):
+            if proven or not is_missing(payload.diffs, read):
                 peeled.update(without)
                 names.add(name)
     return names
@@ -37,11 +38,11 @@ def reversible(
 
 def still_fits(install: Install, payload: Payload, changes: Changes) -> bool:
     """A reversible patch may undo an earlier one that is being applied."""
-    return not _has_files(install, payload) and fits(
+    return not _has_files(install, payload) and is_missing(
         payload.diffs, changed(install, changes)
     )
 
 
 def _has_files(install: Install, payload: Payload) -> bool:
-    """A patch can fit both ways. Then only its new files show that it is there."""
+    """A patch can fit both ways. Its new files then show that it is there."""
     return bool(payload.files) and None not in map(install.read, payload.files)

@@ -10,6 +10,8 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 from tests.repos import append
 from tests.sandbox import PATCHES, PAYLOADS, error_of, replace, run, snapshot
 from vllm_overlay.core import cache
@@ -101,13 +103,27 @@ def test_an_edit_to_an_editable_install_makes_a_new_tree(sandbox):
     assert build(sandbox) != first
 
 
-def test_a_reinstalled_wheel_makes_a_new_tree(sandbox):
-    record = sandbox.site / "vllm-0.dist-info/RECORD"
-    record.parent.mkdir()
-    record.write_text("one")
-    first = build(sandbox)
-    record.write_text("two")
-    assert build(sandbox) != first
+@pytest.mark.parametrize("is_wheel", [True, False])
+def test_an_edit_that_keeps_size_and_time_makes_a_new_tree(sandbox, is_wheel):
+    if is_wheel:
+        append(sandbox.site / "vllm-0.dist-info/RECORD", "same")
+    file, trees = sandbox.site / "vllm/limit.py", []
+    for text in ("A = 1\n", "A = 2\n"):
+        file.write_text(text)
+        os.utime(file, (0, 0))
+        trees.append(build(sandbox))
+    served = [(tree / "vllm/limit.py").read_text() for tree in trees]
+    assert served == ["A = 1\n", "A = 2\n"]
+
+
+def test_a_prebuilt_tree_serves_after_a_copy_that_resets_all_times(sandbox):
+    tree = build(sandbox)
+    for directory in (sandbox.site, sandbox.cache):
+        shutil.copytree(directory.rename(f"{directory}.old"), directory, symlinks=True)
+        for file in directory.rglob("*"):
+            os.utime(file, (0, 0), follow_symlinks=False)
+    with start(sandbox) as process:
+        assert process.communicate() == (f"{tree}\n", "")
 
 
 def test_ranks_that_start_together_build_once(sandbox):

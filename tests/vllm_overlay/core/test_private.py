@@ -81,6 +81,35 @@ def test_a_path_into_site_packages_is_understood(sandbox, mine):
     assert served(sandbox, mine) == "A = 4\n"
 
 
+@pytest.mark.parametrize(
+    ("path", "old", "new"),
+    [
+        ("v1/worker/x.py", "a/{}", "b/{}"),
+        ("v1/worker/x.py", "{}.orig", "{}"),
+        ("v1/worker/x.py", "./{}", "./{}"),
+        ("v1/worker/x.py", "before/{}", "after/{}"),
+        ("benchmarks/x.py", "a/{}", "b/{}"),
+        ("x.py", "a/{}", "b/{}"),
+        ("x.py", "{}", "{}"),
+    ],
+)
+def test_a_path_from_inside_the_package_is_understood(sandbox, mine, path, old, new):
+    append(sandbox.site / "vllm" / path, "a\n")
+    names = f"--- {old}\n+++ {new}\n".format(path, path)
+    append(mine / "30-inside.patch", f"{names}@@ -1 +1 @@\n-a\n+b\n")
+    assert served(sandbox, mine, f"vllm/{path}") == "b\n"
+
+
+def test_a_new_file_alone_is_inside_the_package_only_if_its_directory_is(sandbox, mine):
+    diff = "--- /dev/null\n+++ b/{}\n@@ -0,0 +1 @@\n+a\n".format
+    for path in ("new.py", "scripts/new.py", "benchmarks/new.py"):
+        (mine / "30-new.patch").write_text(diff(path))
+        assert f"name it vllm/{path}" in sandbox.refusal(PATCHES=mine)
+    (mine / "30-new.patch").write_text(diff("v1/new/x.py") + diff("tests/x.py"))
+    assert served(sandbox, mine, "vllm/v1/new/x.py") == "a\n"
+    assert rows(sandbox, mine)[-1] == ("new", "applied", "without tests/x.py")
+
+
 def test_patches_that_the_release_has_are_upstream(sandbox, mine):
     (sandbox.site / FILE).write_text("A = 3\n")
     assert [row[1] for row in rows(sandbox, mine)] == ["upstream"] * 2
@@ -103,7 +132,10 @@ def test_an_older_release_gets_its_own_copy(sandbox, mine):
         ("all.patch", FILE, "cannot be a patch's name"),
         ("x.patch", "csrc/ops.cu", "needs a rebuild"),
         ("x.patch", "cmake/utils.cmake", "needs a rebuild"),
-        ("x.patch", "model_executor/x.py", "outside the vllm package"),
+        ("a\rb.patch", FILE, "cannot be a patch's name"),
+        ("a\u2028b.patch", FILE, "cannot be a patch's name"),
+        ("caf\udce9.patch", FILE, "cannot be a patch's name"),
+        ("x.patch", "model_executor/x.py", "vllm/model_executor/x.py does not exist"),
         ("x.patch", "docs/../../x.py", "outside the vllm package"),
         ("x.patch", "docs/x.md", "changes nothing in the vllm package"),
         ("series", FILE, "series lists '--- a/"),

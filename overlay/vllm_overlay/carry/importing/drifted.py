@@ -9,24 +9,28 @@ import re
 from contextlib import suppress
 
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.core.applier import Changes, apply_diffs, fits, modes_after
+from vllm_overlay.core.applier import Changes, apply_diffs, fits, is_under, modes_after
 from vllm_overlay.core.diff import FileDiff, Hunk, undoing
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.evidence import both_places, is_missing, require_own_place
 from vllm_overlay.core.text import decode, encode, is_executable, split_lines
 
 
 def merge_diffs(diffs: list[FileDiff], scratch: ScratchRepository) -> list[str]:
     """Change the repository's files, and return the conflicts."""
-    if not fits(diffs, scratch.read):
+    if not is_missing(diffs, scratch.read):
         with suppress(OverlayError):
             apply_diffs(undoing(diffs), scratch.read, headings=True)
             return []  # It is all there already.
+    if fits(diffs, scratch.read):
+        require_own_place(diffs, scratch.read)
     for diff in diffs:
-        try:
+        if fits([diff], scratch.read):
+            if not is_missing([diff], scratch.read):
+                require_own_place([diff], scratch.read)
             changes = apply_diffs([diff], scratch.read)
-        except OverlayError:
-            if not (changes := _merge(diff, scratch)):
-                return [diff.path]
+        elif not (changes := _merge(diff, scratch)):
+            return [diff.path]
         modes = modes_after([diff], lambda path: is_executable(scratch.root / path))
         scratch.write(changes)
         if diff.path in modes and not diff.deletes:
@@ -44,6 +48,7 @@ def _merge(diff: FileDiff, scratch: ScratchRepository) -> Changes:
         for run in re.finditer("[-+]+", "".join(tag for tag, _ in hunk.lines)):
             if (edit := _locate(hunk, run.start(), run.end(), lines)) is None:
                 return {}
+            _require_own_place(diff.path, hunk, run, lines, edit[0].start)
             edits.append(edit)
     end = len(lines) + 1
     for span, new in reversed(edits):
@@ -51,6 +56,16 @@ def _merge(diff: FileDiff, scratch: ScratchRepository) -> Changes:
             return {}
         lines[span], end = new, span.start
     return dict.fromkeys(diff.paths) | {diff.path: encode("".join(lines))}
+
+
+def _require_own_place(
+    path: str, hunk: Hunk, run: re.Match[str], lines: list[str], old: int
+) -> None:
+    """Where the file also has the run's result, only the heading can tell."""
+    if result := _locate(hunk.reverse(), *run.span(), lines):
+        new = result[0].start
+        if is_under(hunk.heading, lines[:new]) >= is_under(hunk.heading, lines[:old]):
+            raise OverlayError(both_places(f"a change to {path}", old, new))
 
 
 def _locate(

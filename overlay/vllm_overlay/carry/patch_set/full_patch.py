@@ -11,8 +11,9 @@ from vllm_overlay.carry.patch_set.rendering import render
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Commit, Git, GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.core.applier import apply_diffs, modes_after
+from vllm_overlay.core.applier import apply_diffs, fits, modes_after
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.evidence import is_missing, require_own_place
 from vllm_overlay.core.patch import (
     SIGNATURE,
     Patch,
@@ -77,7 +78,8 @@ class FullPatch:
         summary = re.search(r"^---$", message, re.MULTILINE)
         changes = old[summary.start() if summary else len(message) :]
         text = f"{heading}{changes}-- \n{SIGNATURE}\n\n"
-        return FullPatch(parse_patch(self.name, text), header, ships)
+        patch = parse_patch(self.name, text, private=self.patch.is_relative)
+        return FullPatch(patch, header, ships)
 
     def fits(self, scratch: ScratchRepository, *options: str) -> bool:
         """Whether the edits to upstream files would apply exactly."""
@@ -87,13 +89,22 @@ class FullPatch:
         )
 
     def edits_are_in(self, scratch: ScratchRepository) -> bool:
-        return self.fits(scratch, "--reverse") and not self.fits(scratch)
+        return self.fits(scratch, "--reverse") and not self.is_missing(scratch)
+
+    def is_missing(self, scratch: ScratchRepository) -> bool:
+        """Whether the edits would apply, and not only to a twin of their place."""
+        return is_missing(self.patch.diffs, scratch.read)
 
     def apply(self, scratch: ScratchRepository) -> None:
         """Change the scratch repository's files, or raise Misfit and change none."""
         for path, data in self.ships.items():
             if scratch.read(path) not in (None, data):
                 raise Misfit(f"{path} already exists, with other contents")
+        try:
+            if fits(self.patch.diffs, scratch.read):
+                require_own_place(self.patch.diffs, scratch.read)
+        except OverlayError as error:
+            raise Misfit(str(error)) from None
         self._git_apply(scratch)
         scratch.write(self.ships)
 

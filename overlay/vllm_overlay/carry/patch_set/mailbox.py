@@ -9,8 +9,8 @@ from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.journal import Journal
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.core.applier import Changes
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.merge import Changes
 from vllm_overlay.core.patch import SIGNATURE, Patch
 from vllm_overlay.core.text import encode
 
@@ -46,4 +46,5 @@ def _mail(entry: FullPatch) -> bytes:
 def _diff(patch: Patch) -> bytes:
     """One that `export` wrote keeps its hashes, which `git am --3way` needs."""
     is_exported = patch.text.rstrip().endswith(f"\n{SIGNATURE}")
-    return encode(patch.diff_text) if is_exported else render(patch.diffs)
+    is_as_git = is_exported and not patch.is_relative
+    return encode(patch.diff_text) if is_as_git else render(patch.diffs)

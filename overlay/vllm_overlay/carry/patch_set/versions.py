@@ -12,7 +12,7 @@ from vllm_overlay.carry.patch_set.writing import (
     relative,
     require_committed,
 )
-from vllm_overlay.core.merge import Changes
+from vllm_overlay.core.applier import Changes
 from vllm_overlay.core.series import Series, in_words, version_order
 from vllm_overlay.core.text import decode, encode
 

@@ -14,11 +14,17 @@ from vllm_overlay.carry.patch_set.full_patch import (
 )
 from vllm_overlay.carry.repository.git import Git
 from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.core.applier import Changes
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.merge import Changes
-from vllm_overlay.core.patch import SINCE, first_release, message_of
+from vllm_overlay.core.patch import (
+    SINCE,
+    first_release,
+    message_of,
+    patch_name,
+    trailers,
+)
 from vllm_overlay.core.series import Series, version_order
-from vllm_overlay.core.text import encode, read_text
+from vllm_overlay.core.text import encode, read_if_file, read_text
 
 
 def require_writable(series: Series) -> None:
@@ -100,11 +106,30 @@ def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
     for entries in new.values():
         for entry in entries.values():
             changes |= modules(entry)
+    _spare_unlisted(series, files.keys() - existing.keys(), changes)
     listed, order = series.directory / "series", list(files.values())
     implied = list(existing.values()) if listed.exists() else sorted(order)
     if order != implied:
         changes[relative(series, listed)] = listing(listed, order)
     return changes
+
+
+def _spare_unlisted(series: Series, added: set[str], changes: Changes) -> None:
+    """A patch that the series has commented out keeps its name and its modules."""
+    for file in series.unlisted_files():
+        if (name := patch_name(file.name)) in added:
+            raise OverlayError(
+                f"{file} is commented out in the series, but still has the name "
+                f"{name}. Give the new patch another name, or remove that file."
+            )
+        for path in trailers(read_text(file), "Ships"):
+            module = series.overlay / path
+            data = read_if_file(module)
+            if changes.get(relative(series, module), data) != data:
+                raise OverlayError(
+                    f"this would change {module}, which {file} ships. Remove that "
+                    "patch and its files, or list it in the series again."
+                )
 
 
 def relative(series: Series, path: Path) -> str:
