@@ -24,7 +24,7 @@ from vllm_overlay.carry.patch_set.stack import (
 from vllm_overlay.carry.patch_set.synced import Synced
 from vllm_overlay.carry.repository.checkout import Repository, open_checkout
 from vllm_overlay.carry.repository.git import Git
-from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.repository.transaction import editing, write_files
 from vllm_overlay.core.applier import Changes
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.series import Series
@@ -34,6 +34,17 @@ def export(
     checkout: Path | None, mailbox: Path | None, prune: bool, force: bool
 ) -> None:
     sets = open_sets(Series.default())
+    with editing(*(each.root for each in sets)):
+        _export(sets, checkout, mailbox, prune, force)
+
+
+def _export(
+    sets: list[Series],
+    checkout: Path | None,
+    mailbox: Path | None,
+    prune: bool,
+    force: bool,
+) -> None:
     if checkout is None:
         if mailbox is None:
             raise OverlayError("give a checkout to export from, or --mailbox DIR.")

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """`import`: turn a diff, some commits or a pull request into a private patch."""
 
+import re
 import tempfile
 from dataclasses import replace
 from pathlib import Path
@@ -16,11 +17,13 @@ from vllm_overlay.carry.patch_set.stack import load_stack, open_sets
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.journal import Journal
 from vllm_overlay.carry.repository.scratch import ScratchRepository
-from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.repository.transaction import editing, write_files
 from vllm_overlay.core.applier import fits
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.fitting import check_places
 from vllm_overlay.core.install import Install
 from vllm_overlay.core.merge import Merge, merge
+from vllm_overlay.core.patch import check_root
 from vllm_overlay.core.private import PrivateSet, check_name, owners
 from vllm_overlay.core.series import Series
 from vllm_overlay.core.settings import Settings, absolute
@@ -30,9 +33,16 @@ from vllm_overlay.core.upstream import changed
 def import_patch(
     source: str, into: Path, name: str | None, upstream: str, checkout: Path
 ) -> None:
-    settings, target = Settings.from_environment(), PrivateSet(absolute(into))
-    if target.root.exists() and not target.root.is_dir():
+    if (root := absolute(into)).exists() and not root.is_dir():
         raise OverlayError(f"{into} is a file. Give --into a directory.")
+    with editing(root):
+        _import(source, into, name, upstream, checkout)
+
+
+def _import(
+    source: str, into: Path, name: str | None, upstream: str, checkout: Path
+) -> None:
+    settings, target = Settings.from_environment(), PrivateSet(absolute(into))
     Journal(target.root).recover()
     listed = [*settings.patch_sets, target.root]
     position = listed.index(target.root)
@@ -52,7 +62,8 @@ def import_patch(
                     f"{taken[name].directory} already has a patch named {name}. Give "
                     "another --name, or remove that patch first"
                 )
-            entry = _merged(change, name, served, load_stack(sets, release))
+            requires = _declared(change, served)
+            entry = _merged(change, name, requires, served, load_stack(sets, release))
         except OverlayError as error:
             cause = str(error).rstrip(".")
             raise OverlayError(
@@ -79,14 +90,33 @@ def _served(sets: list[Series], settings: Settings) -> Merge:
     return merge(sets[0], Install.find(), replace(settings, disabled=disabled))
 
 
+def _declared(change: Change, served: Merge) -> list[str]:
+    """The patches that its `Requires:` lines name. Commits also use them for prose."""
+    known = [patch.name for patch in served.patches]
+    for name in (name for name in change.requires if name not in known):
+        if re.fullmatch(r"[a-z][\w.-]*", name) and not change.is_foreign:
+            raise OverlayError(
+                f"it requires {name}, which is not a patch before it. Import that "
+                "first, or correct its Requires: line"
+            )
+        print(f"Left out the line `Requires: {name}`: no patch has that name.")
+    return [name for name in change.requires if name in known]
+
+
 def _merged(
-    change: Change, name: str, served: Merge, earlier: dict[str, FullPatch]
+    change: Change,
+    name: str,
+    requires: list[str],
+    served: Merge,
+    earlier: dict[str, FullPatch],
 ) -> FullPatch | None:
     """None if the change is there already."""
-    if not change.paths:
+    if not change.touched:
         raise OverlayError("it changes nothing in the vllm package")
     install, read = served.install, changed(served.install, served.changes)
-    files = {path: read(path) for path in change.paths}
+    check_root(change.diffs, install.package)
+    check_places(change.touched, install, served.changes)
+    files = {path: read(path) for path in change.touched}
     executables = set(filter(served.is_executable, files))
     with ScratchRepository.holding(files, executables) as scratch:
         if conflicts := change.merge(scratch):
@@ -97,15 +127,14 @@ def _merged(
         if not scratch.last_changes():
             return None
         entry = patch_from_commit(scratch, scratch.commits("-1", "HEAD")[0], name, ())
-    if fits(entry.patch.diffs, install.read):
-        return entry
-    # Its context has lines of other patches, so it must be disabled along with them.
-    needed = [
-        other.name
-        for other in earlier.values()
-        if other.name in served.names("applied") and {*other.paths} & {*entry.edits}
-    ]
-    header = messages.with_trailers(entry.header, "Requires", *needed)
+    if not fits(entry.patch.diffs, install.read):
+        # Its context has lines of other patches, so it must be disabled with them.
+        requires = requires + [
+            other.name
+            for other in earlier.values()
+            if other.name in served.names("applied") and {*other.paths} & {*entry.edits}
+        ]
+    header = messages.with_trailers(entry.header, "Requires", *dict.fromkeys(requires))
     return entry.with_message(header, entry.ships)
 
 

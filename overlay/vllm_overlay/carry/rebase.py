@@ -20,7 +20,7 @@ from vllm_overlay.carry.rebasing.plan import Plan, supports
 from vllm_overlay.carry.rebasing.report import TOOLS, Report
 from vllm_overlay.carry.rebasing.state import Progress, RebaseState
 from vllm_overlay.carry.rebasing.trial import try_patches
-from vllm_overlay.carry.repository.transaction import write_files
+from vllm_overlay.carry.repository.transaction import editing, write_files
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import check_writable, write_atomically
 from vllm_overlay.core.series import Series, in_words
@@ -123,7 +123,9 @@ def _conclude(
             print(f"Files under {TOOLS}/ are in this project. Correct those here.")
         print(f"Then run {command} --continue.")
     elif write:
-        _write(state, progress, plan, report)
+        with editing(*(each.root for each in plan.moving)):
+            _require_same_patches(state, progress, plan)
+            _write(state, progress, plan, report)
         state.remove()
         for series in plan.moving:
             supported = in_words(series.releases())
@@ -183,18 +185,22 @@ def _resume(
     if progress is None:
         raise OverlayError("no rebase is in progress. Start one with a TARGET.")
     plan = Plan(sets, progress.base or sets[0].base_version(), progress.fixed)
+    _require_same_patches(state, progress, plan)
     entries = plan.entries()
+    state.take_edits(progress, entries)
+    return progress, plan, entries
+
+
+def _require_same_patches(state: RebaseState, progress: Progress, plan: Plan) -> None:
     # A --write that was killed may have saved some sets, or all of them.
     is_saved = progress.writing and any(
         supports(each, str(progress.version)) for each in plan.moving
     )
-    if progress.series != _hash(plan.base, entries) and not is_saved:
+    if progress.series != _hash(plan.base, plan.entries()) and not is_saved:
         raise OverlayError(
             "the patch set has changed since this rebase began. Undo that change, or "
             f"save what you need from {state.root}, --abort, and start again."
         )
-    state.take_edits(progress, entries)
-    return progress, plan, entries
 
 
 def _require_no_edits(state: RebaseState) -> None:

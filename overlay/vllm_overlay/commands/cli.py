@@ -3,6 +3,7 @@
 
 import argparse
 import importlib
+import io
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,14 +14,24 @@ from vllm_overlay import __version__
 from vllm_overlay.carry import UPSTREAM
 from vllm_overlay.commands import discovery
 from vllm_overlay.core.errors import OverlayError, report_errors
+from vllm_overlay.harness import results
 from vllm_overlay.harness.arguments import Commands, flag, names, positive
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    options = parse(list(sys.argv[1:] if argv is None else argv))
-    # Imported late: most commands need neither torch nor vLLM, and start at once.
-    module, _, function = options.pop("verb").partition(":")
-    return report_errors(lambda: getattr(_load(module), function)(**options))
+    words = list(sys.argv[1:] if argv is None else argv)
+    options = parse(words)
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
+
+    def run() -> Any:
+        if words[0] == "bench":  # Refuse a file of other contents before measuring.
+            results.saved_in(options["output"])
+        # Imported late: most commands need neither torch nor vLLM, and start at once.
+        module, _, function = options.pop("verb").partition(":")
+        return getattr(_load(module), function)(**options)
+
+    return report_errors(run)
 
 
 def _load(module: str) -> ModuleType:
@@ -145,7 +156,10 @@ def _add_rebase_commands(commands: Commands) -> None:
         "rebase", "vllm_overlay.carry.rebase:rebase", "move to another vLLM"
     )
     rebase.add_argument(
-        "target", metavar="TARGET", nargs="?", help="a tag, a checkout or a version"
+        "target",
+        metavar="TARGET",
+        nargs="?",
+        help="a tag, a branch, a checkout or a version",
     )
     flag(rebase, "--write", "save the result, if no patch needs work")
     rebase.add_argument(
@@ -158,6 +172,7 @@ def _add_rebase_commands(commands: Commands) -> None:
     follow = commands.add(
         "follow", "vllm_overlay.carry.follow:follow", "try vLLM's newest release"
     )
+    flag(follow, "--main", "report on vLLM's main branch instead")
     flag(follow, "--publish", "open a pull request or an issue, with gh")
     follow.add_argument(
         "--save", type=Path, metavar="FILE", help="save the result for `publish`"

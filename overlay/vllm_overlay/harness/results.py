@@ -3,12 +3,13 @@
 
 import json
 import statistics
+from contextlib import nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import write_atomically
+from vllm_overlay.core.output import locked, write_atomically
 from vllm_overlay.core.text import read_text
 
 
@@ -42,10 +43,24 @@ def pair(stock_us: float, overlay_us: float, digits: int = 1) -> str:
 
 
 def save(path: Path | None, rows: list[Row]) -> None:
+    """These replace the file's rows of the same areas. The others stay."""
     if path is None:
         return
-    lines = ",\n".join(f"  {json.dumps(_record(row))}" for row in rows)
-    write_atomically(path, f"[\n{lines}\n]\n".encode())
+    with locked(path.resolve().parent) if _is_kept(path) else nullcontext():
+        areas = {row.area for row in rows}
+        others = [row for row in saved_in(path) if row.area not in areas]
+        lines = ",\n".join(f"  {json.dumps(_record(row))}" for row in others + rows)
+        write_atomically(path, f"[\n{lines}\n]\n".encode())
+
+
+def saved_in(path: Path | None) -> list[Row]:
+    """What a benchmark finds in the file that it is to write."""
+    return load(path) if path and path.is_file() and _is_kept(path) else []
+
+
+def _is_kept(path: Path) -> bool:
+    """Not a stream such as /dev/stdout, even if that leads to a file."""
+    return path.parent not in (Path("/dev"), Path("/dev/fd"))
 
 
 def load(path: Path) -> list[Row]:

@@ -1,7 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """`vllm-overlay import`, onto the installed vLLM with the overlay's patches."""
 
+import difflib
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -180,3 +182,83 @@ def test_a_patch_that_builds_on_another_requires_it(setup):
 )
 def test_bad_input_is_refused(setup, arguments, expected):
     assert expected in setup.refusal(*arguments)
+
+
+def change(setup, name, number, message=""):
+    """A file that changes one line."""
+    file, line = setup.sandbox.root / f"{name}.patch", f"line_{number} = {number}\n"
+    after = TEXT.replace(line, f"{name} = 0\n").splitlines(True)
+    diff = difflib.unified_diff(TEXT.splitlines(True), after, FILE, FILE, n=1)
+    file.write_text(message + "".join(diff))
+    return file
+
+
+def test_a_patch_that_is_commented_out_is_not_overwritten(setup):
+    setup.run(change(setup, "fix", 3))
+    append(setup.into / "series", "# 0001-fix.patch\n")
+    assert "commented out" in setup.refusal(change(setup, "fix", 9))
+    before = (setup.into / "0001-fix.patch").read_bytes()
+    setup.run(change(setup, "fix", 9), "--name", "other")
+    assert (setup.into / "0001-fix.patch").read_bytes() == before
+    assert setup.last()["name"] == "other"
+
+
+def test_imports_at_the_same_time_all_arrive(setup):
+    files = [change(setup, f"fix{n}", 2 + 5 * n) for n in range(3)]
+    files.insert(1, setup.sandbox.root / "missing.patch")
+
+    def run(file):
+        return setup.sandbox.cli("import", file, "--into", setup.into, check=False)
+
+    with ThreadPoolExecutor(len(files)) as pool:
+        assert [done.returncode for done in pool.map(run, files)] == [0, 1, 0, 0]
+    text = (setup.served() / FILE).read_text()
+    assert all(f"fix{n} = 0" in text for n in range(3))
+
+
+def test_a_requires_line_is_kept_or_refused(setup):
+    second = change(setup, "second", 9, "Requires: first, moe-dispatch\n\n")
+    assert "it requires first, which is not a patch" in setup.refusal(second)
+    setup.run(change(setup, "first", 3))
+    setup.run(second)
+    for name in ("first", "moe-dispatch"):
+        assert setup.last(DISABLE=name)["state"] == "disabled"
+
+
+def test_a_commits_requires_line_is_kept(setup):
+    commit(setup.upstream, "Last\n\nRequires: msa-planner", "--allow-empty")
+    assert "Left out the line `Requires: CUDA 13`" in setup.run("main..fix").stdout
+    assert setup.last(DISABLE="msa-planner")["state"] == "disabled"
+
+
+@pytest.mark.parametrize("name", ["a\rb", "a\u2028b", "caf\udce9"])
+def test_a_name_that_is_not_one_line_of_text_is_refused(setup, name):
+    file = change(setup, "fix", 3)
+    assert "cannot be a patch's name" in setup.refusal(file, "--name", name)
+    file = file.rename(file.with_stem(name))
+    assert "Give another --name" in setup.refusal(file)
+    setup.run(file, "--name", "fix")
+    assert setup.last()["state"] == "applied"
+
+
+@pytest.mark.parametrize("path", ["vllm/v1", f"{FILE}/new.py"])
+def test_a_file_cannot_take_a_directorys_place_or_the_reverse(setup, path):
+    file = setup.sandbox.root / "fix.patch"
+    file.write_text(f"--- /dev/null\n+++ b/{path}\n@@ -0,0 +1 @@\n+a\n")
+    assert f" {path}, " in setup.refusal(file)
+    append(setup.into / file.name, file.read_text())
+    assert f" {path}, " in setup.sandbox.refusal(PATCHES=setup.into)
+
+
+def test_a_file_in_latin_1_can_be_added(setup):
+    file, name = setup.sandbox.root / "fix.patch", '"b/vllm/caf\\351.py"'
+    file.write_text(f"--- /dev/null\n+++ {name}\n@@ -0,0 +1 @@\n+a\n")
+    setup.run(file)
+    assert (setup.served() / "vllm/caf\udce9.py").read_text() == "a\n"
+
+
+def test_a_diff_from_inside_the_package(setup):
+    file = change(setup, "fix", 3)
+    file.write_text(file.read_text().replace(" vllm/", " a/"))
+    setup.run(file)
+    assert "fix = 0" in (setup.served() / FILE).read_text()

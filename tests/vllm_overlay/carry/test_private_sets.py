@@ -4,6 +4,8 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -39,6 +41,33 @@ def mine(project, tmp_path):
     append(directory / "move.patch", MOVE)
     project.variables["VLLM_OVERLAY_PATCHES"] = directory
     return directory
+
+
+def test_a_patch_from_inside_the_package_is_carried_too(drift, mine, tmp_path):
+    project, repo = drift.project, drift.upstream
+    for file in mine.iterdir():
+        file.write_text(file.read_text().replace("vllm/", ""))
+    project.script("apply", repo)
+    assert (repo / LIMIT).read_text() == "LIMIT = 2\n"
+    assert (repo / "vllm/moved.sh").exists()
+    git(repo, "commit", "--amend", "--message", "Other words\n\nOverlay-Patch: move")
+    project.cli("export", repo)
+    assert "Other words" in (mine / "move.patch").read_text()
+    project.cli("export", "--mailbox", tmp_path / "out")
+    assert "rename to vllm/moved.sh" in max((tmp_path / "out").iterdir()).read_text()
+
+
+def test_exports_at_the_same_time_both_arrive(drift, mine, tmp_path):
+    checkouts = []
+    drift.project.script("apply", drift.upstream)
+    for name in ("one", "two"):
+        checkouts.append(shutil.copytree(drift.upstream, tmp_path / name))
+        append(checkouts[-1] / f"vllm/{name}.py", f"{name} = 1\n")
+        commit(checkouts[-1], name)
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(partial(drift.project.cli, "export"), checkouts))
+    series = (mine / "series").read_text()
+    assert "one.patch" in series and "two.patch" in series
 
 
 def install(project):

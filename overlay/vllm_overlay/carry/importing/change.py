@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """A change to import: from a patch file, a range of commits or a pull request."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -14,13 +15,15 @@ from vllm_overlay.carry.patch_set.history import name_after
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import Git, GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
+from vllm_overlay.core.applier import Changes
+from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import announce
 from vllm_overlay.core.patch import (
     Patch,
     in_package,
-    message_of,
-    parse_diffs,
+    messages_of,
+    parse_private_diffs,
     patch_name,
     trailers,
 )
@@ -37,10 +40,17 @@ class Change:
     header: Header
     # Where it came from, in words.
     origin: str
-    paths: list[str]
+    # The paths that it changes. Those that it removes have None.
+    touched: Changes
     left_out: list[str]
-    # Makes the change in a repository that holds `paths`. Returns the conflicts.
+    # Makes the change in a repository that holds those paths. Returns the conflicts.
     merge: Callable[[ScratchRepository], list[str]]
+    # From the `Requires:` lines of its messages.
+    requires: list[str]
+    # If it came as a file.
+    diffs: Sequence[FileDiff] = ()
+    # Whether its author knows nothing of these patch sets.
+    is_foreign: bool = False
 
 
 def find_change(source: str, checkout: Path, upstream: str, work: Path) -> Change:
@@ -61,14 +71,26 @@ def find_change(source: str, checkout: Path, upstream: str, work: Path) -> Chang
 
 def _from_file(file: Path) -> Change:
     text, name = read_text(file), patch_name(file.name)
-    diffs, left_out = in_package(parse_diffs(text))
-    if ships := trailers(message_of(text), "Ships"):
+    diffs, left_out = in_package(parse_private_diffs(text))
+    if ships := trailers(messages_of(text), "Ships"):
         raise OverlayError(f"it names {ships[0]}, but does not hold it. Copy the patch")
     with ScratchRepository.holding({}) as scratch:
         header = messages.header_of(Patch(name, text, (), (), ()), scratch)
-    paths = [path for diff in diffs for path in diff.paths]
-    origin = f"the file {' '.join(file.name.split())}"
-    return Change(name, header, origin, paths, left_out, partial(merge_diffs, diffs))
+    touched: Changes = {}
+    for diff in diffs:
+        touched |= dict.fromkeys(diff.paths) | {
+            diff.path: None if diff.deletes else b""
+        }
+    readable = os.fsencode(file.name).decode(errors="backslashreplace")
+    origin = f"the file {' '.join(readable.split())}"
+    merge, requires = partial(merge_diffs, diffs), _requires(messages_of(text))
+    return Change(name, header, origin, touched, left_out, merge, requires, diffs)
+
+
+def _requires(text: str) -> list[str]:
+    """Less the patches that are among these commits themselves."""
+    own = trailers(text, messages.APPLIED)
+    return [name for name in trailers(text, "Requires") if name not in own]
 
 
 def _from_pull_request(url: str, number: int, work: Path) -> Change:
@@ -92,7 +114,7 @@ def _from_pull_request(url: str, number: int, work: Path) -> Change:
     merges = git.text("rev-list", "--merges", *after).split()
     change = _from_range(git, f"{merges[-1]}^" if merges else "refs/main", "refs/pull")
     origin = f"{public}/pull/{number}, {change.origin}"
-    return replace(change, name=f"pr-{number}", origin=origin)
+    return replace(change, name=f"pr-{number}", origin=origin, is_foreign=True)
 
 
 def _from_range(git: Git, start: str, end: str) -> Change:
@@ -119,4 +141,6 @@ def _from_range(git: Git, start: str, end: str) -> Change:
 
     header, origin = commits[-1].header, f"commits {old[:12]}..{new[:12]}"
     left_out = list(filter(is_left_out, changed))
-    return Change(name_after(header.subject), header, origin, paths, left_out, merge)
+    name, touched = name_after(header.subject), git.blobs(new, paths)
+    requires = _requires("\n".join(each.header.message for each in commits))
+    return Change(name, header, origin, touched, left_out, merge, requires)

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Change several files, so that an error or an interrupt leaves all as they were."""
 
+import os
 import signal
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -59,6 +60,39 @@ def all_or_nothing(
         journal.discard()
 
 
+@contextmanager
+def editing(*roots: Path) -> Iterator[None]:
+    """Keep other commands out of these patch sets, from reading them to writing.
+
+    A missing one is created. It goes again if nothing is written.
+    """
+    with ExitStack() as stack:
+        for root in sorted({each.resolve() for each in roots}):
+            missing = [each for each in (root, *root.parents) if not each.exists()]
+            while not _enter(root, stack):
+                pass  # Another command made it, and has removed it again.
+            stack.callback(_remove_if_empty, missing)
+        yield
+
+
+def _enter(root: Path, stack: ExitStack) -> bool:
+    with suppress(FileNotFoundError), ExitStack() as own:
+        root.mkdir(parents=True, exist_ok=True)
+        # While it is open, no new directory can take its number.
+        own.callback(os.close, descriptor := os.open(root, os.O_RDONLY))
+        own.enter_context(locked(root))
+        if os.path.samestat(os.fstat(descriptor), root.stat()):
+            stack.push(own.pop_all())
+            return True
+    return False
+
+
+def _remove_if_empty(directories: Iterable[Path]) -> None:
+    with suppress(OSError):
+        for directory in directories:
+            directory.rmdir()
+
+
 def write_files(root: Path, changes: Changes, modes: Modes | None = None) -> list[str]:
     """Make the changes, and return the paths that were not already so."""
     flipped = {
@@ -84,7 +118,7 @@ def write_files(root: Path, changes: Changes, modes: Modes | None = None) -> lis
         ) from None
     for path in needed:
         if changes[path] is None:
-            _remove_empty_parents(root, path)
+            _remove_if_empty(root / each for each in Path(path).parents[:-1])
     return needed
 
 
@@ -99,9 +133,3 @@ def _put(file: Path, data: bytes | None, flip_mode: bool) -> None:
     write_atomically(file, data)
     if mode is not None:
         file.chmod(mode)
-
-
-def _remove_empty_parents(root: Path, path: str) -> None:
-    with suppress(OSError):
-        for parent in Path(path).parents[:-1]:
-            (root / parent).rmdir()

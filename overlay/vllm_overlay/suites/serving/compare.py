@@ -12,7 +12,7 @@ from pydoc_data.topics import topics
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, write_atomically
-from vllm_overlay.core.text import read_text
+from vllm_overlay.core.text import MAX_BYTES, text_of
 from vllm_overlay.harness import engine
 from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.server import ARMS
@@ -84,7 +84,7 @@ def compare(
     options: list[str],
 ) -> int:
     check_writable(output)
-    words = read_text(text) if text else "\n".join(topics.values())
+    words = _read(text) if text else "\n".join(topics.values())
     if not words.strip():
         raise OverlayError(f"{text} has no text. Give a file of some pages of prose.")
     current_merge()  # Report a broken patch set before loading a model.
@@ -103,6 +103,19 @@ def compare(
         write_atomically(output, f"{json.dumps(fields, indent=2)}\n".encode())
     print(result)
     return 1 if result.failure() else 0
+
+
+def _read(path: Path) -> str:
+    """Its start, which is more than any run decodes."""
+    with path.open("rb") as file:
+        words = text_of(file.read(MAX_BYTES))
+        if file.read(1):  # A character may have been cut in two.
+            words = words[:-4]
+    try:
+        words.encode()
+    except UnicodeError:
+        raise OverlayError(f"{path} is not UTF-8. Save it in that encoding.") from None
+    return words
 
 
 def _perplexity(steps: list[Step]) -> float:

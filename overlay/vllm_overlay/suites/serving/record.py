@@ -18,7 +18,7 @@ class Record:
 
     def __init__(self, path: Path | None, model: str, gpu: str, setup: str) -> None:
         self._path, self._model, self._gpu, self._setup = path, model, gpu, setup
-        self._rows = results.load(path) if path and path.is_file() else []
+        self._rows = results.select(results.saved_in(path), "serve")
         # By batch size and then by arm.
         self.figures: dict[int, dict[str, dict[str, Any]]] = defaultdict(
             lambda: {arm: {} for arm in ARMS}

@@ -8,6 +8,7 @@ import torch
 from tests.marks import needs_block
 from vllm_overlay.commands import cli
 from vllm_overlay.harness.random_model import write_model
+from vllm_overlay.suites.serving import compare
 from vllm_overlay.suites.serving.compare import Comparison
 
 RAN = {"moe-dispatch": {"block": 2}}
@@ -58,6 +59,16 @@ def test_the_figures_are_torchs(listed, error):
 def test_the_verdict(perplexity, paths, last_line):
     result = Comparison(100, 10.0, perplexity, 0.0, 1.0, paths)
     assert str(result).splitlines()[-1].startswith(last_line)
+
+
+def test_a_text_in_another_encoding_is_refused_and_a_long_one_is_cut(tmp_path, capsys):
+    file = tmp_path / "text"
+    file.write_text("café", "cp1252")
+    assert cli.main(["compare", "MODEL", "--text", str(file)]) == 1
+    assert f"{file} is not UTF-8" in capsys.readouterr().err
+    for encoding in ("utf-8", "utf-16"):
+        file.write_text("€" * 6_000_000, encoding)
+        assert set(compare._read(file)) == {"€"}
 
 
 def test_an_empty_text_is_refused_at_once(tmp_path, capsys):
