@@ -15,6 +15,10 @@ jobs:
   rebase:
     runs-on: ubuntu-latest
     timeout-minutes: 60
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [release, main]
     permissions:
       contents: read
     steps:
@@ -27,17 +31,23 @@ jobs:
           python-version: "3.11"
       - name: Make room for vLLM and its CUDA libraries
         run: sudo rm -rf /usr/share/dotnet /usr/local/lib/android
-      - run: scripts/follow.sh --save "$RUNNER_TEMP/finding.json"
+      - run: scripts/follow.sh ${{ matrix.target == 'main' && '--main' || '' }} --save "$RUNNER_TEMP/finding.json"
       - uses: actions/upload-artifact@v4
         with:
-          name: finding
+          name: finding-${{ matrix.target }}
           path: ${{ runner.temp }}/finding.json
 
   # Runs only this commit's own code, with the standard library, git and gh.
   publish:
     needs: rebase
+    # A failure for one target must not hold up the other.
+    if: ${{ !cancelled() }}
     runs-on: ubuntu-latest
     timeout-minutes: 10
+    strategy:
+      fail-fast: false
+      matrix:
+        target: [release, main]
     permissions:
       contents: write
       issues: write
@@ -52,7 +62,7 @@ jobs:
           python-version: "3.11"
       - uses: actions/download-artifact@v4
         with:
-          name: finding
+          name: finding-${{ matrix.target }}
           path: ${{ runner.temp }}/finding
       - env:
           GH_TOKEN: ${{ github.token }}

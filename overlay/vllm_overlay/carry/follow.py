@@ -2,7 +2,8 @@
 """`follow`: rebase onto vLLM's newest release, test, and tell the project.
 
 All work happens in a temporary clone. A release that passes becomes a pull request,
-and one that needs work becomes an issue. Later runs repeat neither.
+and one that needs work becomes an issue. Later runs repeat neither. What has
+drifted on the main branch is kept in one issue.
 """
 
 import os
@@ -16,6 +17,7 @@ from packaging.version import Version
 from vllm_overlay.carry.patch_set import writing
 from vllm_overlay.carry.patch_set.stack import open_sets
 from vllm_overlay.carry.publish import (
+    MAIN,
     Finding,
     is_published,
     publish_finding,
@@ -37,37 +39,53 @@ _LOG_LINES = 60
 _SUMMARY_LIMIT = 50_000
 
 
-def follow(upstream: str, publish: bool, save: Path | None = None) -> int:
+def follow(
+    upstream: str, publish: bool, save: Path | None = None, main: bool = False
+) -> int:
     sets = open_sets(Series.default())
     if len(sets) == 1:
         writing.require_writable(sets[0])
     check_writable(save, "--save")
     if publish:
         require_gh()
+    finding = (_follow_main if main else _follow_release)(sets, upstream, publish)
+    if save:
+        finding.save(save)
+    elif finding.tag and not (publish or main):
+        kind = "a pull request" if finding.passed else "an issue"
+        print(f"--publish would open {kind}.")
+    return bool(finding.tag) and not (finding.passed or publish or save)
+
+
+def _follow_main(sets: list[Series], upstream: str, publish: bool) -> Finding:
+    """Only report: nothing is written, and no code of vLLM's runs."""
+    project = repository_of(next(s for s in sets if not s.is_bundled).root)
+    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
+        finding = _attempt(project, sets, Path(scratch).resolve(), MAIN, upstream)
+    if publish:
+        publish_finding(project, finding)
+    return finding
+
+
+def _follow_release(sets: list[Series], upstream: str, publish: bool) -> Finding:
     tags = sources.remote_tags(upstream)
     if sets[0].is_bundled:  # Only the private sets can move.
         tags = [tag for tag in tags if supports(sets[0], tag.removeprefix("v"))]
     # A private set that names no base is taken to be for the oldest release.
     bases = (each.base_version() or sets[0].releases()[-1] for each in sets)
     base = min(bases, key=version_order)
-    finding = Finding()
     if (tag := newest_tag(tags, base)) is None:
         print(f"No release is newer than {base}.")
-    else:
-        behind = next(s for s in sets if not supports(s, str(Version(tag))))
-        project = repository_of(behind.root)
-        if publish and is_published(project, "pr", tag):
-            return 0
-        with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
-            finding = _attempt(project, sets, Path(scratch).resolve(), tag, upstream)
-        if publish:
-            publish_finding(project, finding)
-        elif not save:
-            kind = "a pull request" if finding.passed else "an issue"
-            print(f"--publish would open {kind}.")
-    if save:
-        finding.save(save)
-    return bool(tag) and not (finding.passed or publish or save)
+        return Finding()
+    behind = next(s for s in sets if not supports(s, str(Version(tag))))
+    project = repository_of(behind.root)
+    if publish and is_published(project, "pr", tag):
+        return Finding()
+    with tempfile.TemporaryDirectory(prefix="vllm-overlay-") as scratch:
+        finding = _attempt(project, sets, Path(scratch).resolve(), tag, upstream)
+    if publish:
+        publish_finding(project, finding)
+    return finding
 
 
 def newest_tag(tags: list[str], base: str) -> str | None:
@@ -101,13 +119,16 @@ def _attempt(
         else:
             series = Series(copy / "overlay")
     try:
-        report = rebase_series(series, tag, True, upstream, private=private)
+        target = f"refs/heads/{MAIN}" if tag == MAIN else tag
+        report = rebase_series(series, target, tag != MAIN, upstream, private=private)
     finally:
         RebaseState(series, private).remove()
     summary = "\n\n".join([str(report)[:_SUMMARY_LIMIT], *notes])
     if report.needs_work:
         advice = f"To resolve this, run `vllm-overlay rebase {tag}`."
         return Finding(tag, False, f"{summary}\n\n{advice}")
+    if tag == MAIN:
+        return Finding(tag, True, summary)
     clone.run("add", "--all")
     tree = clone.text("write-tree")
     diff = decode(clone.run("diff-tree", "--patch", "--binary", "HEAD", tree))

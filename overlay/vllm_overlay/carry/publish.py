@@ -17,7 +17,9 @@ from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import write_atomically
 from vllm_overlay.core.text import encode, read_text
 
-_TAG = re.compile(r"v[0-9][0-9a-z.]{0,30}")
+MAIN = "main"
+_TAG = re.compile(rf"v[0-9][0-9a-z.]{{0,30}}|{MAIN}")
+_DRIFT = "The patches have drifted from vLLM's main branch"
 # GitHub refuses a body of more than 65,536 characters.
 _BODY_LIMIT = 65_000
 # A push can run these before anyone has reviewed it.
@@ -26,7 +28,7 @@ _FORBIDDEN = re.compile(r"\.|scripts/")
 
 @dataclass(frozen=True)
 class Finding:
-    # Empty if there is no new release.
+    # A release's, or `MAIN`. Empty if there is no new release.
     tag: str = ""
     passed: bool = False
     body: str = ""
@@ -69,10 +71,13 @@ def require_gh() -> None:
 
 
 def publish_finding(project: Git, finding: Finding) -> None:
+    body = finding.body[:_BODY_LIMIT].replace("\0", "")
+    if finding.tag == MAIN:
+        return _publish_drift(project, finding.passed, body)
     if is_published(project, "pr", finding.tag):
         return
     title = _title(finding.tag)
-    text = ("--title", title, "--body", finding.body[:_BODY_LIMIT].replace("\0", ""))
+    text = ("--title", title, "--body", body)
     if finding.passed:
         commit = project.commit_tree(_tree(project, finding), "HEAD", Header(title))
         branch = f"rebase/vllm-{finding.tag}"
@@ -82,6 +87,18 @@ def publish_finding(project: Git, finding: Finding) -> None:
         print(_gh(project, "pr", "create", *text, "--head", branch))
     elif not is_published(project, "issue", finding.tag):
         print(_gh(project, "issue", "create", *text))
+
+
+def _publish_drift(project: Git, passed: bool, body: str) -> None:
+    """One issue is open while a patch needs work, and has the latest report."""
+    search = ("--state", "open", "--search", f'"{_DRIFT}" in:title')
+    found = json.loads(_gh(project, "issue", "list", *search, "--json", "title,number"))
+    numbers = [str(each["number"]) for each in found if each["title"] == _DRIFT]
+    if not (passed or numbers):
+        print(_gh(project, "issue", "create", "--title", _DRIFT, "--body", body))
+    for number in numbers:
+        verb, option = ("close", "--comment") if passed else ("edit", "--body")
+        print(_gh(project, "issue", verb, number, option, body))
 
 
 def is_published(project: Git, kind: str, tag: str) -> bool:

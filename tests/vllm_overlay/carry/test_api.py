@@ -3,12 +3,13 @@
 
 import shutil
 
+import jedi
 import pytest
 
 from tests.marks import needs_patch
 from tests.repos import MATH, append
 from tests.sandbox import SERIES, replace
-from vllm_overlay.carry.rebasing.api import find_problems
+from vllm_overlay.carry.rebasing.api import Comparison, find_problems
 
 MOE = "vllm/model_executor/layers/fused_moe"
 ELIGIBILITY = f"{MOE}/dispatch/eligibility.py"
@@ -241,3 +242,19 @@ def test_a_lost_name_that_means_something_else_here(tmp_path, code, is_reported)
         append(tmp_path / tree / "vllm/ours.py", f"{code}\n")
     found = find_problems("vllm/ours.py", tmp_path / "target", tmp_path / "base")
     assert bool(found) == is_reported
+
+
+def test_a_failure_of_the_analysis_on_one_name_spares_the_others(trees, monkeypatch):
+    def goto(script, line, column):
+        if line == 1:
+            raise KeyError("copy.py")
+        return real(script, line, column)
+
+    target, base = trees
+    append(target / "vllm/ours.py", "from vllm import envs\nfrom vllm import gone\n")
+    real, comparison = jedi.Script.goto, Comparison(target, base, ["vllm/ours.py"])
+    monkeypatch.setattr(jedi.Script, "goto", goto)
+    problems = comparison.of("vllm/ours.py")
+    assert [each.message for each in problems] == ["cannot import vllm.gone"]
+    (note,) = map(str, comparison.unchecked)
+    assert note.startswith("vllm/ours.py:1: from vllm import envs was not checked")

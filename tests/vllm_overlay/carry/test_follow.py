@@ -8,7 +8,7 @@ import sys
 import pytest
 import yaml
 
-from tests.repos import git, make_repo
+from tests.repos import VERSION, append, commit, git, make_repo
 from tests.sandbox import ROOT, error_of, run
 from tests.vllm_overlay.carry.drift import Drift
 from vllm_overlay.carry.follow import newest_tag
@@ -19,7 +19,12 @@ file = pathlib.Path(sys.argv[0]).with_name("created.json")
 created = json.loads(file.read_text())
 kind, verb, *options = sys.argv[1:]
 if verb == "list":
-    print(json.dumps([{"title": x["--title"]} for x in created if x["kind"] == kind]))
+    rows = [{"title": x["--title"], "number": n} for n, x in enumerate(created)
+            if x["kind"] == kind and ("all" in options or "--comment" not in x)]
+    print(json.dumps([{key: x[key] for key in options[-1].split(",")} for x in rows]))
+elif verb in ("edit", "close"):
+    created[int(options[0])][options[1]] = options[2]
+    file.write_text(json.dumps(created))
 else:
     new = {"kind": kind} | dict(zip(options[::2], options[1::2]))
     file.write_text(json.dumps([*created, new]))
@@ -147,10 +152,32 @@ def test_a_second_job_publishes_what_the_first_saved(site, tmp_path):
     assert site.publish(file) == [request]
 
 
+def test_drift_on_the_main_branch_is_kept_in_one_issue(site, tmp_path):
+    upstream, file = site.drift.upstream, tmp_path / "finding.json"
+    assert site.follow("--main", "--publish") == []
+    site.drift.conflict()
+    commit(upstream)
+    site.follow("--main", "--save", file)
+    (issue,) = site.publish(file)
+    assert "main branch" in issue["--title"]
+    assert "| first  | conflicting" in issue["--body"]
+
+    append(upstream / VERSION, "# theirs\n")
+    commit(upstream)
+    (issue,) = site.follow("--main", "--publish")
+    assert "| third  | conflicting" in issue["--body"]
+
+    git(upstream, "reset", "--hard", "HEAD~2")
+    (issue,) = site.follow("--main", "--publish")
+    assert "| first  | clean" in issue["--comment"]
+    assert "testing" not in site.done.stdout and site.branches() == ["main"]
+
+
 def test_the_job_that_can_write_runs_only_publish():
     workflow = yaml.safe_load((ROOT / ".github/workflows/follow-vllm.yml").read_text())
     first, second = workflow["jobs"].values()
     assert (workflow["permissions"], first["permissions"]) == ({}, {"contents": "read"})
+    assert first["strategy"]["matrix"] == {"target": ["release", "main"]}
     assert "token" not in str(first).lower()
     (script,) = (step["run"] for step in second["steps"] if "run" in step)
     assert [line.split('"')[0].strip() for line in script.splitlines()] == [

@@ -9,7 +9,7 @@ import shutil
 import pytest
 
 from tests.repos import MATH, VERSION, append, commit, git, make_repo
-from tests.sandbox import RELEASE, error_of, replace
+from tests.sandbox import RELEASE, SERIES, error_of, replace
 from tests.vllm_overlay.carry.drift import (
     BASE_TAG,
     HELPER,
@@ -18,9 +18,16 @@ from tests.vllm_overlay.carry.drift import (
     Drift,
     workspace_of,
 )
+from vllm_overlay.carry import rebase
+from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.series import Series
 
 ROCM = "vllm/v1/attention/ops/rocm_aiter_mla_sparse.py"
 FP8 = "vllm/model_executor/layers/fused_moe/oracle/fp8.py"
+RUNNERS = (
+    "vllm/v1/worker/gpu/model_runner.py",
+    "vllm/model_executor/layers/fused_moe/runner/moe_runner.py",
+)
 CONFLICT = re.compile(r"<{7} .*?\n(.*?)\|{7} .*?={7}\n(.*?)>{7} .*?\n", re.DOTALL)
 real_drift = pytest.mark.skipif(
     RELEASE != "0.35.0", reason="describes the drift from 0.35.0"
@@ -239,6 +246,41 @@ def shared_releases(project, sdist, *versions):
     (project.cache / "releases").mkdir(parents=True)
     for version in versions:
         os.symlink(sdist(version), project.cache / "releases" / version)
+
+
+@pytest.mark.skipif(SERIES.base_version() != RELEASE, reason="once is enough")
+def test_the_real_patches_are_clean_on_an_old_checkout_with_comments(
+    project, whole_repo, tmp_path
+):
+    """Jedi parses over 600 files here, and most have not changed for long."""
+    repo, report = tmp_path / "vllm", tmp_path / "report"
+    git(tmp_path, "clone", "--quiet", whole_repo, repo)
+    for path in RUNNERS:
+        replace(repo / path, "\nimport ", "\n# A comment.\nimport ")
+    commit(repo)
+    git(repo, "rm", "--quiet", "--ignore-unmatch", "vllm/_version.py")
+    commit(repo, "No longer a release", "--allow-empty")
+    for file in project.root.rglob("*"):
+        os.utime(file, (0, 0))
+    project.script("rebase", "--report", report, repo)
+    rows = json.loads(report.read_text())["patches"]
+    assert [row["name"] for row in rows] == list(SERIES.patch_files())
+    assert {row["state"] for row in rows} <= {"clean", "merged"}
+    assert not any("analysis failed" in note for row in rows for note in row["notes"])
+
+
+def test_an_edit_during_a_rebase_is_not_lost(drift, monkeypatch):
+    def meanwhile(*arguments):
+        append(drift.project.root / "overlay" / HELPER, "# edited\n")
+        return try_patches(*arguments)
+
+    drift.release()
+    try_patches, series = rebase.try_patches, Series(drift.project.root / "overlay")
+    monkeypatch.setattr(rebase, "try_patches", meanwhile)
+    monkeypatch.setenv("VLLM_OVERLAY_CACHE", str(drift.project.cache))
+    with pytest.raises(OverlayError, match="has changed since this rebase began"):
+        rebase.rebase_series(series, "v9.0.0", True, str(drift.upstream))
+    assert (series.overlay / HELPER).read_text().endswith("# edited\n")
 
 
 def resolve_rocm_import(workspace):

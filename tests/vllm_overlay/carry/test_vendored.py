@@ -6,7 +6,7 @@ import zipfile
 
 import pytest
 
-from tests.repos import commit, git
+from tests.repos import append, commit, git
 from tests.sandbox import INSTALLED_FILES, SERIES, STOCK
 
 
@@ -21,13 +21,13 @@ def rebase(project, repo, tmp_path):
     index.mkdir(parents=True)
     wheel, report = index / "vllm-9.0.0-py3-none-any.whl", tmp_path / "report.json"
 
-    def run(edit):
+    def run(edit, *more):
         link = f'<a href="{wheel.name}">{wheel.name}</a>' if edit else ""
         (index / "index.html").write_text(link)
         with zipfile.ZipFile(wheel, "w") as archive:
             for path in INSTALLED_FILES if edit else ():
                 archive.writestr(path, edit((STOCK.parent / path).read_text()))
-        options = ("--report", report, "--upstream", repo, "v9.0.0")
+        options = ("--report", report, "--upstream", repo, *more, "v9.0.0")
         url = index.parent.as_uri()
         done = project.script("rebase", *options, check=False, PIP_INDEX_URL=url)
         rows = {row["name"]: row for row in json.loads(report.read_text())["patches"]}
@@ -50,8 +50,19 @@ def test_a_hunk_that_the_wheel_lacks_is_named(rebase):
     assert "wheel of vLLM 9.0.0, hunk 4 of" in problem["message"]
 
 
-def test_a_release_with_no_wheel_yet_gets_a_note(rebase):
-    done, row = rebase(None)
-    assert not row["needs_work"]
-    assert "was not checked: cannot read a wheel of vLLM 9.0.0" in row["notes"][0]
-    assert row["notes"][0] in done.stdout
+def test_a_release_with_no_wheel_yet_is_not_written(rebase, project):
+    before = project.files()
+    done, row = rebase(None, "--write")
+    assert (done.returncode, row["needs_work"], project.files()) == (1, True, before)
+    (problem,) = row["problems"]
+    assert "not checked: cannot read a wheel of vLLM 9.0.0" in problem["message"]
+
+
+def test_a_target_that_holds_the_package_needs_no_wheel(rebase, repo):
+    for path in (path for path in INSTALLED_FILES if "third_party" in path):
+        append(repo / path, (STOCK.parent / path).read_text())
+    commit(repo)
+    git(repo, "tag", "--force", "v9.0.0")
+    _, row = rebase(None)
+    assert not any("third_party" in each["file"] for each in row["problems"])
+    assert row["notes"] == []

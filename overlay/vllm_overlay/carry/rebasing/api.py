@@ -8,10 +8,13 @@ the analysis cannot follow something in the base either, it reports nothing.
 import ast
 import filecmp
 import inspect
+import sys
 from collections.abc import Collection, Container, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import jedi
+import parso.cache
 
 from vllm_overlay.carry.rebasing.indirect_names import (
     Vocabulary,
@@ -33,8 +36,12 @@ class Comparison:
     """Two source trees with the patches on them, and the paths of our own modules."""
 
     def __init__(self, target: Path, base: Path, ours: Collection[str]) -> None:
+        # Or parso forgets files with an old mtime, while Jedi still expects them.
+        parso.cache._CACHED_SIZE_TRIGGER = sys.maxsize
         self._target, self._base = target, base
         self._vocabulary = Vocabulary(target, base, ours)
+        # Where the analysis itself failed.
+        self.unchecked: set[Problem] = set()
 
     def of(
         self, path: str, lines: Container[int] | None = None, root: Path | None = None
@@ -53,7 +60,10 @@ class Comparison:
             return new, _Reader(text, path, self._base, root)
 
         new, old = readers(code)
-        excused = _with_working_alternative(tree, new)
+        excused: set[ast.stmt] = set()
+        for block in (each for each in ast.walk(tree) if isinstance(each, ast.Try)):
+            with self._analysing(path, block.lineno, block.body[0]):
+                excused |= _with_working_alternative(block, new)
         nodes = [
             node
             for node in ast.walk(tree)
@@ -61,21 +71,21 @@ class Comparison:
             and (lines is None or node.lineno in lines)
             and node not in excused
         ]
-        found = {
-            (node.lineno, message)
-            for node in nodes
-            for message in _check(node, new, old, in_upstream_file=lines is not None)
-        }
+        found: set[tuple[int, str]] = set()
+        for node in nodes:
+            with self._analysing(path, node.lineno, node):
+                messages = _check(node, new, old, in_upstream_file=lines is not None)
+                found.update((node.lineno, message) for message in messages)
         if lines is None:
             found.update(unknown_calls(tree, self._target))
             spelled, references = spelled_out(tree)
             if references:
                 new, old = readers(spelled)
-            found |= {
-                (line, f"{ast.unparse(node).replace('().', '.')} no longer exists")
-                for line, node in references
-                if _is_gone(node, new, old)
-            }
+            for line, node in references:
+                with self._analysing(path, line, node):
+                    if _is_gone(node, new, old):
+                        name = ast.unparse(node).replace("().", ".")
+                        found.add((line, f"{name} no longer exists"))
         # Last, for what the analysis of types could not follow.
         foreign = not_upstreams(tree)
         found |= {
@@ -86,6 +96,15 @@ class Comparison:
             if not any(name in message for _, message in found)
         }
         return sorted(Problem(path, line, message) for line, message in found)
+
+    @contextmanager
+    def _analysing(self, path: str, line: int, node: ast.AST) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:  # Jedi's own faults are of any type.
+            subject = ast.unparse(node).partition("\n")[0][:80]
+            message = f"{subject} was not checked: the analysis failed ({error!r})"
+            self.unchecked.add(Problem(path, line, message))
 
 
 class _Reader:
@@ -173,21 +192,19 @@ def _is_gone(node: ast.Attribute, new: _Reader, old: _Reader) -> bool:
     return not new.defines(node) and new.knows_type(node.value) and old.defines(node)
 
 
-def _with_working_alternative(tree: ast.Module, new: _Reader) -> set[ast.stmt]:
-    """The imports of each `try` that has one branch whose imports all succeed.
+def _with_working_alternative(node: ast.Try, new: _Reader) -> set[ast.stmt]:
+    """The imports of a `try`, if it has one branch whose imports all succeed.
 
     That is how a module uses a name that differs between supported releases.
     """
-    excused: set[ast.stmt] = set()
-    for node in (each for each in ast.walk(tree) if isinstance(each, ast.Try)):
-        branches = [
-            [line for line in body if isinstance(line, ast.Import | ast.ImportFrom)]
-            for body in (node.body, *(handler.body for handler in node.handlers))
-        ]
-        for imports in filter(None, branches):
-            if not any(any(_missing_imports(each, new)) for each in imports):
-                excused.update(*branches)
-    return excused
+    branches: list[list[ast.Import | ast.ImportFrom]] = [
+        [line for line in body if isinstance(line, ast.Import | ast.ImportFrom)]
+        for body in (node.body, *(handler.body for handler in node.handlers))
+    ]
+    for imports in filter(None, branches):
+        if not any(any(_missing_imports(each, new)) for each in imports):
+            return {line for branch in branches for line in branch}
+    return set()
 
 
 def _missing_imports(node: ast.Import | ast.ImportFrom, new: _Reader) -> Iterator[str]:

@@ -40,31 +40,41 @@ def parse_version(text: str) -> Version | None:
 
 
 def remote_tags(upstream: str) -> list[str]:
+    return _remote_names(upstream, "tags")
+
+
+def _remote_names(upstream: str, kind: str) -> list[str]:
     try:
-        lines = Git(Path.cwd()).text("ls-remote", "--tags", "--refs", "--", upstream)
+        lines = Git(Path.cwd()).text("ls-remote", f"--{kind}", "--refs", "--", upstream)
     except GitError as error:
         raise OverlayError(
-            f"cannot list vLLM's tags ({error}). Check the network, give another "
+            f"cannot list vLLM's {kind} ({error}). Check the network, give another "
             "--upstream, or name a released version or a checkout."
         ) from None
-    return re.findall(r"\trefs/tags/(.*)", lines)
+    return re.findall(rf"\trefs/{kind}/(.*)", lines)
 
 
 def find_source(text: str, upstream: str) -> Source:
-    """A number is a release. Anything else is a directory if there is one, or a tag."""
+    """A number is a release. Anything else is a directory, a tag or a branch."""
     text = text.strip()
     if text[:1].isdigit() and (version := parse_version(text)):
         return _release(str(version))
     if Path(text).is_dir() or text.startswith((".", "/", "~")):
         return _checkout(Path(text).expanduser())
-    if text not in remote_tags(upstream):
-        raise OverlayError(
-            f"{text!r} is not a directory, and not a tag of {upstream}. Give a tag "
-            "(v0.35.0), a checkout or a released version (0.35.0)."
-        )
-    version = parse_version(text)
+    return find_remote(text, upstream)
+
+
+def find_remote(name: str, upstream: str) -> Source:
     location = str(Path(upstream).resolve()) if Path(upstream).is_dir() else upstream
-    return Source(text, version and str(version), location, f"refs/tags/{text}")
+    if name in remote_tags(upstream):
+        version = parse_version(name)
+        return Source(name, version and str(version), location, f"refs/tags/{name}")
+    if (branch := name.removeprefix("refs/heads/")) in _remote_names(upstream, "heads"):
+        return Source(branch, None, location, f"refs/heads/{branch}")
+    raise OverlayError(
+        f"{name!r} is not a directory, and not a tag of {upstream} or a branch. Give "
+        "a tag (v0.35.0), main, a checkout or a released version (0.35.0)."
+    )
 
 
 def find_base(version: str, target: Source) -> Source:

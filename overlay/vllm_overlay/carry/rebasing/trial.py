@@ -112,6 +112,8 @@ def _check_api(
                     replace(problem, file=f"overlay/{path}")
                     for problem in comparison.of(path, root=overlay)
                 )
+            outcome.notes += map(str, sorted(comparison.unchecked))
+            comparison.unchecked.clear()
 
 
 def _lines_from(scratch: ScratchRepository, commit: str, path: str) -> set[int]:

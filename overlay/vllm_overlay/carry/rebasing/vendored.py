@@ -10,6 +10,7 @@ from vllm_overlay.core.applier import apply_to_bytes
 from vllm_overlay.core.diff import FileDiff
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.payload import is_vendored_patch, vendored_diffs
+from vllm_overlay.core.text import read_if_file
 
 
 def check_vendored(
@@ -25,18 +26,26 @@ def check_vendored(
             outcome.problems.append(Problem(path, 1, str(error)))
     if not patches:
         return
-    try:
+    wanted = {diff.path for diffs in patches.values() for diff in diffs}
+    files, place = {path: read_if_file(root / path) for path in wanted}, "the target"
+    if not any(files.values()):  # Only a tree that has been built holds the package.
         if version is None:
-            raise OverlayError("the target is not a release, so it has no wheel")
-        wanted = {diff.path for diffs in patches.values() for diff in diffs}
-        files = wheel_files(version, wanted)
-    except OverlayError as error:
-        outcome.notes += (f"{path} was not checked: {error}" for path in patches)
-        return
+            reason = "the target is not a release, so it has no wheel"
+            outcome.notes += (f"{path} was not checked: {reason}" for path in patches)
+            return
+        try:
+            files, place = wheel_files(version, wanted), f"the wheel of vLLM {version}"
+        except OverlayError as error:
+            message = (
+                f"it was not checked: {error}. Continue once there is a wheel, or "
+                "rebase onto an unpacked tree that holds the vendored package"
+            )
+            outcome.problems += (Problem(path, 1, message) for path in patches)
+            return
     for path, diffs in patches.items():
         for diff in diffs:
             try:
                 files[diff.path] = apply_to_bytes(diff, files[diff.path])
             except OverlayError as error:
-                message = f"in the wheel of vLLM {version}, {error}"
+                message = f"in {place}, {error}"
                 outcome.problems.append(Problem(path, 1, message))
