@@ -10,7 +10,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from vllm.overlay.paths import all_variables, declarations
+from vllm.overlay.paths import all_variables
 
 
 def read_manifest() -> dict[str, Any]:
@@ -34,11 +34,3 @@ overlay_variables: dict[str, Callable[[], object]] = {
     for variable in all_variables()
     for name, read in variable.registrations().items()
 }
-
-
-def __getattr__(name: str) -> Any:
-    """What a fast path declares beside its variables can be imported from here too."""
-    for module in () if name.startswith("_") else declarations():
-        if hasattr(module, name):
-            return getattr(module, name)
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

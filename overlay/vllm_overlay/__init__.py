@@ -12,8 +12,4 @@ if sys.version_info < (3, 11):  # noqa: UP036
         f"{sys.version.split()[0]}. Use a newer one, or take it off PYTHONPATH."
     )
 
-from vllm_overlay import moved
-
-moved.install()
-
 __version__ = "0.2.0"

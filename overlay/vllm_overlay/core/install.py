@@ -95,7 +95,7 @@ def is_run(path: str, status: os.stat_result) -> bool:
 
 
 def is_shim(init: Path) -> bool:
-    return bool(re.search(rb"vllm_overlay\.(core\.)?shim", init.read_bytes()))
+    return b"vllm_overlay.core.shim" in init.read_bytes()
 
 
 def _candidates() -> Iterator[Path]:
