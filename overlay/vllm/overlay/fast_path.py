@@ -5,7 +5,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import ParamSpec
+from typing import Literal, ParamSpec
 
 from vllm.overlay.variables import Variable
 
@@ -14,6 +14,9 @@ Checks = Iterator[tuple[object, str]]
 _Arguments = ParamSpec("_Arguments")
 # Each is given a path's name whenever that path serves a call.
 listeners: list[Callable[[str], None]] = []
+# The weights have loaded; the KV cache exists; vLLM has tuned its own kernels. No graph
+# that serves has been captured at any of these.
+Stage = Literal["before_profiling", "before_warm_up", "before_capture"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,8 @@ class FastPath:
     # What its log lines start with.
     title: str
     variables: tuple[Variable, ...] = ()
+    # By stage, the full name of a function that takes the worker.
+    prepare: dict[Stage, str] = field(default_factory=dict)
     # How often this process has taken each of its routes. Python counts, so a call
     # that a CUDA graph has captured counts once however often the graph replays.
     calls: Counter[str] = field(default_factory=Counter)

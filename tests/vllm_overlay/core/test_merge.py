@@ -1,11 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
 """Patch states, the digest, and the errors that stop `import vllm`."""
 
+import ast
 import shutil
+from pathlib import Path
 
 import pytest
 
 from tests.sandbox import PATCHES, RELEASE, SERIES, replace, run, save_as_on_windows
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import merge
+from vllm_overlay.core.series import Series
+from vllm_overlay.core.settings import Settings
 
 MODULAR_KERNEL = "vllm/model_executor/layers/fused_moe/modular_kernel.py"
 PLAN = "vllm/model_executor/layers/fused_moe/dispatch/plan.py"
@@ -133,3 +139,27 @@ def test_a_patch_that_the_install_has_is_upstream(sandbox):
     found = states(sandbox.status())
     assert found["overlay-hooks"][0] == "upstream"
     assert found["moe-dispatch"][0] == "applied"
+
+
+@pytest.mark.parametrize("patch", PATCHES, ids=lambda patch: patch.name)
+def test_a_patch_needs_only_those_that_it_requires(patch):
+    """For its hunks, and for the modules that its own import as they load."""
+    needed = {patch.name}
+    for each in reversed(PATCHES):
+        needed.update(each.requires if each.name in needed else ())
+    others = [each for each in PATCHES if each.name not in needed]
+    settings = Settings(tuple(each.name for each in others), Path(), False)
+    merged = merge(Series.default(), Install.find(), settings)
+    assert set(merged.names("applied")) == needed
+    absent = {path for each in others for path in each.ships} - merged.changes.keys()
+    for path in (path for path in patch.ships if path.endswith(".py")):
+        for node in ast.parse(merged.changes[path]).body:
+            if isinstance(node, ast.ImportFrom):
+                assert f"{node.module.replace('.', '/')}.py" not in absent, path
+
+
+def test_the_kernel_patches_stand_apart_and_only_one_edits_the_worker():
+    assert not any("moe-dispatch" in patch.requires for patch in PATCHES)
+    worker = "vllm/v1/worker/gpu_worker.py"
+    editors = [p.name for p in PATCHES for diff in p.diffs if diff.path == worker]
+    assert editors == ["overlay-hooks"]

@@ -10,4 +10,14 @@ ENABLED = choice(
     affects_compile_cache=False,
     ranks_must_agree=True,
 )
-PATH = FastPath("decode-attention", "Decode attention", (ENABLED,))
+PATH = FastPath(
+    "decode-attention",
+    "Decode attention",
+    (ENABLED,),
+    prepare={
+        "before_warm_up": (
+            "vllm.model_executor.kernels.attention.single_query.hook"
+            ".prepare_attention_layers"
+        )
+    },
+)

@@ -10,4 +10,11 @@ ENABLED = choice(
     affects_compile_cache=False,
     ranks_must_agree=True,
 )
-PATH = FastPath("decode-mhc", "Decode mHC", (ENABLED,))
+PATH = FastPath(
+    "decode-mhc",
+    "Decode mHC",
+    (ENABLED,),
+    prepare={
+        "before_warm_up": "vllm.model_executor.kernels.decode_mhc.hooks.prepare_mhc"
+    },
+)

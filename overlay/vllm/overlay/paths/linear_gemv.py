@@ -10,4 +10,13 @@ ENABLED = choice(
     affects_compile_cache=True,
     ranks_must_agree=True,
 )
-PATH = FastPath("linear-gemv", "Linear GEMV", (ENABLED,))
+PATH = FastPath(
+    "linear-gemv",
+    "Linear GEMV",
+    (ENABLED,),
+    prepare={
+        "before_capture": (
+            "vllm.model_executor.kernels.gemv.dense.start.prepare_linear_layers"
+        )
+    },
+)

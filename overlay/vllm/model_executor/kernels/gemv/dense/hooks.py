@@ -16,15 +16,12 @@ from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
 from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
 from vllm.overlay.fast_path import Checks, predicate, unless
-from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
-from vllm.overlay.reloads import guard_graphs
 from vllm.scalar_type import ScalarType, scalar_types
 from vllm.utils.torch_utils import direct_register_custom_op
 
 if TYPE_CHECKING:
     from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
-    from vllm.v1.worker.gpu_worker import Worker
 
 MAX_TOKENS = 8
 _UINT4B8, _UINT4 = scalar_types.uint4b8.id, scalar_types.uint4.id
@@ -58,20 +55,6 @@ def is_wanted(
     if config.compilation_config.mode != CompilationMode.NONE:
         before_compiling()
     return True
-
-
-def prepare_linear_layers(worker: "Worker") -> None:
-    """Every rank of a tensor-parallel group has to call this, before graphs exist."""
-    kernels.clear()
-    if reason := on_any_rank(why_not_engine(worker.vllm_config)):
-        PATH.report("off", reason)
-        return
-    from vllm.model_executor.kernels.gemv.dense.calibrate import calibrate
-    from vllm.model_executor.kernels.gemv.dense.kinds import layouts_of
-
-    config, model = worker.vllm_config, worker.get_model()
-    calibrate(config, model)
-    guard_graphs(worker.model_runner, PATH.name, layouts_of(model, config))
 
 
 def try_gemv(

@@ -1,10 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """What every GPU worker calls before it profiles its memory. It imports little."""
 
-from vllm.config import VllmConfig
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu_worker import Worker
 
 
-def calibrate_indexers(config: VllmConfig) -> None:
+def calibrate_indexers(worker: "Worker") -> None:
+    config = worker.vllm_config
     # vLLM's own tests of the worker give it a configuration without layers.
     compilation = getattr(config, "compilation_config", None)
     layers = getattr(compilation, "static_forward_context", {}).values()

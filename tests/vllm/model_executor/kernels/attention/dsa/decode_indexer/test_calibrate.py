@@ -43,7 +43,7 @@ def start(info, layers=2):
     config = VllmConfig()
     context = config.compilation_config.static_forward_context
     context |= {str(n): SimpleNamespace(decode_indexer=info) for n in range(layers)}
-    calibrate_indexers(config)
+    calibrate_indexers(SimpleNamespace(vllm_config=config))
     (result,) = {each.decode_indexer for each in context.values()}
     return result
 
