@@ -34,7 +34,7 @@ template <class... Types> void call(void (*kernel)(Types...), const i64* words) 
   }(std::index_sequence_for<Types...>{});
 }
 extern "C" void run(Given given) {
-  await_previous_kernel();  // Humming launches these in the usual way.
+  griddepcontrol_wait();  // Humming launches these in the usual way.
   blockIdx.z = given.z, gridDim.z = given.depth;
   call(KERNEL, given.words);
 }

@@ -7,7 +7,7 @@ import torch
 
 from vllm_overlay.harness.cpu_cuda import CpuProgram, RaceError
 
-WAIT = "await_previous_kernel();"
+WAIT = "griddepcontrol_wait();"
 WEIGHT, INPUT = "float w = a.weight[n];", "float x = a.x[n];"
 STORE = "a.y[n] = w * x;"
 KERNELS = {

@@ -40,16 +40,16 @@ inline u32 __float_as_uint(float value) { return std::bit_cast<u32>(value); }
 inline int __popc(u32 bits) { return std::popcount(bits); }
 inline int __clz(u32 bits) { return std::countl_zero(bits); }
 inline float rsqrtf(float value) { return 1 / sqrtf(value); }
-inline float approximate_inverse(float value) { return 1 / value; }
+inline float rcp_approx(float value) { return 1 / value; }
 inline u32 atomicAdd(u32* target, u32 amount) { return (*target += amount) - amount; }
 inline float __fdividef(float a, float b) { return a / b; }
 #define __expf expf
 #define __logf logf
-#define approximate_root sqrtf
+#define sqrt_approx sqrtf
 inline void atomicOr(u32* target, u32 bits) { *target |= bits; }
 
 inline void __syncthreads() { cta::barrier.join(blockDim.x, threadIdx.x, 0); }
-inline void sync_some_threads(int count) {
+inline void bar_sync(int count) {
   static cta::Meeting barrier;
   barrier.join(count, threadIdx.x, 0);
 }
@@ -119,7 +119,7 @@ struct Half {
 using Bf16 = Half<7, 127>;
 using Fp16 = Half<10, 15>;
 
-inline u32 pick_bytes(u32 low, u32 high, u32 choice) {
+inline u32 prmt(u32 low, u32 high, u32 choice) {
   u32 result = 0;
   for (int n = 0; n < 4; ++n, choice >>= 4) {
     const u8 byte = (choice & 4 ? high : low) >> choice % 4 * 8;
@@ -127,16 +127,16 @@ inline u32 pick_bytes(u32 low, u32 high, u32 choice) {
   }
   return result;
 }
-inline u32 mask_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
+inline u32 lop3_and_or(u32 a, u32 mask, u32 b) { return (a & mask) | b; }
 
 // A GPU faults on a misaligned load.
 template <class Value>
-Value read_once(const Value* from) {
+Value ld_no_allocate(const Value* from) {
   if (reinterpret_cast<size_t>(from) % sizeof(Value)) std::abort();
   return *from;
 }
 
-auto read_streaming(const auto* from) { return read_once(from); }
+auto ld_cs(const auto* from) { return ld_no_allocate(from); }
 
 // A launch gives it a size, and rubbish for contents.
 inline u32 dynamic_size;
@@ -153,7 +153,7 @@ inline float from_e4m3(u8 bits) {
 }
 
 // The fragments and the swizzle are as the PTX manual says for wgmma.m64n64k32.
-UNCHECKED inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
+UNCHECKED inline void wgmma_async(float (&c)[32], const Words<4> (&a)[4], const void* b) {
   static float rows[cta::kMaxThreads / 32][2][16][128], values[256];
   if (!values[1])
     for (int bits = 0; bits < 256; ++bits) values[bits] = from_e4m3(bits);
@@ -173,14 +173,14 @@ UNCHECKED inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4],
     c[n] = sum;
   }
 }
-inline void await_wide_product(float (&)[32]) {}
-inline void publish_to_tensor_cores() {}
+inline void wgmma_wait(float (&)[32]) {}
+inline void fence_proxy_async() {}
 
 auto pinned(auto pointer) { return pointer; }
 inline void prefetch_to_l1(const void*) {}
 inline void prefetch_to_l2(const void*, u32) {}
-inline void await_previous_kernel() { early::is_checked[threadIdx.x] = false; }
-inline void start_next_kernel() {}
+inline void griddepcontrol_wait() { early::is_checked[threadIdx.x] = false; }
+inline void griddepcontrol_launch_dependents() {}
 
 // Run a kernel that takes one struct, block after block. Returns `early::violation`.
 extern "C" UNCHECKED uintptr_t launch(void (*kernel)(), unsigned x, unsigned y, unsigned threads,

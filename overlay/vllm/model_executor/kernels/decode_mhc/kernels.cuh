@@ -32,9 +32,10 @@ extern "C" __global__ void __launch_bounds__(kStreams * kColumns) mhc_project(co
   UNROLL for (int n = 0; n < 3; ++n)
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = (3 * warp + n) * kStreams + 2 * half + lane() / 16;
-      weights[n][half] = read_once(reinterpret_cast<const Words<4>*>(arguments.projection + row * kHidden + first) + lane() % 16);
+      weights[n][half] = ld_no_allocate(
+          reinterpret_cast<const Words<4>*>(arguments.projection + row * kHidden + first) + lane() % 16);
     }
-  await_previous_kernel(), start_next_kernel();
+  griddepcontrol_wait(), griddepcontrol_launch_dependents();
 
   const int stream = threadIdx.x / kColumns, column = first + threadIdx.x % kColumns, row = token * kStreams;
   float sum = arguments.post[row + stream] * float(arguments.x[token * kHidden + column]);
@@ -78,7 +79,7 @@ struct Sinkhorn {
     const float largest = fmaxf(fmaxf(row[0], row[1]), fmaxf(row[2], row[3]));
     float total = 0;
     UNROLL for (float& value : row) total += value = __expf(value - largest);
-    const float inverse = approximate_inverse(total);
+    const float inverse = rcp_approx(total);
     UNROLL for (int n = 0; n < kStreams; ++n) {
       row[n] = row[n] * inverse + eps;
       column[n] = __expf(column[n] - of_lane(largest, n)) * of_lane(inverse, n) + eps;
@@ -89,7 +90,7 @@ struct Sinkhorn {
   static float step(const float (&line)[kStreams], float across, float eps, float& divisor) {
     divisor *= eps;
     UNROLL for (int n = 0; n < kStreams; ++n) divisor += line[n] * of_lane(across, n);
-    return approximate_inverse(divisor);
+    return rcp_approx(divisor);
   }
 
   Words<4> own_row(int iterations, float eps) const {
@@ -111,20 +112,21 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps + 32) mhc_collapse(cons
   const int token = blockIdx.x, warp = threadIdx.x / 32, vector = threadIdx.x % (kHidden / 8);
   const int own = min(lane() - lane() / 4, 23);
   const float scale = arguments.scales[min(own / kStreams, 2)], bias = arguments.biases[own];
-  const Words<4> norm = read_once(reinterpret_cast<const Words<4>*>(arguments.norm) + vector);
-  await_previous_kernel(), start_next_kernel();
+  const Words<4> norm = ld_no_allocate(reinterpret_cast<const Words<4>*>(arguments.norm) + vector);
+  griddepcontrol_wait(), griddepcontrol_launch_dependents();
 
   float sum = 0;
   UNROLL for (int n = 0; n < kSplits / kWarps; ++n) sum += arguments.parts[(token * kSplits + n * kWarps + warp % kWarps) * 32 + lane()];
   Words<4> streams[kStreams];
   UNROLL for (int n = 0; n < kStreams; ++n)
-    streams[n] = read_once(reinterpret_cast<const Words<4>*>(arguments.new_residual + (token * kStreams + n) * kHidden) + vector);
+    streams[n] = ld_no_allocate(
+        reinterpret_cast<const Words<4>*>(arguments.new_residual + (token * kStreams + n) * kHidden) + vector);
   if (warp < kWarps) parts[warp][lane()] = sum;
   __syncthreads();
   sum = 0;
   UNROLL for (int n = 0; n < kWarps; ++n) sum += parts[n][lane()];
   const float logit = sum * rsqrtf(of_lane(sum, 3) * (1.f / (kStreams * kHidden)) + arguments.rms_eps) * scale + bias;
-  const float sigmoid = approximate_inverse(1 + __expf(-logit));
+  const float sigmoid = rcp_approx(1 + __expf(-logit));
 
   if (warp == kWarps) {
     const float post = of_projection(sigmoid, kPost + lane() % kStreams) * arguments.post_scale;
@@ -143,7 +145,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps + 32) mhc_collapse(cons
   UNROLL for (float value : values) square += value * value;
   square = warp_sum(square);
   if (lane() == 0) squares[warp] = square;
-  sync_some_threads(32 * kWarps);
+  bar_sync(32 * kWarps);
   square = 0;
   UNROLL for (int n = 0; n < kWarps; ++n) square += squares[n];
   const float inverse = rsqrtf(square * (1.f / kHidden) + arguments.norm_eps);

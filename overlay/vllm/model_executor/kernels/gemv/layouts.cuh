@@ -67,7 +67,7 @@ u32 rebias(u32 pair) {
 // The low or the high two of a word's four E4M3 values.
 template <class T>
 u32 e4m3_pair(u32 word, bool is_high) {
-  const u32 extended = pick_bytes(word, 0, is_high ? 0xb3a2 : 0x9180);
+  const u32 extended = prmt(word, 0, is_high ? 0xb3a2 : 0x9180);
   constexpr int kShift = T::kMantissa - 3;
   return rebias<T, 7>(extended << kShift & twice(0x8000 | 0x7f << kShift));
 }
@@ -87,8 +87,8 @@ struct RowMajor {
   static void fetch_line(Words<4> (&to)[2], const Matrix& matrix, int expert, int tile, int first, int n) {
     const i64 line = i64(expert * kRows + row(tile, lane_row())) * (kRowBytes / 16);
     const auto words = pinned(pointer<Words<4>>(matrix.values, line + (4 * first + lane_run())));
-    to[0] = read_once(words + 4 * n);
-    to[1] = kTileRows > 8 ? read_once(words + 4 * n + kRowBytes / 2) : to[0];
+    to[0] = ld_no_allocate(words + 4 * n);
+    to[1] = kTileRows > 8 ? ld_no_allocate(words + 4 * n + kRowBytes / 2) : to[0];
   }
 };
 
@@ -162,14 +162,14 @@ struct SwizzledMxfp4 : AdjacentRows {
     const int scale_line = (expert * kScaleRows + u32(tile) / 16 * 8 + tile % 8u) * kScaleWords;
     const auto words = pointer<Words<4>>(matrix.values, line + (first * 8 + lane() % 8));
     const auto scales = pointer<u32>(matrix.scales, scale_line + first * 16 + (tile & 8) + lane_row());
-    return {read_once(pinned(words) + n * 8), pinned(scales)[n * 16]};
+    return {ld_no_allocate(pinned(words) + n * 8), pinned(scales)[n * 16]};
   }
 
   static Words<4> operand(const Step& step, int mma) {
     constexpr u32 kBits = twice(0x81c0);
     const u32 word = step.words.at[mma];
-    const u32 last = mask_or(word << 1, twice(0x8000),
-                             mask_or(word >> 3, twice(0x180), word >> 7 & twice(0x40)));
+    const u32 last = lop3_and_or(word << 1, twice(0x8000),
+                             lop3_and_or(word >> 3, twice(0x180), word >> 7 & twice(0x40)));
     return {rebias<Bf16, 1>(word & kBits), rebias<Bf16, 1>(word << 3 & kBits),
             rebias<Bf16, 1>(word << 6 & kBits), rebias<Bf16, 1>(last)};
   }
@@ -209,7 +209,7 @@ template <class T>
 u32 integer_pair(u32 word, u32 zero) {
   // The smallest number whose last mantissa bit counts 1.
   constexpr u32 kBase = twice((T::kBias + T::kMantissa) << T::kMantissa);
-  return T::subtract(mask_or(word, twice(15), kBase), kBase + twice(zero));
+  return T::subtract(lop3_and_or(word, twice(15), kBase), kBase + twice(zero));
 }
 
 // Humming turns symmetric INT4 into a sign and a size if no weight is -8.
@@ -240,7 +240,7 @@ struct Fragments {
     const int word = tile * 32 + lane() / 16 * 16 + lane_run() * 4 + lane_row() % 4;
     const i64 line = i64(expert * (kColumns / 64) + first) * (8 * kRows);
     const auto words = pinned(pointer<u32>(matrix.values, line + word)) + n * 8 * kRows;
-    UNROLL for (int i = 0; i < 4; ++i) to.words[i] = read_once(words + i * 2 * kRows);
+    UNROLL for (int i = 0; i < 4; ++i) to.words[i] = ld_no_allocate(words + i * 2 * kRows);
     const int group = group_of<kGroup>(first);
     const i64 pair = i64(expert * (kColumns / kGroup) + group) * (kRows / 2) + (tile * 8 + lane_row());
     UNROLL for (int i = 0; i < kGroups; ++i) {
@@ -261,7 +261,7 @@ struct Fragments {
         // An integer size becomes a subnormal, and comes out divided by 8.
         constexpr int kShift = T::kMantissa - (kNibbles == Nibbles::kE2m1 ? 1 : 3);
         const u32 size = shift_left(word, kShift - bit) & twice(7 << kShift);
-        pairs.at[n] = rebias<T, 1>(mask_or(word << (12 - bit), twice(0x8000), size));
+        pairs.at[n] = rebias<T, 1>(lop3_and_or(word << (12 - bit), twice(0x8000), size));
       } else {
         u32 zero = 8;
         if constexpr (kNibbles == Nibbles::kZeroPoints)
@@ -292,7 +292,7 @@ struct HummingForFp8 : AdjacentRows {
     const auto words = pinned(pointer<Words<4>>(matrix.values, 2 * line + (tile * 32 + lane())));
     const int pair = u32(tile) / 4 * 32 + tile % 4u + lane_row() * 4;
     const auto pairs = pinned(pointer<u16>(matrix.scales, line + pair)) + n * kRows;
-    return {read_once(words + n * 2 * kRows), {pairs[0], pairs[kRows / 2]}};
+    return {ld_no_allocate(words + n * 2 * kRows), {pairs[0], pairs[kRows / 2]}};
   }
 
   static Words<4> operand(const Step& step, int mma) {
@@ -301,17 +301,17 @@ struct HummingForFp8 : AdjacentRows {
       const u32 word = step.words.at[mma / 2 * 2 + half];
       const u32 sizes = (word & 0x77777777) >> mma % 2 * 16;
       // The two bytes of each size in BF16, looked up four at a time.
-      const u32 low = pick_bytes(0xc0800000, 0xc0804000, sizes);
-      const u32 high = mask_or(mma % 2 ? word : word << 4, 0x80808080,
-                               pick_bytes(0x3f3f3f00, 0x40404040, sizes));
-      pairs.at[half] = pick_bytes(low, high, 0x5140);
-      pairs.at[half + 2] = pick_bytes(low, high, 0x7362);
+      const u32 low = prmt(0xc0800000, 0xc0804000, sizes);
+      const u32 high = lop3_and_or(mma % 2 ? word : word << 4, 0x80808080,
+                               prmt(0x3f3f3f00, 0x40404040, sizes));
+      pairs.at[half] = prmt(low, high, 0x5140);
+      pairs.at[half + 2] = prmt(low, high, 0x7362);
     }
     return pairs;
   }
 
   static float scale(const Step& step, int group, int half) {
-    return __uint_as_float(pick_bytes(step.exponents[group], 0, 0x4440 + half) * (1 << 23) + (127 << 23));
+    return __uint_as_float(prmt(step.exponents[group], 0, 0x4440 + half) * (1 << 23) + (127 << 23));
   }
 };
 
@@ -327,7 +327,7 @@ struct Machete : AdjacentRows {
 
   static Step fetch(const Matrix& matrix, int, int tile, int first, int n) {
     const auto words = pointer<Words<4>>(matrix.values, i64(first) * 2 * kRows + (tile * 32 + lane()));
-    Step to = {read_once(pinned(words) + n * 2 * kRows)};
+    Step to = {ld_no_allocate(pinned(words) + n * 2 * kRows)};
     const int group = group_of<kGroup>(first), own = group * kRows + row(tile, lane_row());
     UNROLL for (int half = 0; half < 2; ++half) {
       const int offset = (group_of<kGroup>(first + n) - group) * kRows + 8 * half;

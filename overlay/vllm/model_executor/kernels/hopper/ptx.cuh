@@ -57,31 +57,31 @@ HALF_TYPE(Fp16, "f16", 10, 15);
 
 // Each nibble of `choice` picks a byte of {high, low}. With its top bit set, it
 // picks eight copies of that byte's sign.
-inline u32 pick_bytes(u32 low, u32 high, u32 choice) {
+inline u32 prmt(u32 low, u32 high, u32 choice) {
   asm("prmt.b32 %0, %0, %1, %2;" : "+r"(low) : "r"(high), "r"(choice));
   return low;
 }
 
 // (a & mask) | b. Given two constants, the compiler would take two instructions.
-inline u32 mask_or(u32 a, u32 mask, u32 b) {
+inline u32 lop3_and_or(u32 a, u32 mask, u32 b) {
   asm("lop3.b32 %0, %0, %1, %2, 0xea;" : "+r"(a) : "r"(mask), "r"(b));
   return a;
 }
 
 // Unlike sqrtf it has no branch, so several can overlap.
-inline float approximate_root(float value) {
+inline float sqrt_approx(float value) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
-inline float approximate_inverse(float value) {
+inline float rcp_approx(float value) {
   asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
   return value;
 }
 
 // Weights are read once, so they bypass the L1. With .nc, ptxas would move these
 // loads past any barrier.
-inline Words<4> read_once(const Words<4>* from) {
+inline Words<4> ld_no_allocate(const Words<4>* from) {
   Words<4> to;
   asm volatile("ld.global.L1::no_allocate.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
@@ -90,7 +90,7 @@ inline Words<4> read_once(const Words<4>* from) {
 }
 
 // The caches evict these first.
-inline Words<4> read_streaming(const Words<4>* from) {
+inline Words<4> ld_cs(const Words<4>* from) {
   Words<4> to;
   asm volatile("ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];"
                : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
@@ -98,7 +98,7 @@ inline Words<4> read_streaming(const Words<4>* from) {
   return to;
 }
 
-inline u32 read_once(const u32* from) {
+inline u32 ld_no_allocate(const u32* from) {
   u32 to;
   asm volatile("ld.global.L1::no_allocate.b32 %0, [%1];" : "=r"(to) : "l"(from));
   return to;
@@ -120,7 +120,7 @@ inline void prefetch_to_l2(const void* at, u32 bytes) {
 }
 
 // A barrier for that many of the block's threads, in whole warps.
-inline void sync_some_threads(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
+inline void bar_sync(int count) { asm volatile("bar.sync 1, %0;" ::"r"(count) : "memory"); }
 
 // The launch's dynamic shared memory.
 template <class Value>
@@ -131,7 +131,7 @@ Value& dynamic_shared() {
 
 // A warpgroup's product of two 64 x 128 matrices of E4M3, `a` times the transpose of `b`, which
 // runs while its threads go on. `b` is in shared memory, in the 128-byte swizzle.
-inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const void* b) {
+inline void wgmma_async(float (&c)[32], const Words<4> (&a)[4], const void* b) {
   const u64 descriptor = u64(1) << 62 | u64(1024 / 16) << 32 | u32(__cvta_generic_to_shared(b)) / 16;
   asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
 #define EIGHT(use, n) use(c[n]), use(c[n + 1]), use(c[n + 2]), use(c[n + 3]), \
@@ -151,14 +151,16 @@ inline void start_wide_product(float (&c)[32], const Words<4> (&a)[4], const voi
   asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
 }
 
-inline void await_wide_product(float (&c)[32]) {
+inline void wgmma_wait(float (&c)[32]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
   UNROLL for (float& value : c) asm volatile("" : "+f"(value)::"memory");
 }
 
 // Between a thread's stores to shared memory and the barrier after which such a product reads them.
-inline void publish_to_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Programmatic dependent launch.
-inline void await_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-inline void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+inline void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+inline void griddepcontrol_launch_dependents() {
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}

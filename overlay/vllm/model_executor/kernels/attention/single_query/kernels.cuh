@@ -31,13 +31,14 @@ struct WriteArguments {
 
 extern "C" __global__ void decode_attention_write(const WriteArguments arguments) {
   constexpr int kPieces = kSize / 8;
-  await_previous_kernel();
-  start_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   const int token = blockIdx.x, head = blockIdx.y, piece = threadIdx.x;
   if (piece >= 2 * kPieces) return;
   const T* from = piece < kPieces ? arguments.sources[0] + token * arguments.strides[0]
                                   : arguments.sources[1] + token * arguments.strides[1];
-  const Words<4> words = read_once(reinterpret_cast<const Words<4>*>(from + head * kSize) + piece % kPieces);
+  const Words<4> words = ld_no_allocate(
+      reinterpret_cast<const Words<4>*>(from + head * kSize) + piece % kPieces);
   const i64 slot = arguments.slots[token], size = arguments.cache.page_size;
   if (slot < 0) return;
   reinterpret_cast<Words<4>*>(arguments.cache.slot(slot / size, head, slot % size))[piece] = words;
@@ -124,11 +125,11 @@ struct Running {
     Words<4> keys[2][kSize / 32], values[4][kChunks];
     UNROLL for (int n = 0; n < 2; ++n) {
       const auto from = pinned(slot(8 * n + lane_row()) + lane_run());
-      UNROLL for (int i = 0; i < kSize / 32; ++i) keys[n][i] = read_once(from + 4 * i);
+      UNROLL for (int i = 0; i < kSize / 32; ++i) keys[n][i] = ld_no_allocate(from + 4 * i);
     }
     UNROLL for (int n = 0; n < 4; ++n) {
       const auto from = pinned(slot(index_of(n)) + kSize / 8 + lane_row());
-      UNROLL for (int i = 0; i < kChunks; ++i) values[n][i] = read_once(from + 8 * i);
+      UNROLL for (int i = 0; i < kChunks; ++i) values[n][i] = ld_no_allocate(from + 8 * i);
     }
     __syncwarp();
 
@@ -154,7 +155,7 @@ struct Running {
     UNROLL for (int i = 0; i < 4 * kChunks; ++i) {
       Words<4> columns;
       UNROLL for (int n = 0; n < 4; ++n)
-        columns.at[n] = pick_bytes(values[n / 2 * 2][i / 4].at[i % 4], values[n / 2 * 2 + 1][i / 4].at[i % 4],
+        columns.at[n] = prmt(values[n / 2 * 2][i / 4].at[i % 4], values[n / 2 * 2 + 1][i / 4].at[i % 4],
                                    n % 2 ? 0x7632 : 0x5410);
       T::mma(sums[i / 4][i % 4], columns, weights[0], weights[1]);
     }
@@ -201,7 +202,7 @@ inline void store_block(Running& running, const Arguments& arguments) {
 extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) decode_attention_attend(const Arguments arguments) {
   const Share each = Share::of_lane(arguments);
   const u32 owner = __ballot_sync(kAllLanes, blockIdx.x - each.first_block < u32(each.blocks));
-  if (!owner) return await_previous_kernel();
+  if (!owner) return griddepcontrol_wait();
   const int token = __popc(owner - 1);
   const Share share = each.of_token(token);
   const Cache& cache = arguments.cache;
@@ -214,8 +215,8 @@ extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) decode_attention_
   int page = page_of(key);
   if (lane() < kTile && key + lane() <= last)
     prefetch_to_l2(cache.slot(page, blockIdx.y, key % page_size + lane()), 2 * kSize * sizeof(T));
-  await_previous_kernel();
-  start_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
 
   const int head = blockIdx.y * kGroup + min(lane_row(), kGroup - 1);
   const T* row = arguments.queries + token * arguments.query_stride + head * kSize;
@@ -256,13 +257,13 @@ extern "C" __global__ void __launch_bounds__(2 * kSize) decode_attention_combine
   constexpr int kTeams = 8, kAtOnce = kBlocks <= 16 ? 2 : 5;
   __shared__ Four sums[kTeams][kSize / 4];
   __shared__ Norm norms[kTeams];
-  start_next_kernel();
+  griddepcontrol_launch_dependents();
   const int head = blockIdx.x, token = blockIdx.y;
   const int team = threadIdx.x / (kSize / 4), piece = threadIdx.x % (kSize / 4);
   const Share share = Share::of_lane(arguments).of_token(token);
   Part own;
   if (arguments.sinks && team == 0) own.norm = {fmaxf(float(arguments.sinks[head]) * kLog2e, 2 * kLowest), 1};
-  await_previous_kernel();
+  griddepcontrol_wait();
 
   NO_UNROLL for (int first = team; first < share.blocks; first += kTeams * kAtOnce) {
     Part parts[kAtOnce];

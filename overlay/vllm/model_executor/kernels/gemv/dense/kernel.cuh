@@ -43,7 +43,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Argu
   float token_scale = 0;
   T bias = {};
   const auto ready = [&] {
-    await_previous_kernel(), start_next_kernel();
+    griddepcontrol_wait(), griddepcontrol_launch_dependents();
     // A call passes the bias, so the kernel before may have written it.
     if (arguments.biases) bias = arguments.biases[kHasHummingsBiases ? in_hummings_order(row) : row];
     if (kTakesFp8 && threadIdx.x < count) token_scale = arguments.token_scales[threadIdx.x * arguments.token_scale_stride];

@@ -44,8 +44,8 @@ struct Page {
     const int skipped = kPageBlocks == 1 ? 0 : first_key() / kBlockKeys * kBlockKeys;
     const auto words = reinterpret_cast<const Words<4>*>(block + (first_key() - skipped) * kDims) + lane() % 4;
     UNROLL for (int key = 0; key < 2; ++key)
-      UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = read_streaming(words + 64 * key + 4 * half);
-    scale = read_once(reinterpret_cast<const u32*>(block + kBlockKeys * kDims) + (own_key() - skipped));
+      UNROLL for (int half = 0; half < 2; ++half) keys[key][half] = ld_cs(words + 64 * key + 4 * half);
+    scale = ld_no_allocate(reinterpret_cast<const u32*>(block + kBlockKeys * kDims) + (own_key() - skipped));
   }
 
   // A product is indifferent to the order of dimensions, so a lane supplies those that it loaded.
@@ -67,7 +67,8 @@ struct Queries {
 
   Queries(const Arguments& arguments, i64 row) {
     UNROLL for (int n = 0; n < kTurns; ++n)
-      vectors[n] = read_once(arguments.queries + row * (kVectors / kRows) + min(int(n * kThreads + threadIdx.x), kVectors - 1));
+      vectors[n] = ld_no_allocate(
+          arguments.queries + row * (kVectors / kRows) + min(int(n * kThreads + threadIdx.x), kVectors - 1));
     weight = __float_as_uint(arguments.weights[row * kHeads + threadIdx.x % (kRows * kHeads)]);
     length = arguments.lengths[row + threadIdx.x % kRows];
   }
@@ -83,7 +84,7 @@ struct Queries {
     const u32 head = threadIdx.x;
     if (head < kRows * kHeads) shared.weights[head / 16][head / 2 % 4].at[head / 8 % 2 * 2 + head % 2] = weight;
     if (head <= kRows) shared.lengths[head] = length;
-    publish_to_tensor_cores();
+    fence_proxy_async();
   }
 };
 
@@ -114,11 +115,11 @@ inline void score_page(const Arguments& arguments, float* scores, int page, cons
   const Shared& shared = dynamic_shared<Shared>();
   float products[32], sums[kRows + 1][2] = {};
   const auto start = [&](int panel) {
-    if (panel < kPanels) start_wide_product(products, keys, shared.queries[panel * kPanelHeads]);
+    if (panel < kPanels) wgmma_async(products, keys, shared.queries[panel * kPanelHeads]);
   };
   start(0);
   UNROLL for (int panel = 0; panel < kPanels; ++panel) {
-    await_wide_product(products);
+    wgmma_wait(products);
     const int end = min((panel + 1) * kPanelHeads, kRows * kHeads);
     UNROLL for (int head = panel * kPanelHeads; head < end; head += 16) {
       const Words<4> weights = shared.weights[head / 16][lane() % 4];
@@ -158,7 +159,7 @@ inline void score_pages(const Arguments& arguments, int group, int first, int en
   int block = block_at(page), next_block = block_at(page + kWarpgroups);
   // The lengths and the table are older than the kernel before this one, which may still be writing
   // queries and keys.
-  await_previous_kernel(), start_next_kernel();
+  griddepcontrol_wait(), griddepcontrol_launch_dependents();
   const Queries queries(arguments, i64(group) * kRows);
   Page next;
   if (page < end) next.fetch(arguments.cache + block * arguments.block_stride);
@@ -188,7 +189,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_score(const Ar
   u32 total = 0;
   NO_UNROLL for (int base = 0; base < groups; base += 32)
     total += __reduce_add_sync(kAllLanes, pages_of(arguments, base + lane()));
-  if (!total) return await_previous_kernel(), start_next_kernel();
+  if (!total) return griddepcontrol_wait(), griddepcontrol_launch_dependents();
   const int share = (total - 1) / u32(arguments.blocks) + 1;
   // Where the block's share begins, counted from the first page of group `base`.
   int begin = blockIdx.x * share;

@@ -229,7 +229,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 1) indexer_top_k(const Ar
   int* indices = arguments.indices + i64(blockIdx.x) * kTopK;
   shared().counts[threadIdx.x] = 0;
   if (threadIdx.x == 0) shared().num_last = 0;
-  await_previous_kernel();
+  griddepcontrol_wait();
   if (length <= kTopK) {
     for (int n = threadIdx.x; n < kTopK; n += kThreads) indices[n] = n < length ? n : -1;
     return;

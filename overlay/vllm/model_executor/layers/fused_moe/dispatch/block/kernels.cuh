@@ -35,7 +35,8 @@ void gate_rows(const Arguments& arguments, const u8* tokens, const Matrix& matri
   const int row = Layout::row(tile, index);
   const float scale = Layout::row_scale(matrix, 0, row), bias = Layout::bias(matrix, 0, row);
   const T* x = token_row(tokens, first + VisitTokens{count}.own());
-  rows.multiply(matrix, 0, {tile}, VisitTokens{count}, x, [] { await_previous_kernel(), start_next_kernel(); });
+  rows.multiply(matrix, 0, {tile}, VisitTokens{count}, x,
+                [] { griddepcontrol_wait(), griddepcontrol_launch_dependents(); });
   __syncthreads();
   if (token >= count) return;
   const float logit = rows.sum(0, index, token) * scale + bias;
@@ -58,10 +59,10 @@ moe_block_gate(const Arguments arguments) {
 extern "C" __global__ void __launch_bounds__(32 * Block::kTokens)
 moe_block_plan(const Arguments arguments) {
   if constexpr (kHasPlanKernel) {
-    if (!kHasGateKernel) await_previous_kernel();
-    start_next_kernel();
+    if (!kHasGateKernel) griddepcontrol_wait();
+    griddepcontrol_launch_dependents();
     Plan& plan = *reinterpret_cast<Plan*>(arguments.plan);
-    Routing<Router>::plan_many(arguments, plan.visits, &plan.count, [] { await_previous_kernel(); });
+    Routing<Router>::plan_many(arguments, plan.visits, &plan.count, [] { griddepcontrol_wait(); });
   }
 }
 
@@ -120,11 +121,11 @@ void project_up(const Mlp& mlp, int number, int slice, int expert, int count, co
 extern "C" __global__ void __launch_bounds__(32 * Block::kUpWarps, Block::kUpBlocks)
 moe_block_up(const Arguments arguments) {
   __shared__ float memory[Block::kUpWarps][2][16][kMmaTokens];
-  if (!kHasGateKernel && !kHasPlanKernel) await_previous_kernel();
+  if (!kHasGateKernel && !kHasPlanKernel) griddepcontrol_wait();
   const int block = blockIdx.x - token_groups(arguments) * (Shared::kWidth / 16);
   if (kHasShared && block < 0) {
     constexpr int kSlices = kHasShared ? Shared::kWidth / 16 : 1;
-    start_next_kernel();
+    griddepcontrol_launch_dependents();
     const int group = blockIdx.x / kSlices, count = min(int(arguments.tokens) - 8 * group, 8);
     const T* x = token_row(arguments.shared_x, 8 * group + VisitTokens{count}.own());
     return project_up<Shared>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory);
@@ -136,18 +137,18 @@ moe_block_up(const Arguments arguments) {
   if (!kHasPlanKernel)
     NO_UNROLL for (int n = threadIdx.x * 16; n < Block::kHidden; n += 512 * Block::kUpWarps)
       prefetch_to_l1(token_row(arguments.x, 0) + n);
-  await_previous_kernel();
-  start_next_kernel();
+  griddepcontrol_wait();
+  griddepcontrol_launch_dependents();
   int expert, count = 1, token = 0;
   if constexpr (kHasPlanKernel) {
     const Plan& plan = *reinterpret_cast<const Plan*>(arguments.plan);
     // All in one trip to the L2, so before it is known whether the visit exists.
-    const u32 visits = read_once(reinterpret_cast<const u32*>(&plan.count));
-    const Words<4> head = read_once(reinterpret_cast<const Words<4>*>(&plan.visits[number]));
+    const u32 visits = ld_no_allocate(reinterpret_cast<const u32*>(&plan.count));
+    const Words<4> head = ld_no_allocate(reinterpret_cast<const Words<4>*>(&plan.visits[number]));
     __syncwarp();
     if (number >= visits) return;
     expert = head.at[0], count = head.at[1];
-    token = pick_bytes(head.at[2], head.at[3], VisitTokens{count}.own()) & 0xff;
+    token = prmt(head.at[2], head.at[3], VisitTokens{count}.own()) & 0xff;
   } else {
     __shared__ int chosen;
     if (threadIdx.x < 32) {
@@ -202,7 +203,7 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
       sums[visit.tokens[column]][lane_row() + 8 * half] += value * visit.weights[column];
     }
   };
-  stream(warp, Expert::kDownWarps, count * kBursts, fetch, [] { await_previous_kernel(); }, use);
+  stream(warp, Expert::kDownWarps, count * kBursts, fetch, [] { griddepcontrol_wait(); }, use);
 }
 
 template <class Expert>

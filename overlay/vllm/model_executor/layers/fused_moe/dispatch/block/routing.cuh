@@ -58,7 +58,7 @@ struct Routing {
     if constexpr (kScoring == Scoring::kSigmoid) value = __fdividef(1.f, 1.f + __expf(-logit));
     if constexpr (kScoring == Scoring::kSigmoidByTanh) value = 0.5f * tanhf(0.5f * logit) + 0.5f;
     if constexpr (kScoring == Scoring::kSqrtSoftplus)
-      value = approximate_root(logit > 20.f ? logit : __logf(1.f + __expf(logit)));
+      value = sqrt_approx(logit > 20.f ? logit : __logf(1.f + __expf(logit)));
     return fabsf(value) < __uint_as_float(0x7f800000) ? value : 0;
   }
 
