@@ -4,6 +4,7 @@
 import json
 import os
 import shutil
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -12,6 +13,7 @@ import pytest
 from tests.repos import append, commit, git, make_repo, one_line_diff
 from tests.sandbox import RELEASE, error_of, replace, snapshot
 from tests.vllm_overlay.carry.drift import Drift, workspace_of
+from vllm_overlay.core.output import locked
 
 LIMIT, TOOL = "vllm/limit.py", "vllm/tool.sh"
 MOVE = f"""diff --git a/{TOOL} b/vllm/moved.sh
@@ -65,7 +67,10 @@ def test_exports_at_the_same_time_both_arrive(drift, mine, tmp_path):
         append(checkouts[-1] / f"vllm/{name}.py", f"{name} = 1\n")
         commit(checkouts[-1], name)
     with ThreadPoolExecutor() as pool:
-        list(pool.map(partial(drift.project.cli, "export"), checkouts))
+        with locked(mine):  # Both get as far as they can without it.
+            runs = pool.map(partial(drift.project.cli, "export"), checkouts)
+            time.sleep(4)
+        list(runs)
     series = (mine / "series").read_text()
     assert "one.patch" in series and "two.patch" in series
 
