@@ -13,15 +13,12 @@ from vllm_overlay.suites.deepseek_v4.model import distance
 
 pytestmark = needs_block
 UNCOMPILED = {"compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}}
-# The options, and vLLM's way to reload.
-ENGINES = {
-    "graphs": (UNCOMPILED, "layerwise"),
-    "compiled": ({}, "auto"),
-    "eager": ({"enforce_eager": True}, "layerwise"),
-}
+ENGINES = {"graphs": UNCOMPILED, "compiled": {}, "eager": {"enforce_eager": True}}
 # The weights that stay above -8 in each checkpoint. An engine loads them in this order.
 STAGES = {"first": "none", "experts": "experts", "dense": "o_proj", "second": "none"}
 FORCED = {"VLLM_OVERLAY_MOE_BACKEND": "block", "VLLM_OVERLAY_LINEAR_GEMV": "always"}
+# In its default mode, stock cannot reload Humming's weights at all.
+RELOADING = {"VLLM_RELOAD_MODE": "layerwise", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 # Between a fresh engine's kernels and stock's. Other weights are further than 0.5.
 TOLERANCE = 0.03
 
@@ -33,11 +30,14 @@ def play(tmp_path_factory):
         encodings.write(work / name, narrow, seed)
 
     def start(engine, *stages):
-        options, mode = ENGINES[engine]
         result = work / f"{engine}-{len(stages)}-{stages[0]}.json"
-        arguments = result, json.dumps(options), *(work / name for name in stages)
+        arguments = (
+            result,
+            json.dumps(ENGINES[engine]),
+            *(work / name for name in stages),
+        )
         module = "tests.integration.encodings"
-        done = run_module(module, *arguments, VLLM_RELOAD_MODE=mode, **FORCED)
+        done = run_module(module, *arguments, **RELOADING, **FORCED)
         found = dict(zip(stages, json.loads(result.read_text()), strict=True))
         return found | {"log": done.stdout + done.stderr}
 

@@ -3,15 +3,14 @@
 
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.models import expert_shape
-from vllm_overlay.harness.results import Row, select
+from vllm_overlay.harness.results import Row, mean_speedup, select
 from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
 from vllm_overlay.suites.step_graphs import bench
 
 
 def headline(rows: list[Row]) -> Headline:
     rows = newest_run(select(rows, "step", batch=1))
-    shares = [1 - 1 / row.speedup for row in rows]
-    gain = f"{min(shares):.0%} to {max(shares):.0%} less host time ({card(rows)})"
+    gain = f"{1 - 1 / mean_speedup(rows):.0%} less host time ({card(rows)})"
     return Headline("Most", "Hopper", gain)
 
 
