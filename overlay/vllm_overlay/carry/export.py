@@ -86,6 +86,8 @@ def _export(
         for each, changes in plans.items():
             _require_no_lost_modules(source.git, each, changes)
         _require_no_lost_patches(synced, source, old, new)
+        for each, changes in plans.items():
+            writing.spare_unlisted(each, (n for n in new if owner[n] is each), changes)
     print(f"The checkout is on vLLM {release}.")
     _write(plans)
     in_step = [n for n in old | new if n in commits or n not in new]

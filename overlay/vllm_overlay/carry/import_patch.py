@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vllm_overlay.carry.importing.change import Change, find_change
-from vllm_overlay.carry.patch_set import versions
+from vllm_overlay.carry.patch_set import versions, writing
 from vllm_overlay.carry.patch_set.full_patch import (
     FullPatch,
     load_patches,
@@ -75,7 +75,9 @@ def _import(
 
     target = target.for_version(release)
     new = load_patches(target) | {name: entry}
-    written = write_files(target.root, versions.with_release(target, release, new))
+    changes = versions.with_release(target, release, new)
+    writing.spare_unlisted(target, new, changes)
+    written = write_files(target.root, changes)
     for path in change.left_out:
         print(f"Left out {path}: an install does not have it.")
     for path in written:

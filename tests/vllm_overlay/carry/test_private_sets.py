@@ -59,6 +59,17 @@ def test_a_patch_from_inside_the_package_is_carried_too(drift, mine, tmp_path):
     assert "rename to vllm/moved.sh" in max((tmp_path / "out").iterdir()).read_text()
 
 
+def test_a_new_commit_spares_a_patch_that_is_commented_out(drift, mine):
+    append(mine / "0001-fix.patch", "Work in progress\n")
+    append(mine / "series", "Big limit.diff\nmove.patch\n# 0001-fix.patch\n")
+    drift.project.script("apply", drift.upstream)
+    append(drift.upstream / "vllm/fix.py", "a = 1\n")
+    commit(drift.upstream, "Fix")
+    done = drift.project.cli("export", drift.upstream, check=False)
+    assert "0001-fix.patch is commented out" in error_of(done)
+    assert (mine / "0001-fix.patch").read_text() == "Work in progress\n"
+
+
 def test_exports_at_the_same_time_both_arrive(drift, mine, tmp_path):
     checkouts = []
     drift.project.script("apply", drift.upstream)

@@ -106,7 +106,6 @@ def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
     for entries in new.values():
         for entry in entries.values():
             changes |= modules(entry)
-    _spare_unlisted(series, files.keys() - existing.keys(), changes)
     listed, order = series.directory / "series", list(files.values())
     implied = list(existing.values()) if listed.exists() else sorted(order)
     if order != implied:
@@ -114,8 +113,9 @@ def changes_between(series: Series, old: Releases, new: Releases) -> Changes:
     return changes
 
 
-def _spare_unlisted(series: Series, added: set[str], changes: Changes) -> None:
+def spare_unlisted(series: Series, names: Iterable[str], changes: Changes) -> None:
     """A patch that the series has commented out keeps its name and its modules."""
+    added = set(names) - series.file_names().keys()
     for file in series.unlisted_files():
         if (name := patch_name(file.name)) in added:
             raise OverlayError(
