@@ -27,6 +27,7 @@ def start(directory, names, **variables):
     return {p.stem: (results.get(p.stem), p.read_text()) for p in logs}
 
 
+@pytest.mark.timeout(3000)
 @pytest.mark.parametrize(
     ("names", "least"), [(SERVED[:2], 2), full((), 40)], ids=["two", "all"]
 )
