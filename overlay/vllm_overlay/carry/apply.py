@@ -3,7 +3,7 @@
 
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
+from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.patch_set.matching import release_of
 from vllm_overlay.carry.patch_set.stack import load_stacks, open_sets
 from vllm_overlay.carry.patch_set.synced import Synced
@@ -16,6 +16,7 @@ from vllm_overlay.carry.repository.checkout import (
 )
 from vllm_overlay.carry.reverse import plan_reversal
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.fitting import Misfit
 from vllm_overlay.core.output import check_only
 from vllm_overlay.core.series import Series, in_words
 

@@ -33,9 +33,8 @@ def is_missing(diffs: Sequence[FileDiff], read: Read) -> bool:
 def require_own_place(diffs: Sequence[FileDiff], read: Read) -> None:
     """Of diffs that apply. Raises an `OverlayError` if that would be a guess."""
     doubts = list(_doubts(diffs, read))
-    if fits(undoing(diffs), read) and all(d.is_there is None for d in doubts):
-        for doubt in doubts:
-            raise OverlayError(f"{doubt.places}, and nothing says which is meant")
+    if {each.is_there for each in doubts} == {None} and fits(undoing(diffs), read):
+        raise OverlayError(f"{doubts[0].places}, and nothing says which is meant")
     for doubt in doubts:
         if doubt.is_there:
             raise OverlayError(f"{doubt.places}, which is its own place")

@@ -148,16 +148,11 @@ def _merge_sets(sets: list[Series], install: Install, settings: Settings) -> Mer
         statuses[name] = status
         if status.state in LEFT_OUT:  # The manifest names it.
             hasher.update(encode(f"\0{name}\0{status.state}"))
-        if status.state != "applied" and (payload := payloads.get(name)):
-            if status.state != "upstream":
-                payload = fitting.declarations(payload)
-            if (
-                status.state == "upstream"
-                or f"{fitting.DECLARATIONS}__init__.py" in changes
-            ):
-                changes |= fitting.new_files(
-                    name, payload, owner[name], install, changes, False
-                )
+        if status.state != "applied" and name in payloads:
+            kept = _still_shipped(status, payloads[name], changes)
+            changes |= fitting.new_files(
+                name, kept, owner[name], install, changes, strictly=False
+            )
 
     for file, data in sorted(changes.items()):
         hasher.update(encode(f"\0{file}\0") + hashlib.sha256(data or b"").digest())
@@ -172,9 +167,20 @@ def _applied(
     name: str, payload: Payload, series: Series, install: Install, changes: Changes
 ) -> Changes:
     own = fitting.edits_of(payload, install, changes)
-    own |= fitting.new_files(name, payload, series, install, changes | own, True)
+    own |= fitting.new_files(
+        name, payload, series, install, changes | own, strictly=True
+    )
     fitting.check_places(own, install, changes)
     return own
+
+
+def _still_shipped(status: PatchStatus, payload: Payload, changes: Changes) -> Payload:
+    """Of a patch that is not applied."""
+    if status.state == "upstream":
+        return payload
+    if f"{fitting.DECLARATIONS}__init__.py" in changes:
+        return fitting.declarations(payload)
+    return replace(payload, files={})
 
 
 def _apart_from(payload: Payload, others: list[Payload]) -> Payload:

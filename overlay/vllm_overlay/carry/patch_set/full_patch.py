@@ -14,6 +14,7 @@ from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.applier import apply_diffs, fits, modes_after
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.evidence import is_missing, require_own_place
+from vllm_overlay.core.fitting import Misfit
 from vllm_overlay.core.patch import (
     SIGNATURE,
     Patch,
@@ -37,10 +38,6 @@ FORMAT_PATCH = (
     f"--signature={SIGNATURE}",
 )
 _PLAIN_MODES = {"000000", "100644", "100755"}
-
-
-class Misfit(OverlayError):
-    """A patch does not fit the files that it was tried on."""
 
 
 @dataclass(frozen=True)

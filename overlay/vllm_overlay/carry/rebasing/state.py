@@ -11,13 +11,14 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from vllm_overlay.carry.patch_set.full_patch import FullPatch, Misfit
+from vllm_overlay.carry.patch_set.full_patch import FullPatch
 from vllm_overlay.carry.rebasing import cherry_pick, sources
 from vllm_overlay.carry.rebasing.report import State
 from vllm_overlay.carry.repository import messages
 from vllm_overlay.carry.repository.git import GitError, Header
 from vllm_overlay.carry.repository.scratch import ScratchRepository
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.core.fitting import Misfit
 from vllm_overlay.core.output import announce, write_atomically
 from vllm_overlay.core.series import Series
 from vllm_overlay.core.settings import Settings
