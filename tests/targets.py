@@ -1,8 +1,10 @@
 # SPDX-License-Identifier: Apache-2.0
 """GPUs that tests compile for, and that need not be present."""
 
+import functools
 import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 
@@ -21,13 +23,39 @@ def absent_card_environment(**variables):
     return env | {"CUDA_VISIBLE_DEVICES": ""} | variables
 
 
+def own_files(model):
+    """Tests time with different clocks, so no result may reach another."""
+    return {
+        "VLLM_OVERLAY_MOE_TABLES": str(model / "tables"),
+        "VLLM_CACHE_ROOT": str(model / "cache"),
+    }
+
+
 def on_absent_hopper(script, model, variables, options):
     """What a script of `tests.integration.absent_card` found, and its log."""
     module = f"tests.integration.absent_card.{script}"
-    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
-    env = absent_card_environment(**tables | variables)
+    env = absent_card_environment(**own_files(model) | variables)
     done = run(sys.executable, "-m", module, model, json.dumps(options), env=env)
     return json.loads(done.stdout.splitlines()[-1]) | {"log": done.stdout + done.stderr}
+
+
+@functools.cache
+def _engines(capability):
+    """It ends when its input does, with this process."""
+    command = sys.executable, "-m", "tests.integration.absent_card.hopper"
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+    env = absent_card_environment()
+    return subprocess.Popen([*command, str(capability)], env=env, bufsize=1, **pipes)
+
+
+def serve_absent(model, variables=None, capability=90, **options):
+    """What `tests.integration.absent_card.hopper` found, and its log."""
+    engines, log = _engines(capability), model / "engine.log"
+    request = str(model), own_files(model) | (variables or {}), options, str(log)
+    print(json.dumps(request), file=engines.stdin)
+    status, text = engines.stdout.readline(), log.read_text()
+    assert status == "0\n", text
+    return json.loads(text.splitlines()[-1]) | {"log": text}
 
 
 def build_kernels(test_file, *arguments, **variables):

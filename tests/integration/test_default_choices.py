@@ -6,6 +6,7 @@ They also hold `explain` to what the engine does.
 """
 
 import json
+import re
 import sys
 
 import pytest
@@ -13,7 +14,8 @@ import pytest
 from tests import v41
 from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import run
-from tests.targets import absent_card_environment, on_absent_hopper
+from tests.targets import absent_card_environment, own_files
+from tests.targets import serve_absent as serve
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4 import model as dsv4
@@ -44,16 +46,11 @@ for options in ([], ["--moe-backend", "triton"]):
 """
 
 
-def serve(model, variables=None, **options):
-    return on_absent_hopper("hopper", model, variables or {}, options)
-
-
 def assert_explain_agrees(result, model, variables, *words, gpu="H200"):
     """It gives the engine's states, in lines that the engine has logged."""
     options = ("--max-num-seqs=2", *words)
     command = ("-m", "vllm_overlay", "explain", model, "--gpu", gpu, "--json")
-    tables = {"VLLM_OVERLAY_MOE_TABLES": str(model / "tables")}
-    env = absent_card_environment(**tables | variables)
+    env = absent_card_environment(**own_files(model) | variables)
     found = json.loads(run(sys.executable, *command, "--", *options, env=env).stdout)
     patches = {each["name"]: each for each in found["patches"]}
     states = {name: patches[name]["active"] for name in result["active"]}
@@ -61,10 +58,7 @@ def assert_explain_agrees(result, model, variables, *words, gpu="H200"):
     for name in result["active"]:
         for line in patches[name]["reason"].splitlines():
             if patches[name]["active"] and "needs vLLM" not in line:
-                timed = line.replace(
-                    ": wherever the first start finds it faster", ": M="
-                )
-                assert timed.removesuffix(".") in result["log"]
+                assert line.removesuffix(".") in result["log"]
     for kind in found["moe"]:
         assert kind["backend"] in result["log"]
 
@@ -84,8 +78,8 @@ def test_decode_graphs_hold_the_gemv(tmp_path, name, variables, options, shared)
     result = serve(
         tmp_path, variables | NO_BLOCK | {REQUIRE: "moe-dispatch"}, **options
     )
-    assert "  moe-dispatch: on\n" in result["log"]
-    assert "  dsv4-indexer: off\n" in result["log"]
+    assert re.search(r"\n.*  moe-dispatch +on ", result["log"])
+    assert re.search(r"\n.*  dsv4-indexer +off ", result["log"])
     # The routed experts at one token and at two, and the shared expert at one.
     assert result["captured"]["moe_gemv_down"] == 2 + shared
     assert "fused_moe_kernel" not in result["captured"]
@@ -127,10 +121,19 @@ def test_a_required_path_that_does_not_run_stops_the_engine(tmp_path):
         serve(tmp_path, NO_BLOCK | {REQUIRE: "moe-dispatch"})
 
 
-def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
-    dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)
-    required = {REQUIRE: "dsv4-indexer,context-buckets,topk-mapper-bounds"}
-    result = serve(tmp_path, required, max_model_len=4096)
+@pytest.fixture(scope="module")
+def deepseek_v4(tmp_path_factory):
+    """Its directory, and what its engine did."""
+    dsv4.write_config(
+        model := tmp_path_factory.mktemp("v4"), (4,), moe_intermediate_size=256
+    )
+    names = "dsv4-indexer", "context-buckets", "topk-mapper-bounds", "decode-mhc"
+    required = {REQUIRE: ",".join(filter(is_offered, names))}
+    return model, serve(model, required, max_model_len=4096)
+
+
+def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(deepseek_v4):
+    model, result = deepseek_v4
     assert "Decode indexer: fused" in result["log"]
     assert result["bounds"] == [0, 2048]
     assert (STEP_GRAPHS in result["log"]) == is_offered("step-graphs")
@@ -139,7 +142,7 @@ def test_deepseek_v4_gets_the_fused_indexer_and_a_short_graph(tmp_path):
     # The decode replays the short graph, which skips the indexer.
     steps = result["steps"]
     assert (steps["context-buckets"], steps["dsv4-indexer"]) == (1, 0)
-    assert_explain_agrees(result, tmp_path, {}, "--max-model-len=4096")
+    assert_explain_agrees(result, model, {}, "--max-model-len=4096")
 
 
 @pytest.mark.full
@@ -228,10 +231,8 @@ def test_decode_graphs_hold_the_linear_gemv_for_other_kernels(
 
 
 @needs_patch("decode-mhc")
-def test_deepseek_v4s_graphs_hold_its_own_projections_and_the_mhc(tmp_path):
-    dsv4.write_config(tmp_path, (4,), moe_intermediate_size=256)
-    variables = {REQUIRE: "decode-mhc", "VLLM_CACHE_ROOT": str(tmp_path)}
-    result = serve(tmp_path, variables, max_model_len=4096)
+def test_deepseek_v4s_graphs_hold_its_own_projections_and_the_mhc(deepseek_v4):
+    _, result = deepseek_v4
     assert "GEMV for fp8-block N=8192 K=4096 in 8 groups: M=1." in result["log"]
     # For one request: Q and KV, Q's second half, two compressors, the indexer's head
     # weights and the output's two. The graph for long contexts adds the indexer's Q.
@@ -257,8 +258,9 @@ def test_a_first_start_calibrates_and_captures_the_block_where_it_wins(tmp_path)
     assert result["captured"]["moe_block_down"] == 2
     assert result["captured"]["moe_gemv_down"] == 4
     assert result["kept"] and result["freed"] == []
-    table = json.loads((tmp_path / "tables/dispatch2-NVIDIA_H200.json").read_text())
-    assert [entry["block_m"] for entry in table["entries"]] == [{"min": 2, "max": 4}]
+    (saved,) = tmp_path.glob("cache/overlay/moe-dispatch-*.json")
+    speedups = json.loads(saved.read_text())["speedups"]
+    assert [m for m, (each,) in speedups.items() if each > 1] == ["2", "4", "16"]
 
 
 @pytest.mark.full

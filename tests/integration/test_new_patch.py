@@ -12,24 +12,44 @@ from pathlib import Path
 
 import pytest
 
+from tests.marks import full
 from tests.repos import append
 from tests.sandbox import PATCHES, ROOT, Sandbox, run
 
 TOY = Path(__file__).with_name("toy")
 # Only the toy and what it requires, for speed.
 OTHERS = ",".join(patch.name for patch in PATCHES[1:])
+# A worker starts twice on an absent H200, whose clock favours 256 threads at one token.
 USE = """
+from types import SimpleNamespace
+from vllm_overlay.harness.cpu import emulate_gpu
+emulate_gpu()
+import torch
 from vllm import envs, overlay_ranks
-from vllm.config import LoggingConfig
+from vllm.config import LoggingConfig, VllmConfig, set_current_vllm_config
 from vllm.logger import configure_logging
-from vllm.overlay.paths.toy_halves import PATH
+from vllm.model_executor.layers.activation import ReLUSquaredActivation
+from vllm.overlay import device, lifecycle, timing
+from vllm.overlay.paths.toy_relu2 import PATH
 from vllm.platforms import current_platform
-from vllm.utils.math_utils import cdiv
+from vllm_overlay.harness.cpu_cuda import kernels_on
 configure_logging(LoggingConfig())  # As an engine does.
 current_platform.validate_environ(hard_fail=True)
-name = "VLLM_OVERLAY_TOY_HALVES"
+times = iter([[[9], [5], [4]], [[9], [9], [9]]])
+timing.sample, timing.gpu_is_shared = lambda *_: next(times), lambda: False
+with set_current_vllm_config(config := VllmConfig()), kernels_on("cpu") as card:
+    device._current = card
+    for _ in range(2):
+        layer = ReLUSquaredActivation()
+        layer.op = lambda out, x: out.copy_(layer.forward_native(x))
+        runner = SimpleNamespace(model=layer)
+        worker = SimpleNamespace(vllm_config=config, model_runner=runner)
+        worker.get_model = lambda: layer
+        lifecycle.prepare_fast_paths(worker, "before_capture")
+    sums = [layer.forward_cuda(torch.full((m, 1), 3).bfloat16()).sum() for m in (1, 2)]
+name = "VLLM_OVERLAY_TOY_RELU2"
 key, shared = envs.compile_factors()[name], overlay_ranks.settings()[name]
-print(cdiv(7, 2), PATH.calls["shift"], key, shared)
+print(*map(int, sums), PATH.calls["relu2"], key, shared)
 """
 
 
@@ -44,29 +64,33 @@ def project(tmp_path_factory):
     files = [each for each in TOY.rglob("*") if each.is_file()]
     assert not any((root / file.relative_to(TOY)).exists() for file in files)
     shutil.copytree(TOY, root, dirs_exist_ok=True)
-    append(sandbox.patches / "series", "0099-toy-halves.patch\n")
+    append(sandbox.patches / "series", "0099-toy-relu2.patch\n")
     return sandbox
 
 
 @pytest.mark.parametrize(
     ("settings", "expected"),
     [
-        ({}, "4 1 on on"),
-        ({"TOY_HALVES": "off"}, "4 0 off off"),
+        ({}, "9 18 1 on on"),
+        full({"TOY_RELU2": "off"}, "9 18 0 off off"),
         # vLLM still accepts the variable of a patch that is left out.
-        ({"TOY_HALVES": "on", "DISABLE": f"{OTHERS},toy-halves"}, "4 0 on on"),
+        ({"TOY_RELU2": "on", "DISABLE": f"{OTHERS},toy-relu2"}, "9 18 0 on on"),
     ],
 )
-def test_it_serves_and_its_variable_is_registered(project, settings, expected):
+def test_it_serves_and_its_variable_is_registered(
+    project, tmp_path, monkeypatch, settings, expected
+):
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
     done = project.python("-c", USE, **{"DISABLE": OTHERS} | settings)
     assert done.stdout.splitlines()[-1] == expected
-    off = "Toy halves: stock, because VLLM_OVERLAY_TOY_HALVES is off."
+    off = "Toy ReLU: stock, because VLLM_OVERLAY_TOY_RELU2 is off."
     assert (off in done.stdout + done.stderr) == ("off" in expected)
+    assert ("BF16: 256 threads at M=1." in done.stdout + done.stderr) == (not settings)
 
 
 def test_check_runs_it(project):
     rows = project.cli("check", DISABLE=OTHERS).stdout.splitlines()
-    assert [row.split()[-2] for row in rows if "toy-halves" in row] == ["ok"]
+    assert [row.split()[-2] for row in rows if "toy-relu2" in row] == ["ok"]
 
 
 def test_its_benchmark_reaches_its_page_and_the_readme(project):
@@ -75,15 +99,19 @@ def test_its_benchmark_reaches_its_page_and_the_readme(project):
     project.cli("bench", "toy", "--calls", "10", "--json", rows, DISABLE=OTHERS)
     assert json.loads(rows.read_text())[0]["case"] == {"calls": 10}
     project.python("-m", "vllm_overlay.commands.report")
-    assert "| 10 " in (root / "docs/patches/toy-halves.md").read_text()
-    assert "| [toy-halves] " in (root / "README.md").read_text()
-    assert "Halve with a shift" in (root / "docs/overlay.md").read_text()
+    assert "| 10 " in (root / "docs/patches/toy-relu2.md").read_text()
+    assert "| [toy-relu2] " in (root / "README.md").read_text()
+    assert "Square a ReLU in one kernel" in (root / "docs/overlay.md").read_text()
 
 
 def test_the_wheel_has_it(project, tmp_path):
     code = f"from setuptools import build_meta as b; b.build_wheel({str(tmp_path)!r})"
     run(sys.executable, "-c", code, cwd=project.overlay.parent)
     names = zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist()
-    for file in (*TOY.glob("overlay/**/*.py"), *TOY.glob("patches/*")):
+    for file in (
+        *TOY.glob("overlay/**/*.py"),
+        *TOY.rglob("*.cuh"),
+        *TOY.glob("patches/*"),
+    ):
         tail = "/".join(file.parts[-2:])
         assert any(name.endswith(tail) for name in names), file

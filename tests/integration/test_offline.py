@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """On an absent card, nothing reaches for the network, though FlashInfer would."""
 
+import json
 import sys
 
 import pytest
@@ -28,7 +29,7 @@ SMALL = {"num_hidden_layers": 1, "num_experts": 8, "vocab_size": 320}
 # The command, and what it prints once it has chosen FlashInfer's BF16 backend.
 COMMANDS = {
     "explain": ("vllm_overlay explain {} --gpu H200", "FlashInfer"),
-    "a test's engine": ("tests.integration.absent_card.hopper {} {{}}", "FlashInfer"),
+    "a test's engine": ("tests.integration.absent_card.hopper 90", "FlashInfer"),
 }
 
 
@@ -40,7 +41,10 @@ def test_the_default_backend_for_bf16_downloads_nothing(tmp_path, command, sign)
     env = absent_card_environment(FLASHINFER_WORKSPACE_BASE=str(tmp_path))
     env = {n: v for n, v in env.items() if n not in UNSET and "proxy" not in n.lower()}
     words = [word.format(model) for word in command.split()]
-    done = run(sys.executable, "-c", GUARDED, *words, env=env, check=False)
+    request = json.dumps([str(model), {}, {}, "/dev/stderr"])
+    done = run(
+        sys.executable, "-c", GUARDED, *words, env=env, check=False, input=request
+    )
     output = done.stdout + done.stderr
     assert "REACHED FOR" not in output
     assert sign in output

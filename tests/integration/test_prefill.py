@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """A prefill does stock's work, and little more Python. Served times are too noisy."""
 
+import re
+
 import pytest
 
 from tests.marks import needs_patch
@@ -34,7 +36,7 @@ def test_it_launches_what_stock_does(tmp_path, write, most_calls):
         for variables in ARMS.values()
     )
     for path in ("moe-dispatch", "linear-gemv", "step-graphs"):
-        assert f"  {path}: on\n" in ours["log"]
+        assert re.search(f"  {path} +on ", ours["log"])
     assert any(each.startswith("fused_moe_kernel") for each in stock["work"])
     assert ours["work"] == stock["work"]
     added = (ours["calls a step"] - stock["calls a step"]) / LAYERS

@@ -1,17 +1,38 @@
 # SPDX-License-Identifier: Apache-2.0
 import logging
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
 
-from vllm.logger import _print_info_once
+from tests.cards import card
+from vllm.logger import _print_info_once, _print_warning_once
+from vllm.overlay.device import current_device
 from vllm.utils import mem_utils
+
+# Now, before a test has vLLM's platform claim another.
+current_device()
+
+
+@pytest.fixture
+def pretend():
+    """Call it as `tests.cards.card`. That holds until the test ends."""
+    with ExitStack() as stack:
+        yield lambda *what, **facts: stack.enter_context(card(*what, **facts))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty one. Returns a function that lists the tuner's files in it."""
+    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
+    return lambda: list(tmp_path.glob("overlay/*.json"))
 
 
 @pytest.fixture
 def log(caplog, monkeypatch):
     """vLLM's log, with its log-once memory cleared."""
     _print_info_once.cache_clear()
+    _print_warning_once.cache_clear()
     monkeypatch.setattr(logging.getLogger("vllm"), "propagate", True)
     with caplog.at_level(logging.INFO, "vllm"):
         yield caplog

@@ -6,27 +6,28 @@ from types import SimpleNamespace
 import pytest
 
 from vllm.overlay import readiness
-from vllm.overlay.fast_path import FastPath
+from vllm.overlay.fast_path import Decision, FastPath
 
-ON, OFF = {"GEMV.": True}, {"Stock, because of LoRA.": False}
+ON = [Decision("Path", True, "GEMV")]
+OFF = [Decision("Path", False, "stock", reason="of LoRA", advice="Leave it out.")]
 
 
 @pytest.mark.parametrize(
     ("ranks", "active", "last"),
     [
-        ([ON, ON], True, "GEMV."),
-        ([ON | OFF], True, "Stock, because of LoRA."),
-        ([{}, ON], True, "GEMV."),
-        ([OFF, OFF], False, "Stock, because of LoRA."),
-        ([ON, OFF, {}], False, "It is off on rank 1."),
-        ([{}, {}], False, "has a use for it."),
+        ([ON, ON], True, "GEMV"),
+        ([OFF + ON], True, "GEMV"),
+        ([[], ON], True, "GEMV"),
+        ([OFF, OFF], False, "of LoRA"),
+        ([ON, OFF, []], False, "off on rank 1"),
+        ([[], []], False, "has a use for it"),
     ],
 )
 def test_a_required_path_must_run_on_every_rank_that_has_a_use_for_it(
     monkeypatch, ranks, active, last
 ):
     (state,) = states = readiness.combine([{"path": each} for each in ranks])
-    assert (state.active, str(state).endswith(last)) == (active, True)
+    assert (state.active, last in state.row()) == (active, True)
     readiness.require(states)
     monkeypatch.setenv("VLLM_OVERLAY_REQUIRE", " path, ")
     if active:
@@ -83,3 +84,13 @@ def test_a_path_is_on_only_if_it_serves_a_call(
     engine = Engine(path, served, replicas)
     readiness.report_readiness(engine)
     assert (readiness.active_by_rank, engine.steps) == ({"path": [active]}, steps)
+
+
+def test_the_summary_has_one_row_for_each_path():
+    many = [Decision("Linear", True, "M=1", f"N={n}") for n in range(9)]
+    states = readiness.combine([{"linear-gemv": OFF + many, "step-graphs": OFF}])
+    assert [each.row() for each in states] == [
+        "  linear-gemv       on   M=1 (and 8 more)",
+        "  step-graphs       off  of LoRA",
+    ]
+    assert states[1].details().endswith("because of LoRA. Leave it out.")

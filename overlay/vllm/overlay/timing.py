@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Time CUDA graphs in turns and from a cold L2, for calibration at start-up."""
+"""Time arms of calls in turns and from a cold L2, for the tuner."""
 
 import math
 import statistics
@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
+from vllm.overlay.device import current_device
+
+Calls = Sequence[Callable[[], object]]
 # Less than this may be noise.
 MIN_SPEEDUP = 1.02
 DISTURBED = "other work on the GPU disturbed the timing"
@@ -26,11 +29,15 @@ class Stopwatch:
         self.is_disturbed = False
 
     def fastest(
-        self, sample: Callable[[], list[list[float]]], less_the_first: bool = False
+        self,
+        sample: Callable[[], list[list[float]]],
+        less_the_first: bool = False,
+        is_eager: bool = False,
     ) -> list[float]:
         """Each arm's fastest round, or NaN if no such time is possible.
 
         With `less_the_first`, the first arm is what the others have in common.
+        Eager rounds are uneven on any host.
         """
         for _ in range(1 if self.is_disturbed else _TRIES):
             samples = sample()
@@ -39,7 +46,7 @@ class Stopwatch:
                 times = [each - times[0] for each in times[1:]]
             if (
                 are_possible(times)
-                and all(map(_is_steady, samples))
+                and (is_eager or all(map(_is_steady, samples)))
                 and not gpu_is_shared()
             ):
                 return times
@@ -59,7 +66,7 @@ def gpu_is_shared() -> bool:
     def sleep() -> None:
         torch.cuda._sleep(_LAUNCH_CYCLES)
 
-    one, many = sample_in_graphs([[sleep], [sleep] * _SLEEPS], rounds=2)
+    one, many = sample([[sleep], [sleep] * _SLEEPS], rounds=2)
     return min(many) > _SPREAD * min(one)
 
 
@@ -68,29 +75,30 @@ def _is_steady(rounds: list[float]) -> bool:
     return are_possible(rounds) and statistics.median(rounds) <= limit
 
 
-def sample_in_graphs(
-    arms: Sequence[Sequence[Callable[[], object]]], rounds: int
+def sample(
+    arms: Sequence[Calls], rounds: int, is_eager: bool = False
 ) -> list[list[float]]:
     """For each arm and round, the mean microseconds of the arm's calls."""
-    graphs = [_capture(calls) for calls in arms]
-    l2_bytes = torch.cuda.get_device_properties().L2_cache_size
+    runs = [calls if is_eager else [_capture(calls).replay] for calls in arms]
+    l2_bytes = current_device().l2_bytes
     other_data = torch.ones(l2_bytes // 2, dtype=torch.int32, device="cuda")
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     samples: list[list[float]] = [[] for _ in arms]
     for _ in range(rounds):
-        for calls, graph, times in zip(arms, graphs, samples, strict=True):
+        for calls, run, times in zip(arms, runs, samples, strict=True):
             other_data.max()
-            # The GPU would otherwise wait while the host launches the graph.
-            torch.cuda._sleep(_LAUNCH_CYCLES)
+            if not is_eager:  # Or the GPU would wait while the host launches the graph.
+                torch.cuda._sleep(_LAUNCH_CYCLES)
             start.record()
-            graph.replay()
+            for call in run:
+                call()
             end.record()
             end.synchronize()
             times.append(start.elapsed_time(end) * 1000 / len(calls))
     return samples
 
 
-def _capture(calls: Sequence[Callable[[], object]]) -> torch.cuda.CUDAGraph:
+def _capture(calls: Calls) -> torch.cuda.CUDAGraph:
     for call in calls:
         call()
     graph = torch.cuda.CUDAGraph()

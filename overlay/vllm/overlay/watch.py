@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.modules import module as torch_module
 
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.reasons import Checks, predicate
 
 # The packages whose code vLLM's own methods consist of, with their decorators.
 _PACKAGES = ("vllm", "torch", "triton", "contextlib", "functools", "typing_extensions")

@@ -50,7 +50,10 @@ def parse(words: list[str]) -> dict[str, Any]:
     parser = _parser()
     # A command with an argument `options` takes all that follows `--`. How argparse
     # treats `--` after other options depends on the Python version.
-    if words[:1] in (["bench"], ["compare"], ["explain"]) and "--" in words:
+    if (
+        words[:1] in (["bench"], ["calibrate"], ["compare"], ["explain"])
+        and "--" in words
+    ):
         end = words.index("--")
         if "options" in (parsed := vars(parser.parse_args(words[:end]))):
             return parsed | {"options": words[end + 1 :]}

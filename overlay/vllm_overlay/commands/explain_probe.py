@@ -5,13 +5,14 @@ import gc
 import traceback
 from collections import Counter
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
 from vllm_overlay.commands import discovery
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.absent.cards import Card
-from vllm_overlay.harness.outlook import Outlook
+from vllm_overlay.harness.outlook import Outlook, foresee, from_decisions
 
 # More than any one machine has, so that vLLM does not look for others.
 _CARDS = 1024
@@ -47,12 +48,27 @@ class Probe:
         from vllm_overlay.suites.moe_dispatch.layer_kinds import kind_of, moe_runners
 
         kinds = map(kind_of, moe_runners(runner.vllm_config))
-        suites = {name: discovery.module_of(name, "explain") for name in patches}
         return Answer(
             runner.parallel_config.tensor_parallel_size,
             Counter((kind.format, kind.backend, kind.shape) for kind in kinds),
-            {name: suite.outlook(runner) for name, suite in suites.items() if suite},
+            {name: own for name in patches if (own := _outlook(name, runner))},
         )
+
+
+def _outlook(patch: str, runner: Any) -> Outlook | None:
+    """A fast path's suite needs an `explain` only for what the tuner does not tell."""
+    if suite := discovery.module_of(patch, "explain"):
+        outlook: Outlook = suite.outlook(runner)
+        return outlook
+    if not find_spec("vllm.overlay"):
+        return None
+    from vllm.overlay.paths import fast_paths
+
+    for path in fast_paths():
+        if path.name == patch:
+            foresee(path, runner)
+            return from_decisions(path)
+    return None
 
 
 def _in_words(error: Exception) -> str:

@@ -6,14 +6,19 @@ import functools
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from unittest import mock
 
 import numpy as np
 import torch
 
 from vllm_overlay.core.errors import OverlayError
+
+if TYPE_CHECKING:
+    from vllm.overlay.device import Device
 
 NATIVE = Path(__file__).with_name("native")
 _FLAGS = (
@@ -36,7 +41,7 @@ class RaceError(OverlayError):
 
 
 class CpuProgram:
-    """Has the interface of `vllm.model_executor.kernels.hopper.nvrtc.Program`."""
+    """Has the interface of `vllm.model_executor.kernels.jit.nvrtc.Program`."""
 
     def __init__(self, source: str, directories: Sequence[Path]) -> None:
         if not shutil.which("g++"):
@@ -82,6 +87,26 @@ def _span(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), tensor.data_ptr() + max(last + 1, 0) * tensor.itemsize
 
 
-@functools.cache
-def compiled_for_the_cpu(source: str, directories: tuple[Path, ...]) -> CpuProgram:
-    return CpuProgram(source, directories)
+_compiled = functools.cache(CpuProgram)
+
+
+def h200() -> "Device":
+    from vllm.overlay.device import Device
+
+    return Device("NVIDIA H200", 90, 132, 227 << 10, 50 << 20)
+
+
+@contextmanager
+def kernels_on(device: str) -> Iterator["Device"]:
+    """On the CPU, g++ compiles the kernels. Yields the card to tile them for."""
+    from vllm.model_executor.kernels.jit.kernels import Kernels
+    from vllm.overlay.device import current_device
+
+    def program(kernels: Kernels) -> CpuProgram:
+        return _compiled(kernels.source(), kernels.directories())
+
+    if device != "cpu":
+        yield current_device()
+        return
+    with mock.patch.object(Kernels, "program", program):
+        yield h200()

@@ -3,6 +3,8 @@
 
 import functools
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,9 @@ from vllm.distributed import (
 )
 from vllm.engine.arg_utils import EngineArgs
 from vllm.model_executor.model_loader import get_model
+from vllm.overlay.reasons import Unsupported
 from vllm.v1.worker.workspace import init_workspace_manager
+from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.random_weights import LOAD_FORMAT
 
 
@@ -52,3 +56,12 @@ def _start_worker() -> None:
     init_distributed_environment(1, 0, local_rank=0, backend="gloo")
     initialize_model_parallel()
     init_workspace_manager(torch.device("cuda:0"))
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """Turn a fast path's refusal into a command's error."""
+    try:
+        yield
+    except Unsupported as refusal:
+        raise OverlayError(f"{what}, because {refusal}.") from None

@@ -1,25 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """What a patch's suite tells `vllm-overlay explain`."""
 
-import re
-from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
 
-# What would remove a reason that several fast paths give, by a pattern in it.
-_CHANGES = {
-    r"(VLLM_OVERLAY_\w+|VLLM_BATCH_INVARIANT) is": r"Unset \1.",
-    "Hopper": "Use a Hopper GPU, such as an H100 or an H200.",
-    "NVIDIA": "Use an NVIDIA GPU.",
-    "LoRA": "Leave out --enable-lora.",
-    "batch invariance": "Unset VLLM_BATCH_INVARIANT.",
-    "offloaded": "Leave out --cpu-offload-gb and --offload-group-size.",
-    "EPLB|expert load balancing": "Leave out --enable-eplb.",
-    "microbatching": "Leave out --enable-dbo and --ubatch-size.",
-    "(data|pipeline|context).parallel": r"Use tensor parallelism, not \1 parallelism.",
-    "FULL graph|graphs of their own": (
-        "Leave out --enforce-eager, and keep vLLM's default cudagraph_mode."
-    ),
-}
+if TYPE_CHECKING:
+    from vllm.overlay.fast_path import FastPath
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
 
 @dataclass(frozen=True)
@@ -33,22 +20,36 @@ class Outlook:
     like: dict[str, str] = field(default_factory=dict)
 
 
-def from_decisions(
-    decisions: Mapping[str, bool], changes: Mapping[str, str] = {}, **like: str
-) -> Outlook:
-    """From the lines that a fast path has logged. `changes` come before the common."""
-    lines = list(decisions)
-    if any(decisions.values()):
+def from_decisions(path: "FastPath", **like: str) -> Outlook:
+    if not path.decisions:
+        return only_for(path.serves)
+    lines = list(dict.fromkeys(map(str, path.decisions)))
+    if any(each.on for each in path.decisions):
         return Outlook(True, lines, like=like)
-    advice = (_change(line, changes) or _change(line, _CHANGES) for line in lines)
-    return Outlook(False, lines, list(dict.fromkeys(filter(None, advice))))
+    advice = dict.fromkeys(each.advice for each in path.decisions if each.advice)
+    return Outlook(False, lines, list(advice))
 
 
-def _change(line: str, changes: Mapping[str, str]) -> str | None:
-    for pattern, change in changes.items():
-        if found := re.search(pattern, line.partition(", because ")[2]):
-            return found.expand(change)
-    return None
+def foresee(path: "FastPath", runner: "GPUModelRunner") -> dict[Any, bool]:
+    """Decide as the tuner would, without the card. By tunable: will it be timed?"""
+    from vllm.overlay import lifecycle, tuner
+    from vllm.overlay.reasons import Unsupported
+
+    found = {}
+    offer, engine = lifecycle.offer_of(path), (runner.vllm_config, runner.get_model())
+    for tunable in (offer and tuner.offered(path, offer, *engine)) or ():
+        try:
+            speedups = tuner.known(path, tunable)
+        except Unsupported as refusal:
+            path.report(path.otherwise, refusal.reason, of=tunable.kind)
+            continue
+        found[tunable] = speedups is None
+        if speedups is not None:
+            for member in tunable.members():
+                tuner.attach(path, tunable, member, speedups)
+        elif tunable.route:
+            path.report("wherever the first start finds it faster", of=tunable.kind)
+    return found
 
 
 def only_for(models: str) -> Outlook:

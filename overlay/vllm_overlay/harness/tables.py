@@ -4,7 +4,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from vllm_overlay.harness.results import Row, select
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness.results import Row, mean_speedup, select
 
 # Makes a table from all the saved rows.
 Table = Callable[[list[Row]], str]
@@ -34,6 +35,26 @@ def for_each_run(table: Table, *areas: str) -> Table:
         )
 
     return tables
+
+
+def speedups(area: str, line: str, column: str, heading: str = "{}") -> Table:
+    """For each run, the geometric means by two keys of the case."""
+
+    def table(rows: list[Row]) -> str:
+        def values(key: str) -> list[str | int]:
+            return list(dict.fromkeys(row.case[key] for row in rows))
+
+        def cell(case: dict[str, str | int]) -> str:
+            own = select(rows, area, **case)
+            return f"{mean_speedup(own):.2f}x" if own else ""
+
+        lines = (
+            (name, *(cell({line: name, column: each}) for each in values(column)))
+            for name in values(line)
+        )
+        return format_table((line, *map(heading.format, values(column))), lines)
+
+    return for_each_run(table, area)
 
 
 def newest_run(rows: list[Row]) -> list[Row]:

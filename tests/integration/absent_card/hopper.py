@@ -1,16 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """Serve a model on an absent H200, with the backends that vLLM picks by itself.
 
-python -m tests.integration.absent_card.hopper MODEL OPTIONS_JSON
+python -m tests.integration.absent_card.hopper CAPABILITY
 
+Each line of input starts an engine in a forked process, so that all share the imports.
 No kernel is built or run. A model that has weights is reloaded once. The last line of
 output says which kernels were captured, and whose memory the reload freed.
 """
 
 import gc
+import importlib
 import json
 import os
 import sys
+import traceback
 from collections import Counter
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +23,6 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from tests.integration.absent_card import card, compilers, libraries, machete
-from tests.marks import is_offered
 from vllm_overlay.suites.moe_dispatch.block_models import has_block
 
 OURS = ("moe_block", "moe_gemv", "indexer_", "portable_")
@@ -50,7 +52,7 @@ def install_for_stock(capability, note):
 
 def install(capability, note=note):
     install_for_stock(capability, note)
-    from vllm.model_executor.kernels.hopper import nvrtc
+    from vllm.model_executor.kernels.jit import nvrtc
     from vllm.overlay import timing
 
     timing.gpu_is_shared = lambda: False
@@ -63,90 +65,53 @@ def install(capability, note=note):
         capture._verify = lambda *_: None  # It replays, and nothing was recorded.
 
 
-def skip_moe_block(winning):
-    """Build and check nothing. The block is timed as the faster at `winning` sizes."""
-    from vllm.model_executor.layers.fused_moe.dispatch.block import (
-        launch,
-        start,
-        timing,
-    )
-
-    def addresses(*tensors):
-        note("moe_block_argument", tensors)
-        return real_addresses(*tensors)
-
-    def sample(blocks, tokens, arms):
-        for arm in arms:
-            arm(timing.trials(blocks, tokens)[0])
-        return [[2.0], [1.0 if tokens in winning else 3.0]]
-
-    real_addresses, launch._addresses = launch._addresses, addresses
-    start.why_not_accurate = start.why_not_like_stock = lambda _: None
-    timing.sample = sample
-
-
-def skip_indexer_timing(least_keys):
-    """The fused route is timed as the faster above `least_keys`."""
-    from vllm.model_executor.kernels.attention.dsa.decode_indexer import measure, trial
-    from vllm.model_executor.layers import sparse_attn_indexer
-
-    def stock_scores(queries, *_, **__):
-        note("stock_scores", ())
-        return torch.zeros(queries[0].shape[:2].numel(), 1)
-
-    def make(info, size, *rest):
-        each = trial.Trial(info, size, *rest)
-        each.overlap, each.time = lambda: 1, 1 if size.keys > least_keys else 3
-        return each
-
-    def sample(arms, _):
-        for calls in arms:
-            calls[0]()
-        return [[2], [arms[1][0].__self__.time]]
-
-    sparse_attn_indexer.fp8_fp4_paged_mqa_logits = stock_scores
-    trial.POOL_PAGES = 4
-    measure.random_cache = lambda _, keys: trial.random_cache("cpu", keys)
-    measure.Trial, measure.sample_in_graphs = make, sample
-
-
-def skip_linear_timing():
-    """The linear GEMV is right, and is timed as the faster for one token."""
-    from vllm.model_executor.kernels.gemv.dense import trial
-
-    def microseconds(kind, layers, kernels, tokens, _):
-        return [2, *[1 if tokens == 1 else 3] * len(kernels)]
-
-    trial.why_not_accurate, trial.microseconds = lambda *_: None, microseconds
-
-
-def skip_attention_check():
-    from vllm.model_executor.kernels.attention.single_query import start
-
-    start._why_not_accurate = lambda *_: None
-
-
-def skip_mhc_check():
-    from vllm.model_executor.kernels.decode_mhc import trial
-
-    trial.error = lambda *_: 0
-
-
 def alive():
     gc.collect()
     return {n for n, (_, memory) in enumerate(pointed_at) if not memory.expired()}
 
 
 def skip_trials(options):
+    """Nothing is checked. Three made-up clocks say where each fast path wins."""
+    from vllm.model_executor.kernels.attention.dsa.decode_indexer import trial
+    from vllm.model_executor.kernels.jit.kernels import Kernels
+    from vllm.model_executor.layers import sparse_attn_indexer
+    from vllm.overlay import tuner
+
+    winning, least_keys = (
+        options.pop("winning", range(33)),
+        options.pop("least_keys", 0),
+    )
+    clocks = {
+        "Blocks": lambda tokens: tokens in winning,
+        "Indexers": lambda size: size[2] > least_keys,
+        "Linears": lambda tokens: tokens == 1,
+    }
+
+    def microseconds(tunable, size, _):
+        if (name := type(tunable).__name__) != "Linears":
+            for calls in tunable.arms(size):
+                calls[0]()
+        return [2, *[1 if clocks[name](size) else 3] * len(tunable.candidates)]
+
+    def pack(kernels, *struct, **values):
+        if type(kernels).__name__ == "Source":
+            note("moe_block_argument", torch.utils._pytree.tree_leaves(values))
+        return real_pack(kernels, *struct, **values)
+
+    def stock_scores(queries, *_, **__):
+        note("stock_scores", ())
+        return torch.zeros(queries[0].shape[:2].numel(), 1)
+
+    real_pack, Kernels.pack = Kernels.pack, pack
+    tuner.check, tuner.microseconds = lambda _: None, microseconds
     if has_block():
-        skip_moe_block(options.pop("winning", range(1, 33)))
-    if is_offered("decode-attention"):
-        skip_attention_check()
-    if is_offered("linear-gemv"):
-        skip_linear_timing()
-    if is_offered("decode-mhc"):
-        skip_mhc_check()
-    skip_indexer_timing(options.pop("least_keys", 0))
+        from vllm.model_executor.layers.fused_moe.dispatch.block.tuning import Blocks
+
+        Blocks.why_not_member = lambda *_: None
+    sparse_attn_indexer.fp8_fp4_paged_mqa_logits = stock_scores
+    random_cache, trial.POOL_PAGES = trial.random_cache, 4
+    trial.random_cache = lambda _, keys: random_cache("cpu", keys)
+    trial.Trial.overlap = lambda _: 1
 
 
 def has_weights(model):
@@ -155,7 +120,10 @@ def has_weights(model):
 
 def start(model, options):
     from vllm import LLM
+    from vllm.model_executor.models import registry
 
+    # It would import vLLM again for each architecture.
+    registry._run_in_subprocess = lambda function: function()
     return LLM(
         model,
         skip_tokenizer_init=True,
@@ -173,7 +141,6 @@ def start(model, options):
 
 
 def main(model, options):
-    install(options.pop("capability", 90))
     skip_trials(options)
     from vllm import SamplingParams
     from vllm.overlay.paths.moe_dispatch import PATH
@@ -211,5 +178,27 @@ def main(model, options):
     os._exit(0)  # vLLM's shutdown asks the driver.
 
 
+def fork_engines(capability):
+    answers = os.fdopen(os.dup(1), "w", 1)
+    os.dup2(2, 1)
+    install(capability)
+    for name in ("entrypoints.llm", "v1.engine.core", "v1.worker.gpu.model_runner"):
+        importlib.import_module(f"vllm.{name}")
+    for line in sys.stdin:
+        if pid := os.fork():
+            print(os.waitpid(pid, 0)[1], file=answers)
+            continue
+        model, variables, options, log = json.loads(line)
+        with open(log, "w") as file:
+            for stream in (1, 2):
+                os.dup2(file.fileno(), stream)
+        os.environ.update(variables)
+        try:
+            main(model, options)
+        finally:
+            traceback.print_exc()
+            os._exit(1)
+
+
 if __name__ == "__main__":
-    main(sys.argv[1], json.loads(sys.argv[2]))
+    fork_engines(int(sys.argv[1]))

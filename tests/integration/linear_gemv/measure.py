@@ -51,40 +51,48 @@ def measure(case):
         hooks.kernels.clear()
         module.use_gemv = kernel.use_gemv = False
         result["many are stock's"] = many == [_outcome(module, x)] * len(runs)
-    return result | {"kernel": type(kernel).__name__, "log": " ".join(PATH.decisions)}
+    return result | {
+        "kernel": type(kernel).__name__,
+        "log": " ".join(map(str, PATH.decisions)),
+    }
 
 
 def _install(module, dtype, x, bias):
     """As a first start would, if one candidate won at every size."""
-    from vllm.model_executor.kernels.gemv.dense import calibrate, kinds, trial
+    from vllm.model_executor.kernels.gemv.dense import kinds
+    from vllm.model_executor.kernels.gemv.dense.tuning import Linears
     from vllm.model_executor.kernels.gemv.linear import linear_weights
+    from vllm.overlay.device import current_device
+    from vllm.overlay.reasons import predicate
 
-    result = {}
+    result, wins = {}, {m: [2] for m in Linears.sizes}
     for kind, (layer,) in kinds.find_kinds(module, dtype).items():
-        ours = kind.candidates()[0]
+        linears = Linears(kind, [layer], current_device())
+        del linears.candidates[1:]
+        (ours,) = linears.candidates
         result["format"] = kind.stored.layout.format
         result["trial"] = _error(layer.gemv(ours, x), layer.exact(x).cpu())
         if loading.HAS_CARD:
-            result["inaccuracy"] = trial.why_not_accurate(kind, layer, [ours])
+            result["inaccuracy"] = predicate(linears.checks)()
         if kinds.has_reordered_bias(layer):
             result["checks of the bias"] = [
-                _check_if_stock_adds(each, kind, layer) for each in (bias, bias.roll(2))
+                _check_if_stock_adds(each, linears) for each in (bias, bias.roll(2))
             ]
-        calibrate._install(kind, [0] * len(trial.SIZES))
+        linears.attach(kind, wins)
     if not result:  # Another layer may have the shape that this one is padded to.
         kind = kinds.Kind(linear_weights(module, dtype, False).stored, dtype)
-        calibrate._install(kind, [0] * len(trial.SIZES))
+        Linears(kind, [], current_device()).attach(kind, wins)
     return result
 
 
-def _check_if_stock_adds(added, kind, layer):
-    from vllm.model_executor.kernels.gemv.dense import trial
+def _check_if_stock_adds(added, linears):
+    from vllm.overlay.reasons import predicate
 
     def stock(layer, x, bias=None):
         return layer.exact(x) + (0 if bias is None else added.to(x))
 
-    with mock.patch.object(type(layer), "stock", stock):
-        return trial.why_not_accurate(kind, layer, kind.candidates()[:1])
+    with mock.patch.object(type(linears.layers[0]), "stock", stock):
+        return predicate(linears.checks)()
 
 
 def _error(output, expected):

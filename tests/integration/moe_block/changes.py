@@ -30,7 +30,7 @@ ran = []
 
 
 def load(name, **quantization):
-    from vllm.model_executor.layers.fused_moe.dispatch.block import hook
+    from vllm.model_executor.layers.fused_moe.dispatch.block import start
     from vllm_overlay.harness.loading import load_model_and_config
     from vllm_overlay.suites.moe_dispatch.block_models import write_model
 
@@ -41,14 +41,15 @@ def load(name, **quantization):
     with tempfile.TemporaryDirectory() as work:
         options = write_model(Path(work), case.model, 2, **changes) | case.options
         model, config = load_model_and_config(work, **options)
-    return model, config, hook.moe_runners(config)
+    return model, config, start.moe_runners(config)
 
 
 def block_of(runner):
-    from vllm.model_executor.layers.fused_moe.dispatch.block import start
+    from vllm.model_executor.layers.fused_moe.dispatch.block import tuning
+    from vllm.overlay.device import current_device
 
-    found = start.find_blocks([runner]).values()
-    return next((block for (block,) in found), None)
+    found = tuning.find_blocks([runner], current_device())
+    return found[0].first if found else None
 
 
 def parts_of(runner):
@@ -65,8 +66,9 @@ def parts_of(runner):
 
 def is_served(config, runner):
     """Through the runner's own entry point."""
-    from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial, trying
+    from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
     from vllm.overlay.paths.moe_dispatch import PATH
+    from vllm.overlay.tuner import trying
 
     with trying(config):
         trial, before = Trial.make(runner.block, 1, seed=0), PATH.calls["block"]
@@ -174,18 +176,21 @@ def later_layer():
     """Stock computes the second layer in a way that no predicate sees."""
     from vllm.model_executor.layers.fused_moe.dispatch.block import start
     from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
+    from vllm.overlay import tuner
+    from vllm.overlay.paths.moe_dispatch import PATH
 
     _, config, runners = load("gpt-oss")
     stock = Trial.unfused if loading.HAS_CARD else Trial.fused
 
     def unfused(trial):
-        return stock(trial).roll(int(trial.block.runner is runners[1]), 1)
+        return stock(trial).roll(int(trial.block.runner is runners[1]), -1)
 
     with (
         mock.patch.object(Trial, "unfused", unfused),
-        mock.patch.object(start, "_sizes", lambda _: range(1, 33)),
+        mock.patch.object(tuner, "check", lambda _: None),
+        mock.patch.dict(os.environ, VLLM_OVERLAY_MOE_BACKEND="block"),
     ):
-        start.attach_blocks(config, runners)
+        tuner.tune(PATH, start.offer, config, None)
     return [runner.block is not None for runner in runners]
 
 

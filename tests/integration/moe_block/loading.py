@@ -44,11 +44,11 @@ def _install_absent_card():
     humming.install()
     marlin.install()
     routers.install()
-    from vllm.model_executor.kernels.hopper import nvrtc
+    from vllm.model_executor.kernels.jit import nvrtc
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
 
     for_the_card = nvrtc.Program
-    nvrtc.Program = lambda *source: for_the_card(*source) and CpuProgram(*source)
+    nvrtc.Program = lambda *given: for_the_card(*given) and CpuProgram(*given[:2])
     ll_bf16.ll_bf16_gemm = lambda x, weight: x.float() @ weight.float().T
 
 

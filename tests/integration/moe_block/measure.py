@@ -22,18 +22,24 @@ GAIN = 10
 ON_GPU = loading.HAS_CARD and "ONLY_FUSED" not in os.environ
 
 
+def errors(output, expected):
+    from vllm.overlay.tunable import errors
+
+    return errors(output[-len(expected) :], expected[:, : output.shape[1]]).max().item()
+
+
 def measure(case):
-    from vllm.model_executor.layers.fused_moe.dispatch.block import (
-        accuracy,
-        hook,
-        start,
-    )
-    from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial, trying
+    from vllm.model_executor.layers.fused_moe.dispatch.block import start, tuning
+    from vllm.model_executor.layers.fused_moe.dispatch.block.reference import reference
+    from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
+    from vllm.overlay.device import current_device
     from vllm.overlay.paths.moe_dispatch import PATH
+    from vllm.overlay.reasons import predicate
+    from vllm.overlay.tuner import trying
 
     config, tensors = loading.load(case)
-    (runner,) = hook.moe_runners(config)
-    ((block,),) = start.find_blocks([runner]).values()
+    (blocks,) = tuning.find_blocks(start.moe_runners(config), current_device())
+    block = blocks.first
     kind = block.kind
     taken = {
         "gate": kind.gate,
@@ -48,27 +54,26 @@ def measure(case):
         expected = expected.to(trial.x.device)
 
         def error(output):
-            output = accuracy.stacked(output)
-            return accuracy.errors(output, expected[:, : output.shape[1]]).max().item()
+            return errors(output, expected)
 
         result = {
             "format": kind.format,
-            "backend": type(runner._quant_method.moe_kernel.fused_experts).__name__,
+            "backend": blocks.backend(),
             "parts": " ".join(name for name, is_taken in taken.items() if is_taken),
             "layout": kind.routed.up.layout.cpp(),
             "errors": [error(trial[:m].fused()) for m in SIZES],
             "calls": PATH.calls["block"],
-            "reference": error(accuracy.reference(trial)),
-            "repeats": all(_repeats(trial[:m], accuracy.stacked) for m in SIZES),
+            "reference": error(reference(trial)),
+            "repeats": all(_repeats(trial[:m]) for m in SIZES),
         }
         if ON_GPU and case.has_stock:
             result["stock"] = [error(trial[:m].unfused()) for m in SIZES]
-            result["inaccuracy"] = accuracy.why_not_accurate(block)
-            result["tied"] = _errors_with_ties(trial, accuracy)
+            result["inaccuracy"] = predicate(blocks.checks)()
+            result["tied"] = _errors_with_ties(trial, reference)
     return result
 
 
-def _errors_with_ties(trial, accuracy):
+def _errors_with_ties(trial, reference):
     """Against vLLM's own top-k, when every five experts have the same logit."""
     parts = trial.block.parts
     firsts = torch.arange(trial.logits.shape[1], device=trial.x.device) // 5 * 5
@@ -77,12 +82,8 @@ def _errors_with_ties(trial, accuracy):
     for each in (gate, parts.router.biases):
         if each is not None:
             each.data.copy_(each[firsts])
-    expected = accuracy.reference(trial)
-    calls = (trial[:m].fused() for m in SIZES)
-    return [
-        accuracy.errors(output, expected[:, :m]).max().item()
-        for m, output in zip(SIZES, calls, strict=True)
-    ]
+    expected = reference(trial)
+    return [errors(trial[:m].fused(), expected) for m in SIZES]
 
 
 def _shares(trial):
@@ -90,14 +91,14 @@ def _shares(trial):
     return torch.zeros_like(trial.logits).float().scatter_add(1, ids.long(), weights)
 
 
-def _repeats(trial, stacked):
+def _repeats(trial):
     """With no GPU, threads take their turns in the other order each time."""
-    first = stacked(trial.fused())
+    first = trial.fused()
     if not ON_GPU:
-        return torch.equal(first, stacked(trial.fused()))
+        return torch.equal(first, trial.fused())
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        output = stacked(trial.fused())
+        output = trial.fused()
     return all(graph.replay() or torch.equal(first, output) for _ in range(20))
 
 

@@ -14,7 +14,7 @@ def layers(model, options):
     from vllm_overlay.suites.moe_dispatch.layers_probe import Probe
 
     if not loading.HAS_CARD:
-        hopper.skip_moe_block(winning=(1, 2, 4))
+        hopper.skip_trials({"winning": (1, 2, 4)})
     return Probe(model, options)
 
 

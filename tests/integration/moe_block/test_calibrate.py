@@ -8,6 +8,7 @@ import pytest
 from tests.integration.moe_block import cases
 from tests.integration.moe_block.loading import run_module
 from tests.marks import full, needs_block
+from tests.targets import own_files
 from vllm_overlay.harness import models
 
 pytestmark = needs_block
@@ -50,9 +51,12 @@ def test_it_saves_the_entry_that_a_rank_will_look_for(
     text = (tmp_path / "config.json").read_text()
     (tmp_path / "config.json").write_text(text, "utf-8-sig", newline="\r\n")
     arguments = tmp_path, ranks, json.dumps(options)
-    tables = {"VLLM_OVERLAY_MOE_TABLES": str(tmp_path / "tables")}
-    done = run_module("tests.integration.moe_block.probes", *arguments, **tables)
-    assert "Saved: the fused block" in done.stdout
+    done = run_module(
+        "tests.integration.moe_block.probes", *arguments, **own_files(tmp_path)
+    )
+    assert "saved as fused block from M=1" in done.stdout
+    linears = list(tmp_path.glob("cache/overlay/linear-gemv-*.json"))
+    assert len(linears) == done.stdout.count("\nLinear GEMV for") > 0
     (table,) = (tmp_path / "tables").glob("dispatch2-*.json")
     (entry,) = json.loads(table.read_text())["entries"]
     shape = list(entry["shape"].values())

@@ -8,6 +8,8 @@ import pytest
 
 from tests.marks import full, is_offered, needs_block
 from tests.sandbox import PATCHES, ROOT
+from vllm.overlay.fast_path import FastPath
+from vllm.overlay.reasons import setting
 from vllm_overlay.commands import cli, explain, report, survey
 from vllm_overlay.harness import gains, models
 from vllm_overlay.harness.absent.cards import CARDS, find_card
@@ -136,17 +138,18 @@ def test_the_nearest_gain_has_the_same_kernel_and_format_before_the_same_shape()
     assert nearest(qwen, by="block", format="int4")[0] == "qwen3-30b-int4"
     assert nearest(large, by="block", format="int4")[0] == "qwen3-30b-int4"
     assert nearest(large, by="block", format="mxfp4")[0] == "gpt-oss-20b"
-    assert nearest(qwen, H100, by="gemv") == ("qwen3-30b", H100)
+    assert nearest(qwen, H100, by="gemv") == ("qwen3-30b", H200)
+    assert gains.nearest("linear-gemv", {"format": "int4"}, qwen, H100).gpu == H100
     assert gains.nearest("readiness", {}, qwen, H200) is None
 
 
 def test_advice_follows_the_reason_and_not_the_subject():
-    lines = {
-        "Stock for NVIDIA, because VLLM_OVERLAY_MOE_BACKEND is upstream.": False,
-        "LoRA's layer: stock, because it has biases.": False,
-    }
-    assert from_decisions(lines).changes == ["Unset VLLM_OVERLAY_MOE_BACKEND."]
-    assert from_decisions(lines | {"GEMV.": True}).changes == []
+    path = FastPath("path", "Path")
+    path.report("stock", setting("VLLM_OVERLAY_MOE_BACKEND", "upstream"), of="NVIDIA")
+    path.report("stock", "it has biases", of="LoRA's layer")
+    assert from_decisions(path).changes == ["Unset VLLM_OVERLAY_MOE_BACKEND."]
+    path.report("GEMV")
+    assert from_decisions(path).changes == []
 
 
 def test_the_survey_lists_every_model_with_the_backend_that_a_real_card_got():

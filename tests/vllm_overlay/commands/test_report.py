@@ -4,8 +4,7 @@ import pytest
 from tests.sandbox import ROOT
 from vllm_overlay.commands import report
 from vllm_overlay.harness import gains, results
-from vllm_overlay.suites.dsv4_indexer.figures import draw_tiled
-from vllm_overlay.suites.moe_dispatch.figures import draw
+from vllm_overlay.suites.serving.figures import draw
 
 
 @pytest.mark.parametrize("page", report.PAGES)
@@ -26,14 +25,7 @@ def test_explain_quotes_the_recorded_figures():
 def test_the_plot_follows_the_rows():
     rows = report.recorded(ROOT)
     assert draw(rows).startswith(b"\x89PNG")
-    assert draw(rows) != draw([r for r in rows if r.case.get("m") != 16])
-
-
-def test_the_tiled_plot_shows_that_route_alone():
-    rows = report.recorded(ROOT)
-    tiled = [row for row in rows if row.details.get("route") == "tiled"]
-    assert draw_tiled(rows) == draw_tiled(tiled)
-    assert draw_tiled(rows) != draw_tiled(tiled[1:])
+    assert draw(rows) != draw([r for r in rows if r.case.get("model") != "qwen3-30b"])
 
 
 def test_rows_survive_saving(tmp_path):

@@ -34,4 +34,5 @@ PATH = FastPath(
             ranks_must_agree=True,
         ),
     ),
+    serves="DeepSeek-V3.2, V4, V4.1 and GLM-5",
 )

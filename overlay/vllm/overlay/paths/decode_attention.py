@@ -14,10 +14,9 @@ PATH = FastPath(
     "decode-attention",
     "Decode attention",
     (ENABLED,),
-    prepare={
-        "before_warm_up": (
-            "vllm.model_executor.kernels.attention.single_query.hook"
-            ".prepare_attention_layers"
-        )
-    },
+    serves="models with multi-head or grouped-query attention",
+    offer=(
+        "before_warm_up",
+        "vllm.model_executor.kernels.attention.single_query.tuning.offer",
+    ),
 )

@@ -14,7 +14,6 @@ PATH = FastPath(
     "decode-mhc",
     "Decode mHC",
     (ENABLED,),
-    prepare={
-        "before_warm_up": "vllm.model_executor.kernels.decode_mhc.hooks.prepare_mhc"
-    },
+    serves="DeepSeek-V4",
+    offer=("before_warm_up", "vllm.model_executor.kernels.decode_mhc.tuning.offer"),
 )

@@ -32,10 +32,10 @@ PATH = FastPath(
             ranks_must_agree=True,
         ),
     ),
-    prepare={
-        "before_profiling": (
-            "vllm.model_executor.kernels.attention.dsa.decode_indexer.start"
-            ".calibrate_indexers"
-        )
-    },
+    serves="models with DeepSeek's sparse attention indexer",
+    offer=(
+        "before_profiling",
+        "vllm.model_executor.kernels.attention.dsa.decode_indexer.start.offer",
+    ),
+    otherwise="upstream",
 )

@@ -16,4 +16,5 @@ PATH = FastPath(
             ranks_must_agree=True,
         ),
     ),
+    serves="DeepSeek-V4 on NVIDIA GPUs before Hopper",
 )

@@ -14,9 +14,6 @@ PATH = FastPath(
     "linear-gemv",
     "Linear GEMV",
     (ENABLED,),
-    prepare={
-        "before_capture": (
-            "vllm.model_executor.kernels.gemv.dense.start.prepare_linear_layers"
-        )
-    },
+    serves="models with linear layers",
+    offer=("before_capture", "vllm.model_executor.kernels.gemv.dense.tuning.offer"),
 )

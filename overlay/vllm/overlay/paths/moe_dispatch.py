@@ -62,10 +62,10 @@ PATH = FastPath(
             ranks_must_agree=True,
         ),
     ),
-    prepare={
-        "before_capture": (
-            "vllm.model_executor.layers.fused_moe.dispatch.block.hook"
-            ".prepare_moe_blocks"
-        )
-    },
+    serves="models with MoE layers",
+    offer=(
+        "before_capture",
+        "vllm.model_executor.layers.fused_moe.dispatch.block.start.offer",
+    ),
+    otherwise="no fused block",
 )

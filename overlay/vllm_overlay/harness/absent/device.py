@@ -131,6 +131,7 @@ def _replace_torch_cuda(card: Card) -> None:
         total_memory=memory,
         multi_processor_count=card.processors,
         shared_memory_per_block_optin=card.shared_kib << 10,
+        L2_cache_size=50 << 20,
         is_integrated=False,
         gcnArchName=card.amd_architecture,
     )

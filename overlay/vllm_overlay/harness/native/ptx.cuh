@@ -12,6 +12,7 @@
 #include "early.h"
 
 #define UNROLL
+#define OFFSET __builtin_offsetof
 #define NO_UNROLL
 #define __builtin_assume(condition)
 #define __global__

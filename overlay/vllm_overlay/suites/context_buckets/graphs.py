@@ -2,6 +2,7 @@
 """vLLM's graph manager for a model's real configuration, with nothing captured."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 import vllm.v1.worker.gpu.cudagraph_utils as cudagraph_utils
 from vllm.config import CUDAGraphMode
 from vllm.engine.arg_utils import EngineArgs
+from vllm.overlay import device
 from vllm.platforms import current_platform
 from vllm_overlay.suites.deepseek_v4 import model
 
@@ -40,10 +42,14 @@ def graph_manager(
     compilation.decode_cudagraph_capture_request_sizes = list(requests)
     compilation.prefill_cudagraph_capture_token_sizes = [8, 64]
     compilation.max_cudagraph_capture_size = max(64, rows * max(requests))
+    card = device.current_device()
     with (
+        # With no GPU, as on an A100.
+        mock.patch.object(
+            device, "_current", replace(card, capability=card.capability or 80)
+        ),
         mock.patch.object(cudagraph_utils, "get_pp_group", lambda: _ONE_RANK),
         mock.patch.object(current_platform, "get_global_graph_pool", lambda: None),
-        mock.patch.object(current_platform, "is_cuda", lambda: True),
     ):
         manager = cudagraph_utils.ModelCudaGraphManager(
             config, torch.device("cpu"), mode, {rows: max(requests)}

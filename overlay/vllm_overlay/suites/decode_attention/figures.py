@@ -4,8 +4,7 @@
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.models import DIMENSIONS, expert_shape
 from vllm_overlay.harness.results import Row, mean_speedup, select
-from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
-from vllm_overlay.suites.decode_attention import bench
+from vllm_overlay.harness.tables import Headline, card, newest_run, speedups
 
 
 def _typical(rows: list[Row]) -> list[Row]:
@@ -28,5 +27,6 @@ def _gains(rows: list[Row]) -> list[Gain]:
     return list(map(gain, _typical(rows)))
 
 
-TABLES = {"attention": for_each_run(bench.describe, "attention")}
+_table = speedups("attention", "model", "tokens", "{} tokens")
+TABLES = {"attention": lambda rows: _table(select(rows, "attention", batch=1))}
 GAINS = {"decode-attention": _gains}

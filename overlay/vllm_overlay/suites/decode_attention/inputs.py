@@ -3,14 +3,14 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
-from vllm.model_executor.kernels.attention.single_query import launch, start
+from vllm.model_executor.kernels.attention.single_query import tuning
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
-from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
+from vllm_overlay.harness.cpu_cuda import kernels_on
 
 # Rounding the weights and the output to BF16 gives 0.003.
 TOLERANCE = 0.005
@@ -28,18 +28,14 @@ class Heads(NamedTuple):
 def attention_layer(
     heads: Heads, dtype: torch.dtype, device: str, sms: int | None = None
 ) -> Iterator[FlashAttentionImpl]:
-    """On the CPU, g++ compiles the kernels' CUDA source, and `sms` is needed."""
+    """With fewer `sms` than the card has, the CPU runs fewer blocks."""
     sinks = None
     if heads.has_sinks:
         sinks = torch.linspace(-2, 6, heads.for_queries, dtype=dtype, device=device)
     shape = heads.for_queries, heads.size, heads.size**-0.5, heads.for_keys
     layer = FlashAttentionImpl(*shape, None, heads.window, "auto")
     layer.sinks, layer.vllm_flash_attn_version = sinks, 3
-    layer.single_query = start.kernels_for(layer, dtype, sms)
-    build = _for_the_cpu if device == "cpu" else launch.compiled
-    with mock.patch.object(launch, "compiled", build):
+    with kernels_on(device) as card:
+        card = replace(card, sms=sms or card.sms)
+        layer.single_query = tuning.kernels_for(layer, dtype, card)
         yield layer
-
-
-def _for_the_cpu(kernels: launch.Kernels) -> CpuProgram:
-    return compiled_for_the_cpu(kernels.source(), launch.DIRECTORIES)

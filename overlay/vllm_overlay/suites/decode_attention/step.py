@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from vllm.config import AttentionConfig
-from vllm.model_executor.kernels.attention.single_query.launch import Kernels
+from vllm.model_executor.kernels.attention.single_query.launch import SingleQuery
 from vllm.model_executor.kernels.attention.single_query.trial import Trial
 from vllm.v1.attention.backends.fa_utils import get_scheduler_metadata
 from vllm_overlay.core.errors import OverlayError
@@ -30,7 +30,7 @@ def time_step(heads: Heads, lengths: Sequence[int]) -> tuple[float, ...] | None:
         if len(lengths) > kernels.most_tokens:
             return None
 
-        def call(chosen: Kernels | None, trial: Trial) -> torch.Tensor:
+        def call(chosen: SingleQuery | None, trial: Trial) -> torch.Tensor:
             layer.single_query = chosen
             trial.key.neg_()  # In place of RoPE, which ours cannot overlap.
             return trial.run()

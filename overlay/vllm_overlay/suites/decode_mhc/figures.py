@@ -3,8 +3,7 @@
 
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.results import Row, select
-from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
-from vllm_overlay.suites.decode_mhc import bench
+from vllm_overlay.harness.tables import Headline, card, newest_run, speedups
 
 
 def _typical(rows: list[Row]) -> Row:
@@ -25,5 +24,5 @@ def _gains(rows: list[Row]) -> list[Gain]:
     return [gain_of(row, _text(row), "v4-flash")]
 
 
-TABLES = {"mhc": for_each_run(bench.describe, "mhc")}
+TABLES = {"mhc": speedups("mhc", "model", "m", "M={}")}
 GAINS = {"decode-mhc": _gains}

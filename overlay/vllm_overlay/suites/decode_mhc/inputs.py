@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.kernels.decode_mhc import hooks, launch
 from vllm.model_executor.kernels.decode_mhc.trial import CONSTANTS
 from vllm.model_executor.kernels.mhc.tilelang import mhc_fused_post_pre_tilelang
-from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
+from vllm_overlay.harness.cpu_cuda import kernels_on
 
 
 def call(
@@ -27,14 +27,5 @@ def call(
 
 @contextmanager
 def installed(hidden: int, device: str) -> Iterator[None]:
-    """On the CPU, g++ compiles the kernels' CUDA source."""
-    build = _for_the_cpu if device == "cpu" else launch.compiled
-    with (
-        mock.patch.object(hooks, "hidden_sizes", {hidden}),
-        mock.patch.object(launch, "compiled", build),
-    ):
+    with kernels_on(device), mock.patch.object(hooks, "hidden_sizes", {hidden}):
         yield
-
-
-def _for_the_cpu(hidden: int) -> CpuProgram:
-    return compiled_for_the_cpu(launch.source(hidden), launch.DIRECTORIES)

@@ -1,12 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """What `vllm-overlay explain` says of this patch."""
 
-from dataclasses import replace
-
 import torch
 
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks
-from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import planned
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.eligibility import (
     NOT_PLAIN,
     why_not_layout,
@@ -18,33 +15,29 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.route import (
 from vllm.model_executor.layers.sparse_attn_indexer import SparseAttnIndexer
 from vllm.overlay.paths.dsv4_indexer import PATH
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
-from vllm_overlay.harness.outlook import Outlook, from_decisions, only_for
+from vllm_overlay.harness.outlook import Outlook, foresee, from_decisions
 
-_CHANGES = {
-    "chosen top-k backend": (
-        "Use a Hopper GPU, with no context parallelism and no indexer options."
-    ),
-    "not calibrated": "Unset VLLM_OVERLAY_INDEXER_CALIBRATE.",
-}
 _FIRST_START = "the first start will time it, and use it where it is faster"
 
 
 def outlook(runner: GPUModelRunner) -> Outlook:
+    timed = [own.kind.info for own, will_be in foresee(PATH, runner).items() if will_be]
     for indexer in runner.get_model().modules():
         if layer := getattr(indexer, "indexer_op", None):
-            hooks.report(_route(runner, layer))
+            hooks.report(_route(runner, layer, timed))
     if not PATH.decisions:
-        return only_for("models with DeepSeek's sparse attention indexer")
+        return from_decisions(PATH)
     config = runner.model_config.hf_text_config
     return from_decisions(
-        PATH.decisions,
-        _CHANGES,
+        PATH,
         indexer=f"{config.index_n_heads}x{config.index_topk}",
         speculates=str(runner.decode_query_len > 1),
     )
 
 
-def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
+def _route(
+    runner: GPUModelRunner, layer: SparseAttnIndexer, timed: list[object]
+) -> Route:
     """For one request of the greatest length, as in a decode graph."""
     info = getattr(getattr(layer, "k_cache", None), "decode_indexer", None)
     if info is None or (info.deep_gemm and not hooks.calls_vllms_op(layer)):
@@ -52,14 +45,13 @@ def _route(runner: GPUModelRunner, layer: SparseAttnIndexer) -> Route:
     if info.deep_gemm and not hooks.is_plain(layer, runner.vllm_config):
         return Route("upstream", NOT_PLAIN)
     size = info.size(1, runner.decode_query_len, layer.max_model_len)
-    crossovers = planned(info, runner.vllm_config)
-    if crossovers is None:
+    if info in timed:
         route = choose_route(size, wins=True)
         if route.name == "fused":
             route = Route("fused", _FIRST_START)
     else:
         longest = layer.max_model_len * info.tokens_per_key
-        route = replace(info, crossovers=crossovers).route(size, longest)
+        route = info.route(size, longest)
     if route.name == "upstream":
         return route
     config = runner.model_config.hf_text_config

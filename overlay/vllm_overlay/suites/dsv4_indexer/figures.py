@@ -3,8 +3,7 @@
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gains import Gain, gain_of
-from vllm_overlay.harness.plots import png
-from vllm_overlay.harness.results import Row, mean_speedup, pair, select
+from vllm_overlay.harness.results import Row, mean_speedup, select
 from vllm_overlay.harness.tables import (
     Headline,
     card,
@@ -16,26 +15,24 @@ from vllm_overlay.suites.dsv4_indexer.models import DEFAULT, INDEXERS
 
 
 def _indexer(rows: list[Row]) -> str:
-    """A table for each model, since their contexts differ."""
-    models = dict.fromkeys(map(bench.model_of, rows))
-    return "\n\n".join(_table(_of_model(rows, model)) for model in models)
+    """The mean speed-up below 128k tokens, and from there on."""
+
+    def cell(own: list[Row]) -> str:
+        short = [row for row in own if int(row.case["tokens"]) < 131072]
+        long = [row for row in own if row not in short]
+        return f"{mean_speedup(short):.2f}x, {mean_speedup(long):.2f}x"
+
+    models = {
+        name: bench.by_batch(_of_model(rows, name))
+        for name in map(bench.model_of, rows)
+    }
+    lines = ((name, *map(cell, batches.values())) for name, batches in models.items())
+    names = (each.split()[-1] for each in next(iter(models.values())))
+    return format_table(("model", *names), lines)
 
 
 def _of_model(rows: list[Row], model: str) -> list[Row]:
     return [row for row in rows if bench.model_of(row) == model]
-
-
-def _table(rows: list[Row]) -> str:
-    lengths = sorted({row.case["tokens"] for row in rows})
-    lines = (
-        (
-            name,
-            *(pair(row.stock_us, row.overlay_us) for row in cells),
-            f"{mean_speedup(cells):.2f}x",
-        )
-        for name, cells in bench.by_batch(rows).items()
-    )
-    return format_table(("batch", *(f"{n:,}" for n in lengths), "speed-up"), lines)
 
 
 def headline(rows: list[Row]) -> Headline:
@@ -44,11 +41,6 @@ def headline(rows: list[Row]) -> Headline:
     long = [row for row in six if int(row.case["tokens"]) >= 131072]
     gain = f"{mean_speedup(long):.2f}x the indexer from 128k tokens ({card(long)})"
     return Headline("DeepSeek-V4, V4.1, V3.2*, GLM-5", "Hopper", gain)
-
-
-def draw_tiled(rows: list[Row]) -> bytes:
-    """The tiled indexer's time per key at each context length, as a PNG."""
-    return png(bench.time_per_key(bench.on_route(rows, "tiled")))
 
 
 def _gains(rows: list[Row]) -> list[Gain]:
@@ -70,5 +62,4 @@ TABLES = {
     "indexer": lambda rows: _fused(bench.on_route(rows, "fused")),
     "indexer-step": for_each_run(whole_step.describe, "indexer-step"),
 }
-PLOTS = {"docs/tiled.png": draw_tiled}
 GAINS = {"dsv4-indexer": _gains}

@@ -4,8 +4,7 @@
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.models import expert_shape
 from vllm_overlay.harness.results import Row, mean_speedup, select
-from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
-from vllm_overlay.suites.linear_gemv import bench
+from vllm_overlay.harness.tables import Headline, card, newest_run, speedups
 from vllm_overlay.suites.linear_gemv.models import published_name
 
 
@@ -32,5 +31,5 @@ def _gains(rows: list[Row]) -> list[Gain]:
     return found
 
 
-TABLES = {"linear": for_each_run(bench.describe, "linear")}
+TABLES = {"linear": speedups("linear", "model", "m", "M={}")}
 GAINS = {"linear-gemv": _gains}

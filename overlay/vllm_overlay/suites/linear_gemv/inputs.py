@@ -12,7 +12,7 @@ from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import hooks, kernel
 from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.utils.math_utils import cdiv
-from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
+from vllm_overlay.harness.cpu_cuda import kernels_on
 
 BLOCK = 128
 # Rounding the output to BF16 gives 0.002.
@@ -60,18 +60,10 @@ def installed(
 def installed_for(
     matrix: Matrix, dtype: torch.dtype, candidate: int = 0, takes_fp8: bool = False
 ) -> Iterator[None]:
-    """On the CPU, g++ compiles the kernel's CUDA source."""
-    stored = matrix.stored
-    chosen = kernel.candidates(stored, dtype, takes_fp8)[candidate]
+    stored, sizes = matrix.stored, range(1, hooks.MAX_TOKENS + 1)
     given = torch.float8_e4m3fn if takes_fp8 else dtype
-    sizes = range(1, hooks.MAX_TOKENS + 1)
-    build = kernel.compiled if matrix.tensors.values.is_cuda else _for_the_cpu
-    with (
-        mock.patch.dict(hooks.kernels, {(stored, given, m): chosen for m in sizes}),
-        mock.patch.object(kernel, "compiled", build),
-    ):
-        yield
-
-
-def _for_the_cpu(chosen: kernel.Kernel) -> CpuProgram:
-    return compiled_for_the_cpu(chosen.source(), kernel.DIRECTORIES)
+    with kernels_on(matrix.tensors.values.device.type) as device:
+        chosen = kernel.candidates(stored, dtype, device, takes_fp8)[candidate]
+        served = {(stored, given, m): chosen for m in sizes}
+        with mock.patch.dict(hooks.kernels, served):
+            yield

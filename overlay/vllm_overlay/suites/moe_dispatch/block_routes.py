@@ -1,19 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Make the fused block show its routing: expert n writes its weight to column n."""
 
-from unittest import mock
-
 import torch
 
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.layers.fused_moe.dispatch.block import launch
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, Parts, Router
-from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
-    DIRECTORIES,
-    Source,
-)
 from vllm.utils.math_utils import round_up
-from vllm_overlay.harness.cpu_cuda import CpuProgram, compiled_for_the_cpu
+from vllm_overlay.harness.cpu_cuda import kernels_on
 
 _WIDTH = 64
 # Its sigmoid is exactly 1.
@@ -38,11 +32,6 @@ def shares(
     mlp = Mlp(_WIDTH, row_major(up, dtype), row_major(down, dtype))
     parts = Parts(dtype, hidden, router, mlp, expert_map=expert_map)
     call = launch.Call(up.new_ones(tokens, hidden), **inputs)
-    build = _for_the_cpu if device == "cpu" else launch.compiled
-    with mock.patch.object(launch, "compiled", build):
-        _, output = launch.run_block(launch.source_for(parts.kind, tokens), parts, call)
-    return output[:, :experts].float()
-
-
-def _for_the_cpu(source: Source) -> CpuProgram:
-    return compiled_for_the_cpu(str(source), DIRECTORIES)
+    with kernels_on(device) as card:
+        source = launch.source_for(parts.kind, tokens, card)
+        return launch.run_block(source, parts, call)[1][:, :experts].float()

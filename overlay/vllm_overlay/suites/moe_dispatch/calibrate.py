@@ -2,7 +2,7 @@
 """`calibrate`: measure where each path wins on this GPU, for `vllm serve` to use."""
 
 import re
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,11 +11,13 @@ from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gpu import require_gpu
 from vllm_overlay.harness.model_files import read_config
-from vllm_overlay.suites.moe_dispatch import crossover, layers, plot
+from vllm_overlay.harness.plots import check_plot
+from vllm_overlay.suites.moe_dispatch import layers, plot
 
 if TYPE_CHECKING:
+    from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
     from vllm.model_executor.layers.fused_moe.dispatch.table import Window
-    from vllm_overlay.suites.moe_dispatch.workload import Workload
+    from vllm_overlay.suites.moe_dispatch.crossover import Curve
 
 Dimensions = tuple[int, ...]
 
@@ -27,124 +29,88 @@ def calibrate(
     plot_file: Path | None,
     moe_backend: str = "auto",
     enable_expert_parallel: bool = False,
+    options: Sequence[str] = (),
 ) -> None:
-    if (tensor_parallel_size or enable_expert_parallel) and not model:
-        raise OverlayError("--tensor-parallel-size needs a MODEL; --shape is per rank.")
+    if (tensor_parallel_size or enable_expert_parallel or options) and not model:
+        raise OverlayError("vLLM's options need a MODEL; --shape is per rank.")
     wanted = [_parse_shape(text) for text in shapes or ()]
     if model:
         read_config(model)  # Report a bad name before vLLM is imported.
     elif not wanted:
         raise OverlayError("give a MODEL, or --shape EXPERTS,N,K,TOP_K.")
     if plot_file:
-        plot.check_plot(plot_file)
+        check_plot(plot_file)
     launch.enable("moe-dispatch")
     device = require_gpu()
 
     from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-    from vllm.model_executor.layers.fused_moe.dispatch.table import Window
     from vllm.overlay.paths.moe_dispatch import moe_table_directories
-    from vllm_overlay.suites.moe_dispatch import table_file
+    from vllm_overlay.suites.moe_dispatch import crossover, table_file
     from vllm_overlay.suites.moe_dispatch.baseline import baseline
 
     directory = moe_table_directories()[0]
     table_file.prepare(directory, device)
     if model:
         ranks = tensor_parallel_size or 1
-        options = {
+        given = {
             "moe_backend": moe_backend,
             "enable_expert_parallel": enable_expert_parallel,
         }
-        wanted[:0] = layers.calibrate_model(model, ranks, options)
-    sweeps, prefills = {}, {}
-    for dimensions in dict.fromkeys(wanted):
-        shape = MoEShape(*dimensions)
+        wanted[:0] = layers.calibrate_model(model, ranks, given | {"words": options})
+    sweeps = {}
+    for shape in (MoEShape(*each) for each in dict.fromkeys(wanted)):
         if (experts := baseline(shape, moe_backend)) is None:
             continue
-        _require_idle_gpu()
-        points = sweeps[str(shape)] = _measure(dimensions, experts)
-        speedups = prefills[str(shape)] = _measure_deep_gemm(dimensions)
-        _require_idle_gpu()
-        window = Window(*crossover.bounds(points), crossover.winning_range(speedups))
+        print(f"Measuring the GEMV and DeepGEMM for {shape}.", flush=True)
+        curves = sweeps[str(shape)] = _measure(shape, experts)
+        window = crossover.window(*curves)
         path = table_file.save(directory, device, shape, window)
         print(f"{device}, {shape}: speed-ups over stock, and the path that will run.")
-        print(_describe(points, speedups, window))
+        print(_describe(window, *curves))
         print(f"Saved in {path}. The next `vllm serve` uses it.\n", flush=True)
     if plot_file and sweeps:
-        plot.draw(plot_file, device, sweeps, prefills)
+        plot.draw(plot_file, device, sweeps)
 
 
-def _require_idle_gpu() -> None:
-    from vllm.overlay.timing import gpu_is_shared
-
-    if gpu_is_shared():
-        raise OverlayError(
-            "another process is using the GPU, so this shape's timings are not saved. "
-            "Run this again on an idle GPU."
-        )
-
-
-def _measure(dimensions: Dimensions, experts: type) -> list[crossover.Point]:
+def _measure(shape: "MoEShape", experts: type) -> "tuple[Curve, Curve, Curve]":
     """A table holds for Triton and for DeepGEMM alike, so the GEMV must beat both."""
-    from tqdm import tqdm
-
-    from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS
+    from vllm.model_executor.layers.fused_moe.dispatch import eligibility, gemv
     from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
+    from vllm_overlay.suites.moe_dispatch import crossover, workload
 
-    def sweep(baseline: type, largest: int) -> list[crossover.Point]:
-        workload = _workload(dimensions, "gemv", experts=baseline)
-        points = crossover.sweep(partial(crossover.measure_point, workload), largest)
-        title = f"{workload.shape}, GEMV against {baseline.__name__}"
-        return list(tqdm(points, title, largest, leave=False, unit="M"))
+    def route(name: str, stock: type = TritonExperts) -> crossover.Route:
+        return crossover.Route(workload.Workload(shape, name, stock), name)
 
-    points = sweep(TritonExperts, MAX_TOKENS)
-    if experts is TritonExperts:
-        return points
-    return list(map(crossover.worse, points, sweep(experts, len(points))))
-
-
-def _measure_deep_gemm(dimensions: Dimensions) -> dict[int, float]:
-    from tqdm import tqdm
-
-    from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
-        why_not_deep_gemm,
+    backends = dict.fromkeys((TritonExperts, experts))
+    curves = crossover.sweep_gemv(
+        [route("gemv", each) for each in backends], gemv.MAX_TOKENS
     )
-
-    workload = _workload(dimensions, "deepgemm")
-    if reason := why_not_deep_gemm(workload.stock[0].kernel.fused_experts):
+    deep_gemm = route("deepgemm")
+    if reason := eligibility.why_not_deep_gemm(
+        deep_gemm.workload.stock[0].kernel.fused_experts
+    ):
         print(f"DeepGEMM is not measured, because {reason}.")
-        return {}
-    title = f"{workload.shape}, DeepGEMM"
-    sizes = tqdm(crossover.PREFILL_SIZES, title, leave=False, unit="M")
-    host_us = crossover.extra_host_time(workload)
-    return {m: crossover.measure_deep_gemm(workload, m, host_us) for m in sizes}
-
-
-def _workload(dimensions: Dimensions, backend: str, **options: type) -> "Workload":
-    from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
-    from vllm_overlay.suites.moe_dispatch.workload import Workload
-
-    return Workload(MoEShape(*dimensions), backend, **options)
+        return *curves, {}
+    return *curves, crossover.sweep_deep_gemm(deep_gemm)
 
 
 def _describe(
-    points: list[crossover.Point], speedups: dict[int, float], window: "Window"
+    window: "Window", captured: "Curve", eager: "Curve", deep_gemm: "Curve"
 ) -> str:
     def cell(speedup: float, path: str, wins: bool) -> str:
         return f"{speedup:.2f}x {path if wins else 'stock'}"
 
-    gemv = (
+    lines = [
         (
-            point.num_tokens,
-            cell(point.captured, "gemv", point.num_tokens <= window.captured),
-            cell(point.eager, "gemv", point.num_tokens <= window.eager),
+            m,
+            cell(each, "gemv", m <= window.captured),
+            cell(eager[m], "gemv", m <= window.eager),
         )
-        for point in points
-    )
-    deep_gemm = (
-        (m, "stock", cell(speedup, "deepgemm", m in window.deepgemm))
-        for m, speedup in speedups.items()
-    )
-    return format_table(("M", "in CUDA graphs", "eager"), (*gemv, *deep_gemm))
+        for m, each in captured.items()
+    ]
+    for m, each in deep_gemm.items():
+        lines.append((m, "stock", cell(each, "deepgemm", m in window.deepgemm)))
+    return format_table(("M", "in CUDA graphs", "eager"), lines)
 
 
 def _parse_shape(text: str) -> Dimensions:

@@ -6,7 +6,7 @@ from vllm_overlay.suites.moe_dispatch.block_models import MODELS
 
 
 def add_commands(commands: Commands, benchmarks: Commands) -> None:
-    summary = "measure where each MoE kernel wins on this GPU"
+    summary = "measure where each kernel wins on this GPU"
     calibrate = commands.add("calibrate", f"{__package__}.calibrate:calibrate", summary)
     calibrate.add_argument(
         "model", metavar="MODEL", nargs="?", help="only its config is read"
@@ -21,6 +21,9 @@ def add_commands(commands: Commands, benchmarks: Commands) -> None:
         help="a per-rank shape, as `vllm serve` logs it; can be repeated",
     )
     plot_option(calibrate, "draw the crossover")
+    calibrate.add_argument(
+        "options", nargs="*", metavar="-- OPTION", help="vLLM's engine options"
+    )
 
     bench = benchmarks.add(
         "moe", f"{__package__}.bench:bench", "one block-FP8 MoE call"

@@ -1,121 +1,82 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Find the M at which the GEMV stops beating stock, and where DeepGEMM does."""
+"""The Triton GEMV and DeepGEMM, as candidates that `calibrate` gives the tuner.
 
-import math
-import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from typing import TYPE_CHECKING
+A layer takes them as its weights load, which is before a server's tuner runs. So their
+results go into a table.
+"""
 
+from vllm.model_executor.layers.fused_moe.dispatch.table import Window
+from vllm.overlay import tuner
+from vllm.overlay.timing import DISTURBED, Calls, Stopwatch
+from vllm.overlay.tunable import Tunable, winning_run
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.suites.moe_dispatch.sizes import PREFILL_SIZES
+from vllm_overlay.suites.moe_dispatch.inputs import ROUTES
+from vllm_overlay.suites.moe_dispatch.sizes import MIN_SPEEDUP, PREFILL_SIZES
+from vllm_overlay.suites.moe_dispatch.workload import Workload
 
-if TYPE_CHECKING:
-    from vllm_overlay.suites.moe_dispatch.workload import Workload
-
-MIN_SPEEDUP = 1.03
-_ROUNDS = 9
-_CALLS = 16
+# By M, the speed-up on the worst kind of routing.
+Curve = dict[int, float]
 
 
-@dataclass(frozen=True)
-class Point:
-    """The GEMV's speed-up at one M, on its worst route and less the noise."""
+class Route(Tunable):
+    """A size is M, a kind of routing, and whether the calls are eager."""
 
-    num_tokens: int
-    captured: float
-    eager: float
+    def __init__(self, workload: Workload, name: str) -> None:
+        self.kind, self.candidates, self.workload = workload.shape, [name], workload
+
+    def is_eager(self, size: tuple[int, str, bool]) -> bool:
+        return size[2]
+
+    def arms(self, size: tuple[int, str, bool]) -> list[Calls]:
+        """Each size is checked before it is timed."""
+        workload, (m, routing, is_eager) = self.workload, size
+        batches = workload.batches(m, routing)[: 8 if is_eager else 16]
+        taken = workload.verify(batches[0], workload.expected(m, routing), is_eager)
+        stock, ours = workload.arms(batches)
+        return [stock, ours if taken in self.candidates else stock]
+
+    def attach(self, member: object, speedups: object) -> None:
+        """The next server does that."""
+
+    def speedup(self, m: int, is_eager: bool, extra_us: float = 0) -> float:
+        times = (self.microseconds(m, routing, is_eager) for routing in ROUTES)
+        return min(stock / (ours + extra_us) for stock, ours in times)
+
+    def microseconds(self, m: int, routing: str, is_eager: bool) -> list[float]:
+        times = tuner.microseconds(self, (m, routing, is_eager), watch := Stopwatch())
+        if watch.is_disturbed:
+            raise OverlayError(
+                f"{DISTURBED}, so this shape is not saved. Use an idle GPU."
+            )
+        return times
 
 
-def worse(a: Point, b: Point) -> Point:
-    """The lower speed-ups of two measurements of one M."""
-    return Point(a.num_tokens, min(a.captured, b.captured), min(a.eager, b.eager))
-
-
-def assured_speedup(stock: Sequence[float], gemv: Sequence[float]) -> float:
-    """The speed-up that three rounds in four reach. A round times both in turn."""
-    if not all(0 < each < math.inf for each in (*stock, *gemv)):
-        raise OverlayError(
-            "the GPU's clock gave an impossible time, so this shape is not saved. Run "
-            "this again on an idle GPU."
+def sweep_gemv(routes: list[Route], largest: int) -> tuple[Curve, Curve]:
+    """Captured and eager, against every backend, for each M up to the first loss."""
+    captured, eager = {}, {}
+    for m in range(1, largest + 1):
+        captured[m], eager[m] = (
+            min(each.speedup(m, mode) for each in routes) for mode in (False, True)
         )
-    ratios = [a / b for a, b in zip(stock, gemv, strict=True)]
-    return statistics.quantiles(ratios, n=4, method="inclusive")[0]
-
-
-def measure_point(workload: "Workload", num_tokens: int) -> Point:
-    from vllm_overlay.harness.timing import sample_captured, sample_eager
-    from vllm_overlay.suites.moe_dispatch.inputs import ROUTES
-
-    captured, eager = [], []
-    for route in ROUTES:
-        batches = workload.batches(num_tokens, route)[:_CALLS]
-        if workload.verify(batches[0], workload.expected(num_tokens, route)) != "gemv":
-            return Point(num_tokens, captured=1.0, eager=1.0)
-        arms = workload.arms(batches)
-        captured.append(assured_speedup(*sample_captured(arms, _ROUNDS)))
-        eager.append(assured_speedup(*sample_eager(arms)))
-    return Point(num_tokens, min(captured), min(eager))
-
-
-def extra_host_time(workload: "Workload") -> float:
-    """How many microseconds longer DeepGEMM takes to launch than stock does.
-
-    Back-to-back calls hide this behind their GPU time. A prefill that waits for the
-    host does not.
-    """
-    from vllm_overlay.harness.timing import sample_eager
-
-    # So little GPU work that the host sets the pace.
-    arms = workload.arms(workload.batches(PREFILL_SIZES[0], "hot"))
-    stock, deep_gemm = map(statistics.median, sample_eager(arms))
-    return max(0.0, deep_gemm - stock)
-
-
-def measure_deep_gemm(workload: "Workload", num_tokens: int, host_us: float) -> float:
-    """DeepGEMM's eager speed-up on its worst route, or on the first that it loses."""
-    from vllm_overlay.harness.timing import sample_eager
-    from vllm_overlay.suites.moe_dispatch.inputs import ROUTES
-
-    worst = float("inf")
-    for route in ROUTES:
-        batches = workload.batches(num_tokens, route)
-        expected = workload.expected(num_tokens, route)
-        if workload.verify(batches[0], expected, eager=True) != "deepgemm":
-            return 1.0
-        stock, deep_gemm = sample_eager(workload.arms(batches))
-        worst = min(worst, assured_speedup(stock, [us + host_us for us in deep_gemm]))
-        if worst < MIN_SPEEDUP:
+        if captured[m] < MIN_SPEEDUP:
             break
-    return worst
+    return captured, eager
 
 
-def sweep(measure: Callable[[int], Point], largest: int) -> Iterator[Point]:
-    """Every M, so those that graphs pad to as well, up to the first that loses."""
-    for num_tokens in range(1, largest + 1):
-        point = measure(num_tokens)
-        yield point
-        if not point.captured >= MIN_SPEEDUP:
-            return
+def sweep_deep_gemm(route: Route) -> Curve:
+    """It also has to win back its longer launch, which back-to-back calls hide."""
+    # So little GPU work that the host sets the pace.
+    stock, ours = route.microseconds(PREFILL_SIZES[0], "hot", True)
+    return {m: route.speedup(m, True, max(0, ours - stock)) for m in PREFILL_SIZES}
 
 
-def bounds(points: Sequence[Point]) -> tuple[int, int]:
-    """The largest eager M and captured M, up to which the GEMV always wins."""
+def window(captured: Curve, eager: Curve, deep_gemm: Curve) -> Window:
+    """Of DeepGEMM's equally long runs of wins, it takes the last."""
 
-    def last_win(speedups: Sequence[float]) -> int:
-        wins = [speedup >= MIN_SPEEDUP for speedup in speedups]
-        return [*wins, False].index(False)
+    def last_win(curve: Curve) -> int:
+        return [*(each >= MIN_SPEEDUP for each in curve.values()), False].index(False)
 
-    captured = last_win([point.captured for point in points])
-    return min(last_win([point.eager for point in points]), captured), captured
-
-
-def winning_range(speedups: Mapping[int, float]) -> range:
-    """The longest run of sizes that all win, and of equally long runs the last."""
-    groups = groupby(sorted(speedups), lambda m: speedups[m] >= MIN_SPEEDUP)
-    runs = [list(sizes) for wins, sizes in groups if wins]
-    if not runs:
-        return range(0)
-    longest = max(reversed(runs), key=len)
-    return range(longest[0], longest[-1] + 1)
+    prefills = winning_run(dict(reversed(deep_gemm.items())), MIN_SPEEDUP)
+    return Window(
+        min(last_win(eager), last_win(captured)), last_win(captured), prefills
+    )

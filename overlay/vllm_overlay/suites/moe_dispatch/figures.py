@@ -2,37 +2,21 @@
 """What the docs show of this suite's saved rows."""
 
 import json
-from functools import partial
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.core.series import Series
 from vllm_overlay.harness.gains import Gain, gain_of
 from vllm_overlay.harness.models import expert_shape
-from vllm_overlay.harness.plots import png
-from vllm_overlay.harness.results import Row, mean_speedup, pair, select
+from vllm_overlay.harness.results import Row, mean_speedup, select
 from vllm_overlay.harness.tables import (
     Headline,
-    by_run,
     card,
     for_each_run,
     newest_run,
+    speedups,
 )
 from vllm_overlay.suites.moe_dispatch import block_bench
 from vllm_overlay.suites.moe_dispatch.sizes import SHAPES
-
-
-def _moe(area: str, rows: list[Row]) -> str:
-    sizes = list(dict.fromkeys(row.case["m"] for row in rows))
-    lines = [
-        (
-            shape,
-            *(pair(r.stock_us, r.overlay_us) for r in select(rows, area, shape=shape)),
-        )
-        for shape in dict.fromkeys(row.case["shape"] for row in rows)
-    ]
-    means = (f"{mean_speedup(select(rows, area, m=m)):.2f}x" for m in sizes)
-    header = ("shape", *(f"M={m}" for m in sizes))
-    return format_table(header, [*lines, ("speed-up", *means)])
 
 
 def _shipped(_: list[Row]) -> str:
@@ -65,24 +49,6 @@ def headline(rows: list[Row]) -> Headline:
     return Headline("MoE", "Hopper", gain)
 
 
-def draw(rows: list[Row]) -> bytes:
-    """The MoE call's speed-up at each M, as a PNG."""
-    from matplotlib.figure import Figure
-
-    rows = select(rows, "moe")
-    sizes = sorted({row.case["m"] for row in rows})
-    figure = Figure(figsize=(6, 2.8), dpi=110, layout="constrained")
-    axes = figure.subplots()
-    for title, own in by_run(rows).items():
-        speedups = [mean_speedup(select(own, "moe", m=m)) for m in sizes]
-        axes.plot(list(map(str, sizes)), speedups, "o-", label=title)
-    axes.axhline(1, color="grey", linestyle="--", label="stock")
-    axes.set(xlabel="tokens in a call", ylabel="speed-up, geometric mean")
-    axes.set_title("One block-FP8 MoE call, over five shapes")
-    axes.legend()
-    return png(figure)
-
-
 def _gains(rows: list[Row]) -> list[Gain]:
     found = []
     for row in select(rows, "moe-block", m=1):
@@ -99,10 +65,6 @@ def _gains(rows: list[Row]) -> list[Gain]:
 TABLES = {
     "moe-shapes": _shipped,
     "moe-block": for_each_run(block_bench.describe, "moe-block"),
-    **{
-        area: for_each_run(partial(_moe, area), area)
-        for area in ("moe", "moe-eager", "moe-retuned")
-    },
+    "moe": speedups("moe", "shape", "m", "M={}"),
 }
-PLOTS = {"docs/moe.png": draw}
 GAINS = {"moe-dispatch": _gains}

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`calibrate MODEL`: have vLLM build the MoE layers, and measure their block."""
+"""`calibrate MODEL`: have vLLM build its first layers, and tune every fast path."""
 
 import tempfile
 from pathlib import Path
@@ -33,12 +33,9 @@ def calibrate_model(
                 )
                 print(f"vLLM cannot build it ({cause}), so its config has to do.")
                 return [model_shape(model, ranks)]
-            if not layers:
-                raise OverlayError(f"vLLM finds no MoE layer in {model}.")
-            print(describe(layers), flush=True)
-            if any(layer["no_block"] is None for layer in layers):
-                for line in running("calibrate"):
-                    print(line)
+            if layers:
+                print(describe(layers), flush=True)
+            print("\n".join(running("calibrate")))
     return [layer["shape"] for layer in layers if layer["no_gemv"] is None]
 
 

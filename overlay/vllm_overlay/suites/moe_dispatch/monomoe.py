@@ -6,11 +6,11 @@ from functools import partial
 
 import torch
 
-from vllm.model_executor.kernels.gemv.requirements import STOCK_ERROR
-from vllm.model_executor.layers.fused_moe.dispatch.block import accuracy
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Pairing
+from vllm.model_executor.layers.fused_moe.dispatch.block.reference import reference
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
-from vllm.overlay.timing import sample_in_graphs
+from vllm.overlay.timing import sample
+from vllm.overlay.tunable import STOCK_ERROR, errors
 from vllm_overlay.core.errors import OverlayError
 
 _KIND = "fp8-block E=256 N=512 K=2048 top-k=8"
@@ -38,8 +38,8 @@ def microseconds(trials: list[Trial], rounds: int) -> float | None:
         return partial(monomoe.mono_moe, *inputs, scratchpad=scratchpad)
 
     calls = list(map(call, trials))
-    error = accuracy.errors(calls[0](), accuracy.reference(trials[0])[-1:]).median()
+    error = errors(calls[0](), reference(trials[0])[-1]).median()
     if not error <= STOCK_ERROR:
         raise OverlayError(f"FlashInfer's MonoMoE is {error:.2f} from FP32.")
-    (times,) = sample_in_graphs([calls], rounds)
+    (times,) = sample([calls], rounds)
     return round(statistics.median(times), 1)

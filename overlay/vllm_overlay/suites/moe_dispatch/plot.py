@@ -4,33 +4,23 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from vllm_overlay.harness.plots import check_plot, save_plot
-from vllm_overlay.suites.moe_dispatch.crossover import MIN_SPEEDUP, Point
+from vllm_overlay.harness.plots import save_plot
+from vllm_overlay.suites.moe_dispatch.sizes import MIN_SPEEDUP
 
-__all__ = ["check_plot", "draw"]
+_TITLES = "GEMV in CUDA graphs", "GEMV, eager", "DeepGEMM, eager"
 
 
 def draw(
-    path: Path,
-    device: str,
-    sweeps: Mapping[str, Sequence[Point]],
-    prefills: Mapping[str, Mapping[int, float]] | None = None,
+    path: Path, device: str, sweeps: Mapping[str, Sequence[Mapping[int, float]]]
 ) -> None:
-    """Draw, for each shape, the GEMV's points and DeepGEMM's speed-up at each M."""
+    """Each shape has a curve for each of `_TITLES`."""
     from matplotlib.figure import Figure
 
-    panels: dict[str, Mapping[str, Mapping[int, float]]] = {
-        title: {
-            shape: {point.num_tokens: getattr(point, mode) for point in points}
-            for shape, points in sweeps.items()
-        }
-        for title, mode in (
-            ("GEMV in CUDA graphs", "captured"),
-            ("GEMV, eager", "eager"),
-        )
+    panels = {
+        title: {shape: curves[n] for shape, curves in sweeps.items()}
+        for n, title in enumerate(_TITLES)
+        if any(curves[n] for curves in sweeps.values())
     }
-    if prefills and any(prefills.values()):
-        panels["DeepGEMM, eager"] = prefills
     figure = Figure(figsize=(4.5 * len(panels), 4), layout="constrained")
     figure.suptitle(f"Speed-up over stock on the worst route, {device}")
     for axes, title in zip(figure.subplots(1, len(panels)), panels, strict=True):

@@ -4,20 +4,21 @@
 import json
 import os
 from dataclasses import asdict
-from importlib.metadata import version
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay.tunable import winning_run
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.output import locked, write_atomically
 
 
 def prepare(directory: Path, device: str) -> None:
     """Fail now if a measurement could not be saved."""
-    path = table.table_path(directory, device)
-    _read(path, device)
+    for version in (1, 2):
+        _read(path := table.table_path(directory, device, version), device, version)
     directory = path.parent
     try:
         if not str(directory).startswith("~"):  # There is no home directory.
@@ -33,16 +34,42 @@ def prepare(directory: Path, device: str) -> None:
 
 
 def save(directory: Path, device: str, shape: MoEShape, window: table.Window) -> Path:
-    path = table.table_path(directory, device)
-    entry = {
-        "shape": asdict(shape),
-        **table.window_fields(window),
-        "measured_with": {name: version(name) for name in ("vllm", "torch", "triton")},
+    fields = {
+        "gemv_max_m": {"eager": window.eager, "captured": window.captured},
+        "deepgemm_m": _limits(window.deepgemm),
     }
+    return _save(directory, device, 1, {"shape": asdict(shape)}, fields)
+
+
+def save_block(
+    directory: Path, device: str, key: table.BlockKey, speedups: dict[int, float]
+) -> Path:
+    fields = {
+        "block_m": _limits(winning_run(speedups)),
+        "speedups": {str(m): round(each, 2) for m, each in speedups.items()},
+    }
+    return _save(directory, device, 2, asdict(key), fields)
+
+
+def _limits(sizes: range) -> dict[str, int] | None:
+    return {"min": sizes[0], "max": sizes[-1]} if sizes else None
+
+
+def _save(
+    directory: Path,
+    device: str,
+    version: int,
+    key: dict[str, Any],
+    fields: dict[str, Any],
+) -> Path:
+    path = table.table_path(directory, device, version)
+    packages = {name: metadata.version(name) for name in ("vllm", "torch", "triton")}
+    entry = key | fields | {"measured_with": packages}
+    path.parent.mkdir(parents=True, exist_ok=True)
     # Several GPUs of one machine may be calibrating different shapes.
     with locked(path.parent):
-        contents = _read(path, device)
-        same = [each for each in contents["entries"] if each["shape"] == entry["shape"]]
+        contents = _read(path, device, version)
+        same = [each for each in contents["entries"] if key.items() <= each.items()]
         for each in same:
             each.update(entry)
         if not same:
@@ -51,12 +78,12 @@ def save(directory: Path, device: str, shape: MoEShape, window: table.Window) ->
     return path
 
 
-def _read(path: Path, device: str) -> dict[str, Any]:
+def _read(path: Path, device: str, version: int) -> dict[str, Any]:
     if not path.exists():
-        return {"version": table.FORMAT_VERSION, "device": device, "entries": []}
+        return {"version": version, "device": device, "entries": []}
     try:
         contents: dict[str, Any] = json.loads(path.read_bytes())
-        table.parse_table(contents, device)
+        table.parse_table(contents, device, version)
     except table.UNUSABLE as error:
         raise OverlayError(
             f"cannot add to {path} ({error!r}). Move it away, or if a newer "

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import SimpleNamespace
 from unittest import mock
 
+from vllm.overlay.fast_path import Decision
 from vllm.overlay.paths import fast_paths
 from vllm.v1.executor.abstract import Executor
 from vllm_overlay.harness.finding import Finding
@@ -20,7 +21,11 @@ def findings() -> Iterator[Finding]:
     for on, expected in ((False, "refused"), (True, "starts")):
         with (
             mock.patch.dict(os.environ, VLLM_OVERLAY_REQUIRE=path.name),
-            mock.patch.dict(path.decisions, {"Its choice.": on}, clear=True),
+            mock.patch.dict(
+                path.decisions,
+                {Decision(path.title, on, "its choice"): None},
+                clear=True,
+            ),
         ):
             try:
                 Executor.compile_or_warm_up_model(executor)

@@ -6,11 +6,10 @@ from vllm_overlay.harness.results import Row, select
 from vllm_overlay.harness.tables import (
     Headline,
     card,
-    for_each_run,
     newest_run,
+    speedups,
     time_saved,
 )
-from vllm_overlay.suites.rocm_dense_decode import bench
 
 
 def headline(rows: list[Row]) -> Headline:
@@ -30,5 +29,5 @@ def _gains(rows: list[Row]) -> list[Gain]:
     ]
 
 
-TABLES = {"rocm": for_each_run(bench.describe, "rocm", "rocm-gfx942")}
+TABLES = {"rocm": speedups("rocm", "ratio", "rows", "rows={}")}
 GAINS = {"rocm-dense-decode": _gains}

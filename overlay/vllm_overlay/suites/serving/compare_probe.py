@@ -3,13 +3,13 @@
 
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 from vllm.engine.arg_utils import EngineArgs
 from vllm.entrypoints.llm import LLM
 from vllm.sampling_params import SamplingParams
-from vllm.utils.argparse_utils import FlexibleArgumentParser
 from vllm_overlay.core.errors import OverlayError
+from vllm_overlay.harness.engine_options import parse
 from vllm_overlay.suites.serving.compare import Step
 
 # The tokens of one request, and how many of the likeliest each step reports.
@@ -18,16 +18,15 @@ _WINDOW, _LIKELIEST = 256, 128
 
 class Probe:
     def __init__(self, model: Path, options: dict[str, Any]) -> None:
-        parser = EngineArgs.add_cli_args(FlexibleArgumentParser())
-        parser.error = _refuse
-        parser.set_defaults(
+        given = parse(
+            options["words"],
             model=str(model),
             max_model_len=2 * _WINDOW,
             max_logprobs=_LIKELIEST,
             enable_trace_replay=True,
             disable_log_stats=True,
         )
-        arguments = EngineArgs.from_cli_args(parser.parse_args(options["words"]))
+        arguments = EngineArgs.from_cli_args(given)
         self._llm = LLM.from_engine_args(arguments)
 
     def decode(
@@ -68,10 +67,6 @@ class Probe:
                 window[1:], answer.outputs[0].logprobs, strict=True
             )
         ]
-
-
-def _refuse(message: str) -> NoReturn:
-    raise OverlayError(f"vLLM does not take the options after `--`: {message}")
 
 
 def _fast_paths(_worker: object) -> dict[str, dict[str, int]]:

@@ -8,7 +8,6 @@ from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.harness.tables import card, for_each_run, newest_run
-from vllm_overlay.suites.serving import first_token, shares, start
 
 # Of the experts, where they are not block FP8.
 _FORMATS = {
@@ -17,15 +16,6 @@ _FORMATS = {
     "gpt-oss-20b": "mxfp4",
     "v4-flash": "mxfp4",
 }
-
-
-def _bandwidth(row: Row) -> str:
-    floor = row.details["overlay"].get("floor_us")
-    return (
-        pair(100 * floor / row.stock_us, 100 * floor / row.overlay_us, 0)
-        if floor
-        else ""
-    )
 
 
 def _first_token(row: Row) -> str:
@@ -39,54 +29,39 @@ def _first_token(row: Row) -> str:
 def _serve(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
         stock, overlay = row.details["stock"], row.details["overlay"]
-        calls = overlay.get("moe_calls", {}).items()
-        gain = overlay["tokens_per_second"] / stock["tokens_per_second"] - 1
         return (
             *row.case.values(),
             pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
-            f"{gain:+.1%}",
             pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
             _first_token(row),
-            pair(stock["gpu_busy_percent"], overlay["gpu_busy_percent"], 0),
-            _bandwidth(row),
-            f"{overlay['experts_touched']:.0f}",
-            ", ".join(f"{n} {path}" for path, n in calls if path in ("block", "gemv")),
         )
 
-    header = (
-        *("model", "batch", "tokens a second", "gain", "ms a token"),
-        *(
-            "first token, ms",
-            "GPU busy, %",
-            "of bandwidth, %",
-            "experts a step",
-            "our MoE calls",
-        ),
-    )
+    header = "model", "batch", "tokens a second", "ms a token", "first token, ms"
     return format_table(header, map(line, rows))
 
 
-def _one_request(rows: list[Row]) -> dict[str, list[float]]:
+def _rates(rows: list[Row], batch: int = 1) -> dict[str, list[float]]:
     """Each model's tokens a second in the newest run, stock's first."""
     return {
         str(row.case["model"]): [row.details[arm]["tokens_per_second"] for arm in ARMS]
-        for row in newest_run(select(rows, "serve", batch=1))
+        for row in newest_run(select(rows, "serve", batch=batch))
     }
 
 
 def _summary(rows: list[Row]) -> str:
-    lines = (
-        (model, pair(stock, ours, 0), f"{ours / stock:.2f}x")
-        for model, (stock, ours) in _one_request(rows).items()
-    )
-    return format_table(("Model", "Tokens a second", "Gain"), lines)
+    def cell(stock: float, ours: float) -> str:
+        return f"{pair(stock, ours, 0)} ({ours / stock:.2f}x)"
+
+    one, many = _rates(rows), _rates(rows, 16)
+    lines = ((name, cell(*one[name]), cell(*many[name])) for name in one)
+    return format_table(("Model", "1 request", "16 requests"), lines)
 
 
 def draw(rows: list[Row]) -> bytes:
     """Served tokens a second, stock beside the overlay, as a PNG."""
     from matplotlib.figure import Figure
 
-    rates, run = _one_request(rows), newest_run(select(rows, "serve"))
+    rates, run = _rates(rows), newest_run(select(rows, "serve"))
     figure = Figure(figsize=(8.5, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for n, (arm, colour) in enumerate(zip(ARMS, ("silver", "C0"), strict=True)):
@@ -117,9 +92,6 @@ def _gains(rows: list[Row]) -> list[Gain]:
 TABLES = {
     "serve": for_each_run(_serve, "serve"),
     "served": _summary,
-    "first-token": for_each_run(first_token.describe, "first-token"),
-    "shares": for_each_run(shares.describe, "patches"),
-    "start": for_each_run(start.describe, "start"),
 }
 PLOTS = {"docs/served.png": draw}
 GAINS = {SERVED: _gains}

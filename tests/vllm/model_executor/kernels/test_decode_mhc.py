@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """The mHC kernels through vLLM's function. With no GPU, they run on the CPU."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 
@@ -11,11 +9,14 @@ from tests.marks import is_offered
 if not is_offered("decode-mhc"):
     pytest.skip("this vLLM has no decode-mhc", allow_module_level=True)
 
-from vllm.model_executor.kernels.decode_mhc import hooks, launch, trial
-from vllm.model_executor.kernels.hopper import nvrtc
+from tests.cards import beside_a_rank
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.decode_mhc import hooks, launch, trial, tuning
+from vllm.model_executor.kernels.jit import nvrtc
 from vllm.models.deepseek_v4.nvidia.model import DeepseekV4DecoderLayer
-from vllm.overlay import measured
+from vllm.overlay import tuner
 from vllm.overlay.paths.decode_mhc import PATH
+from vllm_overlay.harness.cpu_cuda import h200
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.decode_mhc.inputs import call, installed
 
@@ -80,7 +81,9 @@ def test_other_calls_are_stocks(device, tokens, hidden, change):
 
 @pytest.mark.parametrize("hidden", [4096, 7168])
 def test_it_compiles_for_hopper(hidden):
-    program = nvrtc.Program(launch.source(hidden), launch.DIRECTORIES)
+    program = nvrtc.Program(
+        launch.Mhc(hidden).source(), launch.Mhc.directories(), h200()
+    )
     assert b"mhc_collapse" in program.binary
 
 
@@ -110,16 +113,12 @@ def start(device, monkeypatch):
     def run(shape=(24, 1024), kind=DeepseekV4DecoderLayer):
         layer = kind.__new__(kind)
         torch.nn.Module.__init__(layer)
-        layer.hc_ffn_fn = torch.empty(shape)
-        worker = SimpleNamespace(
-            vllm_config=None, get_model=lambda: layer, device=device
-        )
+        layer.hc_ffn_fn = torch.empty(shape, device=device)
         with installed(0, device):
-            hooks.prepare_mhc(worker)
+            tuner.tune(PATH, tuning.offer, VllmConfig(), layer)
             return hooks.hidden_sizes
 
-    monkeypatch.setattr(hooks, "why_not_kernels", lambda _: None)
-    monkeypatch.setattr(measured, "of_all_ranks", lambda own: [own])
+    monkeypatch.setattr(tuning, "why_not_kernels", lambda *_: None)
     return run
 
 
@@ -143,5 +142,5 @@ def test_wrong_kernels_are_not_used(start, monkeypatch, log):
 
 
 def test_a_rank_that_fails_keeps_all_on_stock(start, monkeypatch):
-    monkeypatch.setattr(measured, "of_all_ranks", lambda own: [own, "it failed"])
+    beside_a_rank(monkeypatch, dict.fromkeys)
     assert not start()

@@ -7,10 +7,13 @@ from unittest import mock
 import pytest
 import torch
 
-from vllm.model_executor.layers.fused_moe.dispatch import plan, table
+from tests.cards import set_clock
+from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay import timing
+from vllm.overlay.device import current_device
 from vllm_overlay.commands import cli
-from vllm_overlay.harness import models, timing
+from vllm_overlay.harness import models
 from vllm_overlay.suites.moe_dispatch import (
     calibrate,
     crossover,
@@ -18,7 +21,6 @@ from vllm_overlay.suites.moe_dispatch import (
     table_file,
     workload,
 )
-from vllm_overlay.suites.moe_dispatch.crossover import Point
 from vllm_overlay.suites.moe_dispatch.inputs import make_weights
 from vllm_overlay.suites.moe_dispatch.layer import make_layer
 
@@ -29,34 +31,34 @@ OTHER = MoEShape(5, 128, 128, 2)
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path / "my tables"))
-    return table.table_path(tmp_path / "my tables", plan.device_name())
+    return table.table_path(tmp_path / "my tables", current_device().name)
 
 
 @pytest.fixture
 def absent_gpu(monkeypatch, device):
     """The real workload and checks. Only hot routes at M=2 are slow, in graphs."""
 
-    def sample(arms, slow):
+    def sample(arms, _rounds, is_eager):
         ids = arms[1][0].args[0].topk_ids
         hot = len(ids) == 2 and ids.unique().numel() == 1
-        return [[10.0] * 5, [slow if hot else 5.0] * 5]
+        return [[10.0] * 5, [9.9 if hot and not is_eager else 5.0] * 5]
 
     monkeypatch.setenv("VLLM_MOE_USE_DEEP_GEMM", "0")
-    monkeypatch.setattr(calibrate, "require_gpu", plan.device_name)
+    monkeypatch.setattr(calibrate, "require_gpu", lambda: current_device().name)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1 << 20, 1 << 20))
     monkeypatch.setattr(
         workload, "make_weights", lambda shape, _, n: make_weights(shape, device, n)
     )
-    monkeypatch.setattr(
-        workload, "_replayed", lambda layer, batch: layer(batch).clone()
-    )
-    monkeypatch.setattr(timing, "sample_captured", lambda arms, _: sample(arms, 9.9))
-    monkeypatch.setattr(timing, "sample_eager", lambda arms: sample(arms, 5.0))
+    for name in ("_replayed", "_repeated"):
+        monkeypatch.setattr(workload, name, lambda layer, batch: layer(batch).clone())
+    monkeypatch.setattr(timing, "sample", sample)
+    monkeypatch.setattr(timing, "gpu_is_shared", lambda: False)
 
 
 def test_the_next_layer_uses_what_was_measured(
     path, absent_gpu, device, capsys, monkeypatch
 ):
+    monkeypatch.setattr(crossover, "ROUTES", ("balanced", "hot"))  # For speed.
     monkeypatch.setattr(layers.Engine, "probe", "builtins:divmod")  # It cannot start.
     tiny = {"num_experts": 4, "num_experts_per_tok": 1, "hidden_size": 128}
     work = path.parent.parent
@@ -73,18 +75,14 @@ def test_the_next_layer_uses_what_was_measured(
     assert layer.kernel.dispatch_plan.window == table.Window(eager=1, captured=1)
 
 
-def test_the_gemv_must_also_beat_the_backend_that_vllm_chose(monkeypatch):
-    speedups = {"TritonExperts": [2, 2, 2, 1], "Other": [1.5, 1]}
-    monkeypatch.setattr(
-        calibrate, "_workload", lambda *_, experts: mock.Mock(kind=experts.__name__)
-    )
-    monkeypatch.setattr(
-        crossover,
-        "measure_point",
-        lambda w, m: Point(m, *[speedups[w.kind][m - 1]] * 2),
-    )
-    points = calibrate._measure((4, 128, 128, 1), type("Other", (), {}))
-    assert points == [Point(1, 1.5, 1.5), Point(2, 1, 1)]
+def route(speedups):
+    """From M=1 on: in CUDA graphs, and eagerly."""
+    return mock.Mock(speedup=lambda m, is_eager: speedups[m - 1][is_eager])
+
+
+def test_the_gemv_must_also_beat_the_backend_that_vllm_chose():
+    routes = route([(2, 2)] * 4), route([(1.5, 3), (1, 1)])
+    assert crossover.sweep_gemv(routes, 4) == ({1: 1.5, 2: 1}, {1: 2, 2: 1})
 
 
 def test_a_wrong_result_earns_nothing(path, absent_gpu, monkeypatch, capsys):
@@ -114,16 +112,17 @@ def test_saving_keeps_other_entries_and_unknown_fields(tmp_path):
     assert after == before
 
 
-def test_a_win_must_hold_beyond_the_noise():
-    assert crossover.assured_speedup([11] * 5, [10] * 5) > crossover.MIN_SPEEDUP
-    assert crossover.assured_speedup([9, 10, 11, 12, 13], [10] * 5) == 1
+def test_a_win_must_hold_beyond_the_noise(path, absent_gpu, monkeypatch, capsys):
+    set_clock(monkeypatch, lambda _: [[11] * 5, [9, 11, 13, 15, 17]])
+    assert cli.main(["calibrate", "--shape", "4,128,128,1"]) == 1
+    assert "disturbed the timing" in capsys.readouterr().err and not path.exists()
 
 
 def test_a_window_has_no_holes():
     speedups = [(2, 2), (2, 1.02), (1.03, 2), (1.02, 2), (2, 2)]
-    points = list(crossover.sweep(lambda m: Point(m, *speedups[m - 1]), 5))
-    assert len(points) == 4
-    assert crossover.bounds(points) == (1, 3)
+    captured, eager = crossover.sweep_gemv([route(speedups)], 5)
+    assert len(captured) == 4
+    assert crossover.window(captured, eager, {}) == table.Window(1, 3)
 
 
 @pytest.mark.parametrize(
@@ -137,7 +136,7 @@ def test_a_window_has_no_holes():
 )
 def test_deep_gemm_gets_one_unbroken_range(speedups, expected):
     measured = dict(zip((100, 200, 300, 400), speedups, strict=True))
-    assert crossover.winning_range(measured) == expected
+    assert crossover.window({}, {}, measured).deepgemm == expected
 
 
 def test_deep_gemm_must_also_win_back_its_launch_time(absent_gpu, monkeypatch):
@@ -147,12 +146,12 @@ def test_deep_gemm_must_also_win_back_its_launch_time(absent_gpu, monkeypatch):
         tokens = len(arms[0][0].args[0].topk_ids)
         return [[max(600, tokens)] * 5, [max(1000, tokens / 2)] * 5]
 
-    monkeypatch.setattr(timing, "sample_eager", sample)
+    set_clock(monkeypatch, sample)
     monkeypatch.setattr(workload.Workload, "verify", lambda *_, **__: "deepgemm")
-    calls = workload.Workload(SHAPE, None)
-    host_us = crossover.extra_host_time(calls)
-    speedups = [crossover.measure_deep_gemm(calls, m, host_us) for m in (1260, 2100)]
-    assert speedups == pytest.approx([0.9, 2100 / 1450])
+    monkeypatch.setattr(crossover, "PREFILL_SIZES", (256, 1260, 2100))
+    route = crossover.Route(workload.Workload(SHAPE, None), "deepgemm")
+    speedups = list(crossover.sweep_deep_gemm(route).values())
+    assert speedups[1:] == pytest.approx([0.9, 2100 / 1450])
 
 
 def test_a_deep_gemm_range_survives_saving_and_can_be_withdrawn(tmp_path):

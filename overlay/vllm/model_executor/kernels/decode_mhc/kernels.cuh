@@ -1,8 +1,6 @@
 // SPDX-License-Identifier: Apache-2.0
 // Between two sublayers: mix the first one's output into the four residual streams, project those
 // to the next mixing weights, and collapse them into the second one's normalised input.
-//
-// `launch.py` declares kHidden before this file.
 #pragma once
 
 #include <warp.cuh>
@@ -60,7 +58,7 @@ extern "C" __global__ void __launch_bounds__(kStreams * kColumns) mhc_project(co
   if (lane() == 0) reinterpret_cast<Words<4>*>(arguments.parts)[(token * kSplits + blockIdx.x) * 8 + warp] = part;
 }
 
-// Each lane has one of a token's 32 parts.
+// A token's 32 sums are spread over a warp: three projections, then a sum of squares, and so on.
 inline float of_projection(float own, int n) { return __shfl_sync(kAllLanes, own, n + n / 3); }
 inline float of_lane(float own, int n) { return __shfl_sync(kAllLanes, own, n); }
 inline float element(const Words<4>& pairs, int n) { return __uint_as_float(n % 2 ? pairs.at[n / 2] & 0xffff0000 : pairs.at[n / 2] << 16); }

@@ -1,20 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """A call's tensors, what the kernels ask of them, and the two launches."""
 
-import functools
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
 import torch
 
-from vllm.model_executor.kernels.hopper import HEADERS
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.model_executor.kernels.jit.kernels import Kernels
+from vllm.overlay.reasons import Checks, predicate
 
-if TYPE_CHECKING:
-    from vllm.model_executor.kernels.hopper.nvrtc import Program
-
-DIRECTORIES = (HEADERS, Path(__file__).parent)
 STREAMS, PROJECTIONS = 4, 24
 _COLUMNS = 64
 
@@ -44,10 +39,22 @@ class Constants(NamedTuple):
 
 
 class Outputs(NamedTuple):
-    residual: torch.Tensor
-    post: torch.Tensor
-    matrix: torch.Tensor
+    new_residual: torch.Tensor
+    new_post: torch.Tensor
+    new_matrix: torch.Tensor
     input: torch.Tensor
+
+
+@dataclass(frozen=True)
+class Mhc(Kernels):
+    file = Path(__file__).with_name("kernels.cuh")
+    hidden: int
+
+    def constants(self) -> dict[str, object]:
+        return {"kHidden": self.hidden}
+
+    def __str__(self) -> str:
+        return f"a hidden size of {self.hidden}"
 
 
 @predicate
@@ -80,26 +87,10 @@ def run(inputs: Inputs, constants: Constants) -> Outputs:
     )
     splits = hidden // _COLUMNS
     parts = inputs.post.new_empty((tokens, splits, 32))
-    addresses = [each.data_ptr() for each in (*inputs, *outputs, parts)]
-    floats = np.array(constants, np.float32).view(np.uint64)
-    words = np.concatenate([np.array(addresses, np.uint64), floats])
-    launch = compiled(hidden).launch
+    kernels, named = Mhc(hidden), inputs._asdict() | outputs._asdict()
+    packed = kernels.pack(**named, **constants._asdict(), parts=parts)
+    launch = kernels.program().launch
     weights = inputs.projection, inputs.scales, inputs.biases, inputs.norm
-    launch("mhc_project", (splits, tokens), STREAMS * _COLUMNS, words, early=weights)
-    launch("mhc_collapse", (tokens, 1), hidden // 8 + 32, words, early=weights)
+    launch("mhc_project", (splits, tokens), STREAMS * _COLUMNS, packed, early=weights)
+    launch("mhc_collapse", (tokens, 1), hidden // 8 + 32, packed, early=weights)
     return outputs
-
-
-def source(hidden: int) -> str:
-    return f"""
-#include <ptx.cuh>
-constexpr int kHidden = {hidden};
-#include <kernels.cuh>
-"""
-
-
-@functools.cache
-def compiled(hidden: int) -> "Program":
-    from vllm.model_executor.kernels.hopper import nvrtc
-
-    return nvrtc.Program(source(hidden), DIRECTORIES)

@@ -7,13 +7,8 @@ import torch
 
 from vllm.model_executor.kernels.gemv import layouts
 from vllm.model_executor.kernels.gemv.layouts import Tensors
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Stored,
-    Unsupported,
-    per_row,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, per_row
+from vllm.overlay.reasons import Unsupported, refuse_if
 from vllm.scalar_type import scalar_types
 
 _E8M0 = torch.float8_e8m0fnu

@@ -11,24 +11,16 @@ from typing import ClassVar, NamedTuple
 
 import torch
 
+from vllm.model_executor.kernels.jit.kernels import CPP_TYPES
 from vllm.utils.math_utils import cdiv, round_up
 
-CPP_TYPES = {
-    torch.bfloat16: "Bf16",
-    torch.float16: "Fp16",
-    torch.float32: "float",
-    torch.float8_e4m3fn: "E4m3",
-    torch.float8_e8m0fnu: "E8m0",
-    torch.int32: "int",
-    torch.int64: "i64",
-}
 # The columns that a warp takes at a time, of 16 rows.
 STEP = 64
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
 
 
 class Tensors(NamedTuple):
-    """In the order of `struct Matrix`. Each is dense, with the expert first."""
+    """The fields of `struct Matrix`. Each is dense, with the expert first."""
 
     values: torch.Tensor
     scales: torch.Tensor | None = None

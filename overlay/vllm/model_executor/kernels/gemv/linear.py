@@ -13,9 +13,10 @@ from vllm.model_executor.kernels.gemv.backends import (
     row_major,
 )
 from vllm.model_executor.kernels.gemv.layouts import Tensors
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.model_executor.utils import get_live_param
+from vllm.overlay.reasons import Unsupported, refuse_if
 from vllm.scalar_type import scalar_types
 
 # These leave the weights in the checkpoint's layout, or as its transposed view.

@@ -6,26 +6,12 @@ from dataclasses import dataclass
 import torch
 
 from vllm.model_executor.kernels.gemv.layouts import (
-    CPP_TYPES,
     Layout,
     PerRow,
     Tensors,
 )
-
-
-class Unsupported(Exception):
-    """Its text is the reason, to follow "because"."""
-
-
-def refuse_if(condition: object, reason: str) -> None:
-    if condition:
-        raise Unsupported(reason)
-
-
-def refuse_for(reason: str | None) -> None:
-    """Given a predicate's result."""
-    if reason:
-        raise Unsupported(reason)
+from vllm.model_executor.kernels.jit.kernels import CPP_TYPES
+from vllm.overlay.reasons import refuse_if
 
 
 @dataclass(frozen=True)

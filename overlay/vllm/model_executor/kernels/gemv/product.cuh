@@ -9,6 +9,9 @@
 // then take a quarter of the loads and registers, and arrive in one trip.
 #pragma once
 
+#include <epilogue.cuh>
+#include <prologue.cuh>
+
 constexpr int kMmaTokens = 8, kFewTokens = 2;
 
 // Those of one product. There are at most kMost.
@@ -29,17 +32,6 @@ struct Tokens {
   }
 };
 
-// A lane's activations for one step, in the order of a layout's runs.
-template <int kRun, class T>
-void read_step(Words<8>& to, const T* x, int step) {
-  constexpr int kWords = kRun < 8 ? kRun / 2 : 4;
-  UNROLL for (int word = 0; word < 8; word += kWords) {
-    const int column = step * kStepColumns + 2 * word / kRun * 4 * kRun + 2 * word % kRun;
-    const auto piece = *reinterpret_cast<const Words<kWords>*>(pinned(x + lane_run() * kRun) + column);
-    UNROLL for (int n = 0; n < kWords; ++n) to.at[word + n] = piece.at[n];
-  }
-}
-
 // Activations that we write ourselves are stored so that short runs merge into long.
 template <class Layout>
 struct Merged {
@@ -53,7 +45,7 @@ struct Merged {
   }
 };
 
-// The steps that a warp has in flight at once.
+// The steps whose loads a warp issues together, before it uses the first.
 template <class Layout, int kSteps>
 struct Burst {
   typename Layout::Step steps[kSteps];
@@ -79,13 +71,15 @@ struct Burst {
 };
 
 // `x` is where the bursts begin in the lane's own token.
-template <int kRun, class Tokens, class Layout, int kSteps, int kTiles, class T>
-void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const T* x, float (&sums)[kTiles][4]) {
+template <int kRun, class Tokens, class Layout, int kSteps, int kTiles, class Prologue>
+void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const Prologue& prologue,
+                     const typename Prologue::Input* x, float (&sums)[kTiles][4]) {
+  using T = typename Prologue::Operand;
   constexpr int kAtOnce = kMmaTokens / Tokens::kColumns;
   UNROLL for (int first = 0; first < kSteps; first += kAtOnce) {
     const int count = min(kSteps - first, kAtOnce);
     Words<8> values;
-    read_step<kRun>(values, x + min(lane_row() / Tokens::kColumns, count - 1) * kStepColumns, first);
+    prologue.template read<kRun>(values, x + min(lane_row() / Tokens::kColumns, count - 1) * kStepColumns, first);
     UNROLL for (int step = 0; step < count; ++step)
       UNROLL for (int n = 0; n < kTiles; ++n)
         bursts[n].template multiply<T>(first + step, values, kAtOnce == 1 || lane_run() == step, sums[n]);
@@ -112,9 +106,9 @@ struct Rows {
   float parts[kWarps][kTiles][16][kMmaTokens];
 
   // `x` is the lane's own token.
-  template <int kMost, class T, class Ready>
+  template <int kMost, class Prologue, class Ready>
   void multiply(const Matrix& matrix, int expert, const int (&tiles)[kTiles], Tokens<kMost> tokens,
-                const T* x, Ready ready) {
+                const Prologue& prologue, const typename Prologue::Input* x, Ready ready) {
     struct Unit {
       Burst<Layout, kSteps> tiles[kTiles];
     };
@@ -127,7 +121,7 @@ struct Rows {
       return unit;
     };
     const auto use = [&](const Unit& unit, int index) {
-      multiply_bursts<Layout::kRun, Tokens<kMost>>(unit.tiles, x + index * kSteps * kStepColumns, sums);
+      multiply_bursts<Layout::kRun, Tokens<kMost>>(unit.tiles, prologue, x + index * kSteps * kStepColumns, sums);
     };
     stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
     UNROLL for (int n = 0; n < kTiles; ++n) {

@@ -23,6 +23,14 @@ _WIDTHS = (64, 128, 256, 512, 1024, 2048)
 # vLLM 0.36.0 renamed the kernel that reads dense rows, and began to run it on gfx942.
 SERVES_GFX942 = hasattr(ops, "_sparse_attn_decode_chunked_partial_kernel")
 _GFX942_HEADS = 32
+_AITER = "AITER runs the attention"
+_TOO_OLD = "dense rows on gfx942 need vLLM 0.36.0 or later"
+_FEW_HEADS = f"a gfx942 rank's heads are not a multiple of {_GFX942_HEADS}"
+ADVICE = {
+    _AITER: "Unset VLLM_ROCM_USE_AITER.",
+    _TOO_OLD: "Upgrade vLLM.",
+    _FEW_HEADS: "Use fewer tensor-parallel ranks.",
+}
 
 
 def why_not_model(heads: int, aiter: bool) -> str | None:
@@ -30,13 +38,13 @@ def why_not_model(heads: int, aiter: bool) -> str | None:
     if not (ops._ON_GFX950 or ops._ON_GFX942):
         return "the GPU is not a gfx950 or a gfx942"
     if aiter:
-        return "AITER runs the attention"
+        return _AITER
     if ops._ON_GFX950:
         return None
     if not SERVES_GFX942:
-        return "dense rows on gfx942 need vLLM 0.36.0 or later"
+        return _TOO_OLD
     if heads % _GFX942_HEADS:
-        return f"a gfx942 rank's heads are not a multiple of {_GFX942_HEADS}"
+        return _FEW_HEADS
     return None
 
 

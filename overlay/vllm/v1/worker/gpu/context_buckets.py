@@ -16,11 +16,12 @@ from typing import TYPE_CHECKING, Any
 
 import vllm.envs as envs
 from vllm.config import CUDAGraphMode, VllmConfig
-from vllm.overlay.fast_path import Checks, predicate
-from vllm.overlay.measured import on_any_rank
+from vllm.overlay import reasons
+from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.context_buckets import PATH
+from vllm.overlay.ranks import on_any_rank
+from vllm.overlay.reasons import Checks, predicate
 from vllm.overlay.watch import why_altered
-from vllm.platforms import current_platform
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.cudagraph_utils import (
@@ -45,32 +46,35 @@ MAX_SHORT_REQUESTS = 32
 
 
 @predicate
-def why_not_buckets(vllm_config: VllmConfig) -> Checks:
+def why_not_buckets(vllm_config: VllmConfig, device: Device) -> Checks:
     """Check the engine's configuration and the card. No call adds a reason."""
     parallel = vllm_config.parallel_config
     yield (
         envs.VLLM_OVERLAY_CONTEXT_BUCKETS == "off",
-        "VLLM_OVERLAY_CONTEXT_BUCKETS is off",
+        reasons.setting("VLLM_OVERLAY_CONTEXT_BUCKETS", "off"),
     )
-    yield not current_platform.is_cuda(), "the GPU is not NVIDIA's"
+    yield not device.capability, reasons.NOT_NVIDIA
     yield (
-        vllm_config.model_config.architecture == _V41
-        and not current_platform.is_device_capability(90),
+        vllm_config.model_config.architecture == _V41 and not device.is_hopper,
         "DeepSeek-V4.1 decodes in another way on cards other than Hopper",
+        reasons.USE_HOPPER,
     )
     yield (
         parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "context parallelism splits the lengths",
+        reasons.use_tensor_parallelism("context"),
     )
     # Each rank would pick a graph from its own batch, and graphs hold collectives.
     yield (
         parallel.data_parallel_size > 1,
         "data-parallel ranks must replay the same graph",
+        reasons.use_tensor_parallelism("data"),
     )
     yield (
         not vllm_config.compilation_config.cudagraph_mode.separate_routine(),
         "decode batches have no graphs of their own",
+        reasons.USE_GRAPHS,
     )
 
 
@@ -104,9 +108,11 @@ class ContextBuckets:
         if not full or model.architecture not in ARCHITECTURES:
             return
         layers = vllm_config.compilation_config.static_forward_context.values()
-        own = why_not_buckets(vllm_config) or why_altered(_skipped(layers))
+        own = why_not_buckets(vllm_config, current_device()) or why_altered(
+            _skipped(layers)
+        )
         if reason := on_any_rank(own):
-            PATH.log("No context buckets", reason)
+            PATH.report("none", reason)
             return
 
         self._short = short_bound(model.hf_text_config)

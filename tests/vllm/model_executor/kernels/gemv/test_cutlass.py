@@ -13,8 +13,9 @@ if not is_offered("linear-gemv"):
 
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import cutlass, hooks, kernel
-from vllm.model_executor.kernels.hopper import nvrtc
+from vllm.model_executor.kernels.jit import nvrtc
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm_overlay.harness.cpu_cuda import h200
 from vllm_overlay.suites.linear_gemv.inputs import (
     TOLERANCE,
     Weights,
@@ -111,5 +112,8 @@ def test_inductor_keeps_the_quantisation_and_calls_it_without_the_dispatcher(dev
 
 def test_every_candidate_compiles_for_hopper():
     *_, matrix, _ = layer(1536, 7168, BF16, "cpu")
-    for each in kernel.candidates(matrix.stored, BF16, takes_fp8=True):
-        assert b"linear_gemv" in nvrtc.Program(each.source(), kernel.DIRECTORIES).binary
+    for each in kernel.candidates(matrix.stored, BF16, h200(), takes_fp8=True):
+        assert (
+            b"linear_gemv"
+            in nvrtc.Program(each.source(), each.directories(), h200()).binary
+        )

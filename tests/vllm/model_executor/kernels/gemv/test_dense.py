@@ -5,6 +5,7 @@ import cProfile
 import pstats
 from functools import partial
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -17,22 +18,24 @@ if not is_offered("linear-gemv"):
     pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
 
 import vllm._custom_ops as ops
+from tests.cards import beside_a_rank, set_clock
 from tests.integration.absent_card import machete
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv import backends
 from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.dense import calibrate, hooks, kernel, trial
+from vllm.model_executor.kernels.gemv.dense import hooks, kernel, tuning
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
 from vllm.model_executor.kernels.gemv.layouts import Tensors
-from vllm.model_executor.kernels.hopper import nvrtc
+from vllm.model_executor.kernels.jit import nvrtc
 from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
-from vllm.overlay import measured, timing
+from vllm.overlay import tuner
 from vllm.overlay.paths.linear_gemv import PATH
 from vllm.scalar_type import scalar_types
+from vllm_overlay.harness.cpu_cuda import h200, kernels_on
 from vllm_overlay.harness.timing import capture
 from vllm_overlay.suites.linear_gemv.inputs import (
     TOLERANCE,
@@ -43,6 +46,15 @@ from vllm_overlay.suites.linear_gemv.inputs import (
 )
 
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
+MORE_OPERATIONS = """
+template <class Inner> struct Negated : Inner {
+  template <int kRun> void read(Words<8>& to, const auto* x, int step) const {
+    Inner::template read<kRun>(to, x, step);
+    for (u32& pair : to.at) pair ^= 0x80008000;
+  }
+};
+struct Relu : Operation { float apply(float sum, int) const { return fmaxf(sum, 0); } };
+"""
 
 
 def tokens(count, columns, dtype, device):
@@ -146,7 +158,7 @@ def test_it_adds_a_bias_that_the_kernel_before_it_writes():
     large, x = make_weights(2048, 65536, BF16, "cuda"), tokens(1, 65536, BF16, "cuda")
     small = make_weights(2048, 64, BF16, "cuda")
     first, second = (
-        (kernel.candidates(matrix.stored, BF16)[0], matrix)
+        (kernel.candidates(matrix.stored, BF16, h200())[0], matrix)
         for matrix in (row_major(each.values, BF16) for each in (large, small))
     )
 
@@ -317,31 +329,40 @@ def test_every_candidate_compiles_for_hopper(stored):
     weights = make_weights(1536, 7168, stored, "cpu")
     block = [128, 128] if weights.block else None
     matrix = row_major(weights.values, BF16, weights.scales, block)
-    for each in kernel.candidates(matrix.stored, BF16):
-        assert b"linear_gemv" in nvrtc.Program(each.source(), kernel.DIRECTORIES).binary
+    for each in kernel.candidates(matrix.stored, BF16, h200()):
+        assert (
+            b"linear_gemv"
+            in nvrtc.Program(each.source(), each.directories(), h200()).binary
+        )
 
 
-@pytest.mark.parametrize(
-    ("ranks", "expected"),
-    [
-        ([[[9, 5, 4], [9, 4, 5], [9, 8.9, 10]]], [1, 0, None]),
-        ([[[9, 5, 4]], [[9, 5, 7]]], [0]),
-        ([[[9, 5]], [[9, 10]]], [None]),
-    ],
-)
-def test_ranks_choose_one_kernel_that_wins_on_all(ranks, expected):
-    assert calibrate.choices(ranks) == expected
+def test_prologues_and_epilogues_compose(device):
+    class Composed(kernel.Kernel):
+        def constants(self):
+            own = super().constants()
+            finish = own["Finish"].removesuffix(">") + ", Relu>"
+            return own | {"Prologue": "Negated<Plain<T>>", "Finish": finish}
+
+        def source(self):
+            return super().source().replace("using T", MORE_OPERATIONS + "using T", 1)
+
+    weights, x = make_weights(32, 128, BF16, device), tokens(3, 128, BF16, device)
+    matrix, bias = row_major(weights.values, BF16), weights.values[0, :32].clone()
+    with kernels_on(device) as card:
+        plain = kernel.candidates(matrix.stored, BF16, card)[0]
+        output = Composed(**vars(plain))(matrix, x, bias)
+        assert torch.equal(output, plain(matrix, -x, bias).relu()) and output.any()
 
 
 @pytest.fixture
-def start(device, monkeypatch, tmp_path):
+def start(device, cache, monkeypatch):
     """Calibrate one layer. The clock says that the GEMV wins up to two tokens."""
     weights = make_weights(32, 128, BF16, device)
     matrix = row_major(weights.values, BF16)
     method = SimpleNamespace(apply=lambda _, x, bias: x @ weights.values.T)
     layers = [Layer(SimpleNamespace(quant_method=method), matrix)]
 
-    def clock(arms, _):
+    def clock(arms):
         for calls in arms:
             calls[0]()
         run.timed += 1
@@ -349,40 +370,19 @@ def start(device, monkeypatch, tmp_path):
         return [[1], [6], *[[ours]] * (len(arms) - 2)]
 
     def run():
-        config = VllmConfig()
-        config.model_config = SimpleNamespace(dtype=BF16)
-        with installed(weights, BF16):
-            monkeypatch.setattr(calibrate, "compiled", kernel.compiled)
-            hooks.kernels.clear()
-            calibrate.calibrate(config, None)
+        with kernels_on(device) as card, mock.patch.dict(hooks.kernels, clear=True):
+            offered = [tuning.Linears(Kind(matrix.stored, BF16), layers, card)]
+            tuner.tune(PATH, lambda *_: offered, VllmConfig(), None)
             return [m for *_, m in hooks.kernels]
 
     run.timed, run.method = 0, method
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "NVIDIA H20")
-    monkeypatch.setattr(measured, "get_tp_group", lambda: SimpleNamespace(world_size=1))
-    monkeypatch.setattr(
-        calibrate, "find_kinds", lambda *_: {Kind(matrix.stored, BF16): layers}
-    )
-    monkeypatch.setattr(trial, "sample_in_graphs", clock)
-    monkeypatch.setattr(timing, "gpu_is_shared", lambda: False, raising=False)
+    set_clock(monkeypatch, clock)
     return run
 
 
-def test_only_a_first_start_or_a_damaged_file_is_timed(start, tmp_path, log):
+def test_only_a_first_start_is_timed(start, log):
     assert (start(), start(), start.timed) == ([1, 2], [1, 2], 4)
     assert "Linear GEMV for bf16 N=32 K=128: M=1, 2." in log.text
-    (path,) = tmp_path.glob("overlay/*.json")
-    path.write_text("[[1]]")
-    assert (start(), start.timed) == ([1, 2], 8)
-
-
-@pytest.mark.parametrize("time", ["0", "-3", "NaN", "-Infinity"])
-def test_a_saved_time_that_is_impossible_is_measured_again(start, tmp_path, time):
-    start()
-    (path,) = tmp_path.glob("overlay/*.json")
-    path.write_text(path.read_text().replace("8", time))
-    assert (start(), start.timed) == ([1, 2], 8)
 
 
 @pytest.mark.parametrize("ours", [1, 0.5])
@@ -391,10 +391,10 @@ def test_a_time_of_zero_or_less_neither_wins_nor_is_saved(
 ):
     """The first arm is taken off the others."""
 
-    def clock(arms, _):
+    def clock(arms):
         return [[1], [6], *[[ours]] * (len(arms) - 2)]
 
-    monkeypatch.setattr(trial, "sample_in_graphs", clock)
+    set_clock(monkeypatch, clock)
     assert start() == []
     assert not list(tmp_path.glob("overlay/*.json"))
 
@@ -402,12 +402,6 @@ def test_a_time_of_zero_or_less_neither_wins_nor_is_saved(
 def test_always_takes_every_size_with_no_timing(start, monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY_LINEAR_GEMV", "always")
     assert (start(), start.timed) == ([*range(1, 9)], 0)
-
-
-def test_the_trial_takes_nothing_from_the_kv_cache(start, allocator_peak, monkeypatch):
-    monkeypatch.setattr(trial, "why_not_accurate", lambda *_: allocator_peak.reach(99))
-    assert start()
-    assert allocator_peak.as_vllm_sees_it() == allocator_peak.before
 
 
 def test_every_start_checks_the_layout(start, log):
@@ -426,8 +420,6 @@ def test_a_kernel_that_is_wrong_is_not_used(start, monkeypatch, log):
 
 
 def test_a_rank_that_fails_keeps_all_on_stock(start, monkeypatch, log):
-    monkeypatch.setattr(
-        measured, "of_all_ranks", lambda own: [own, dict.fromkeys(own, ())]
-    )
+    beside_a_rank(monkeypatch, dict.fromkeys)
     assert start() == []
     assert "another rank does not run it" in log.text

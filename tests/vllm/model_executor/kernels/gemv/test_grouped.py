@@ -9,12 +9,13 @@ from tests.marks import is_offered
 if not is_offered("linear-gemv"):
     pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
 
-from vllm.model_executor.kernels.gemv.dense import calibrate, grouped, trial
-from vllm.model_executor.kernels.gemv.dense.kernel import candidates
+from vllm.model_executor.kernels.gemv.dense import grouped
 from vllm.model_executor.kernels.gemv.dense.kinds import find_kinds
+from vllm.model_executor.kernels.gemv.dense.tuning import Linears
 from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 from vllm.models.deepseek_v4.nvidia.ops import o_proj
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm_overlay.harness.cpu_cuda import h200
 from vllm_overlay.suites.linear_gemv.inputs import (
     TOLERANCE,
     Weights,
@@ -38,9 +39,13 @@ def layer(request, device, monkeypatch):
     layer.weight_scale_inv = weights.scales.unflatten(0, (groups, -1))
     monkeypatch.setattr(grouped, "kernels", {})
     with installed(weights, BF16):
-        (kind,) = find_kinds(layer, BF16)
-        calibrate._install(kind, [0] * len(trial.SIZES))
+        offered(layer).attach(None, {m: [2] for m in Linears.sizes})
         yield layer
+
+
+def offered(layer):
+    (found,) = find_kinds(layer, BF16).items()
+    return Linears(*found, h200())
 
 
 def forward(layer, heads, positions, angles):
@@ -94,15 +99,14 @@ def test_other_calls_are_stocks(layer, monkeypatch, change):
 
 
 def test_a_starts_check_sees_the_same_product(layer):
-    ((kind, (own,)),) = find_kinds(layer, BF16).items()
-    x = trial.random_tokens(kind, own, 2)
+    linears = offered(layer)
+    (own,), x = linears.layers, linears.random_tokens(2)
     exact = own.exact(x)
-    output = own.gemv(candidates(kind.stored, BF16)[0], x)
+    output = own.gemv(linears.candidates[0], x)
     assert (output - exact).norm() < TOLERANCE * exact.norm()
 
 
 @pytest.mark.gpu
 def test_a_starts_check_passes_against_deepgemm(layer):
     grouped.kernels.clear()
-    ((kind, (own,)),) = find_kinds(layer, BF16).items()
-    assert trial.why_not_accurate(kind, own, candidates(kind.stored, BF16)) is None
+    assert not any(check[0] for check in offered(layer).checks())

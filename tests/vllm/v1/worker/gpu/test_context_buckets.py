@@ -13,6 +13,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import v41
+from tests.cards import card
 from tests.sandbox import run
 from vllm.config import CUDAGraphMode, VllmConfig
 from vllm.forward_context import set_forward_context
@@ -23,7 +24,6 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
 )
 from vllm.models.deepseek_v4 import attention
 from vllm.models.deepseek_v41 import attention as attention_v41
-from vllm.platforms import current_platform
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 from vllm.v1.worker.gpu import context_buckets, cudagraph_utils
 from vllm_overlay.harness import models
@@ -104,14 +104,13 @@ def test_large_batches_get_no_short_twin(config):
     ],
 )
 def test_a_crossover_splits_the_graphs_of_small_batches(
-    config, monkeypatch, keys, expected
+    config, monkeypatch, pretend, keys, expected
 ):
     layer = config.compilation_config.static_forward_context["indexer"]
     info = replace(layer.decode_indexer, crossovers=(Crossover(1, 1, keys),))
     monkeypatch.setattr(layer, "decode_indexer", info)
     monkeypatch.setattr(route, "has_deep_gemm", lambda: True)
-    for name in ("has_device_capability", "is_device_capability"):
-        monkeypatch.setattr(route.current_platform, name, lambda n: n <= 90)
+    pretend(90)
     manager = manager_for(config, "auto", requests=(1, 64))
     floors = {1: {}, 64: {}}
     for each in manager._capture_descs[FULL]:
@@ -132,7 +131,7 @@ def test_other_models_capture_what_they_did(tmp_path):
 def test_graphs_that_also_take_prefills_get_no_twins(config, log):
     manager = manager_for(config, mode=FULL)
     assert not any(each.context_bound for each in manager._capture_descs[FULL])
-    assert "No context buckets, because decode batches have no graphs" in log.text
+    assert "Context buckets: none, because decode batches have no graphs" in log.text
 
 
 def test_data_parallel_ranks_replay_the_same_graph(config, monkeypatch, log):
@@ -140,7 +139,7 @@ def test_data_parallel_ranks_replay_the_same_graph(config, monkeypatch, log):
     manager = manager_for(config)
     assert replayed(manager, [100]) == replayed(manager, [100000])
     assert bounds(manager) == [None]
-    assert "No context buckets, because data-parallel ranks" in log.text
+    assert "Context buckets: none, because data-parallel ranks" in log.text
 
 
 def test_each_bound_is_warmed_up_when_vllm_warms_one_graph_of_a_kind(
@@ -252,8 +251,8 @@ def test_v41_gets_twins_only_on_hopper(tmp_path):
     v41.write_config(tmp_path)
     with mock.patch.dict(os.environ):
         config = engine_config(tmp_path, max_model_len=8192, language_model_only=True)
-    for card, expected in ((90, [None, 512]), (80, [None]), (100, [None])):
-        with mock.patch.object(current_platform, "is_device_capability", card.__eq__):
+    for capability, expected in ((90, [None, 512]), (80, [None]), (100, [None])):
+        with card(capability):
             assert bounds(manager_for(config)) == expected
 
 

@@ -4,14 +4,13 @@
 import copy
 import re
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
 import vllm
 from tests.marks import is_offered
 from vllm.config import KVTransferConfig, LoRAConfig, SpeculativeConfig
-from vllm.platforms import current_platform
+from vllm.overlay.device import Device
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -35,11 +34,7 @@ def config(tmp_path_factory):
 
 
 def reason(config, capability=90):
-    with (
-        mock.patch.object(current_platform, "is_cuda", lambda: True),
-        mock.patch.object(current_platform, "is_device_capability", capability.__eq__),
-    ):
-        return eligibility.why_not_config(config)
+    return eligibility.why_not_config(config, Device("", capability))
 
 
 def changed(value, path, setting):

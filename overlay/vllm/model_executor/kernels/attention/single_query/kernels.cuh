@@ -4,8 +4,6 @@
 // `write` stores the new keys and values. `attend` gives each KV head kBlocks blocks, which
 // the tokens share in proportion to their keys. A warp takes 16 keys at a time, for all the
 // query heads of its KV head. `combine` merges the blocks' results.
-//
-// `launch.py` declares T, Sink, kSize, kGroup, kBlocks, kWarps and kBoundThreads first.
 #pragma once
 
 constexpr int kTile = 16, kMostTokens = 8, kMmaHeads = 8;
@@ -24,8 +22,8 @@ struct Cache {
 
 struct WriteArguments {
   Cache cache;
-  const T* sources[2];
-  i64 strides[2];
+  const T *keys, *values;
+  i64 key_stride, value_stride;
   const i64* slots;
 };
 
@@ -35,8 +33,8 @@ extern "C" __global__ void decode_attention_write(const WriteArguments arguments
   griddepcontrol_launch_dependents();
   const int token = blockIdx.x, head = blockIdx.y, piece = threadIdx.x;
   if (piece >= 2 * kPieces) return;
-  const T* from = piece < kPieces ? arguments.sources[0] + token * arguments.strides[0]
-                                  : arguments.sources[1] + token * arguments.strides[1];
+  const T* from = piece < kPieces ? arguments.keys + token * arguments.key_stride
+                                  : arguments.values + token * arguments.value_stride;
   const Words<4> words = ld_no_allocate(
       reinterpret_cast<const Words<4>*>(from + head * kSize) + piece % kPieces);
   const i64 slot = arguments.slots[token], size = arguments.cache.page_size;
@@ -48,7 +46,7 @@ struct alignas(16) Four {
   float at[4];
 };
 
-// The largest score, in units of log 2, and the sum of the weights relative to that.
+// Online softmax's running maximum, in units of log 2, and its denominator.
 struct alignas(8) Norm {
   float largest, total;
 };
@@ -70,7 +68,7 @@ struct Arguments {
 struct Share {
   int request, begin, end, first_block, blocks;
 
-  // The lane's number is the token's.
+  // Lane n computes the share of token n.
   static Share of_lane(const Arguments& arguments) {
     const int requests = arguments.requests, at = min(lane(), requests - 1);
     const int query_end = arguments.query_ends[at], length = arguments.lengths[at];
@@ -133,7 +131,7 @@ struct Running {
     }
     __syncwarp();
 
-    // An MMA's upper rows have a head's other columns, so each counts for half of its rows.
+    // Q K^T. Eight heads fill half of an MMA's rows, so the other half takes their other columns.
     float products[2][2][4] = {}, scores[4], largest = norm.largest;
     UNROLL for (int i = 0; i < kSize / 32; ++i) {
       const Words<4> heads = {query[i].at[0], query[i].at[2], query[i].at[1], query[i].at[3]};
@@ -150,7 +148,7 @@ struct Running {
     raise_to(largest);
     UNROLL for (int n = 0; n < 4; ++n) norm.total += scores[n] = exp2f(scores[n] - largest);
 
-    // The scores lie as an MMA's second operand does, so the values are its first.
+    // (P V)^T, since the scores are already laid out as an MMA's B operand.
     const u32 weights[2] = {T::pack(scores[0], scores[1]), T::pack(scores[2], scores[3])};
     UNROLL for (int i = 0; i < 4 * kChunks; ++i) {
       Words<4> columns;

@@ -6,12 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
-from vllm.model_executor.kernels import gemv
-from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES
-from vllm.model_executor.kernels.hopper import HEADERS, nvrtc
+from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.paths.decode_attention import PATH
 
 if TYPE_CHECKING:
@@ -20,7 +17,6 @@ if TYPE_CHECKING:
         FlashAttentionMetadata,
     )
 
-DIRECTORIES = (HEADERS, Path(gemv.__file__).parent, Path(__file__).parent)
 # By the size of a head: a block's warps, and the threads that limit its registers.
 # The registers that it leaves let the next kernel start beside it.
 SIZES = {64: (16, 640), 128: (12, 512), 256: (8, 256)}
@@ -32,7 +28,9 @@ _NO_WINDOW = 1 << 30
 
 
 @dataclass(frozen=True)
-class Kernels:
+class SingleQuery(Kernels):
+    file, headers = Path(__file__).with_name("kernels.cuh"), ("layouts",)
+    structs = "Arguments", "WriteArguments"
     dtype: torch.dtype
     heads: int
     kv_heads: int
@@ -52,17 +50,13 @@ class Kernels:
     def most_tokens(self) -> int:
         return min(self.blocks // _BLOCKS_A_TOKEN, _MOST_TOKENS)
 
-    def source(self) -> str:
+    def constants(self) -> dict[str, object]:
         warps, bound = SIZES[self.size]
-        return f"""
-#include <ptx.cuh>
-#include <layouts.cuh>
-using T = {CPP_TYPES[self.dtype]};
-using Sink = {CPP_TYPES[self.sinks or self.dtype]};
-constexpr int kSize = {self.size}, kGroup = {self.heads // self.kv_heads};
-constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound};
-#include <kernels.cuh>
-"""
+        return {
+            **{"T": self.dtype, "Sink": self.sinks or self.dtype},
+            **{"kSize": self.size, "kGroup": self.heads // self.kv_heads},
+            **{"kBlocks": self.blocks, "kWarps": warps, "kBoundThreads": bound},
+        }
 
     def write(
         self,
@@ -79,14 +73,17 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
             and (slots.dtype, slots.stride()) == (torch.int64, (1,))
         ):
             return False
-        words = (
-            *_describe(cache),
-            *(key.data_ptr(), value.data_ptr(), key.stride(0), value.stride(0)),
-            slots.data_ptr(),
+        arguments = self.pack(
+            "WriteArguments",
+            cache=_describe(cache),
+            keys=key,
+            values=value,
+            key_stride=key.stride(0),
+            value_stride=value.stride(0),
+            slots=slots,
         )
         grid, threads = (len(slots), self.kv_heads), max(self.size // 4, 32)
-        launch = compiled(self).launch
-        launch("decode_attention_write", grid, threads, np.array(words, np.uint64))
+        self.program().launch("decode_attention_write", grid, threads, arguments)
         return True
 
     def attend(
@@ -112,23 +109,31 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
         # Allocated on each call, so that a CUDA graph's pool owns it.
         results = query.new_empty(rows * (self.size + 2), dtype=torch.float32)
         starts, pages = batch.query_start_loc, batch.block_table
-        words = (
-            *_describe(cache),
-            *(query.data_ptr(), output.data_ptr(), starts.data_ptr() + 4),
-            *(batch.seq_lens.data_ptr(), pages.data_ptr()),
-            *(query.stride(0), output.stride(0), pages.stride(0)),
-            *(tokens, len(starts) - 1, layer.sliding_window[0] + 1 or _NO_WINDOW),
-            int(np.float64(layer.scale).view(np.uint64)),
-            0 if layer.sinks is None else layer.sinks.data_ptr(),
-            *(results.data_ptr(), results.data_ptr() + 4 * rows * self.size),
+        arguments = self.pack(
+            cache=_describe(cache),
+            queries=query,
+            output=output,
+            query_ends=starts.data_ptr() + starts.itemsize,
+            lengths=batch.seq_lens,
+            pages=pages,
+            query_stride=query.stride(0),
+            output_stride=output.stride(0),
+            pages_stride=pages.stride(0),
+            tokens=tokens,
+            requests=len(starts) - 1,
+            window=layer.sliding_window[0] + 1 or _NO_WINDOW,
+            scale=layer.scale,
+            sinks=layer.sinks,
+            sums=results,
+            norms=results.data_ptr() + rows * self.size * results.itemsize,
         )
-        launch, packed = compiled(self).launch, np.array(words, np.uint64)
+        launch = self.program().launch
         grid, threads = (self.blocks, self.kv_heads), 32 * SIZES[self.size][0]
         # The step's metadata is older than any of the model's kernels.
         early = starts, batch.seq_lens, pages, layer.sinks
-        launch("decode_attention_attend", grid, threads, packed, early=early)
+        launch("decode_attention_attend", grid, threads, arguments, early=early)
         grid, threads = (self.heads, tokens), 2 * self.size
-        launch("decode_attention_combine", grid, threads, packed, early=early)
+        launch("decode_attention_combine", grid, threads, arguments, early=early)
         PATH.count("attend")
         return True
 
@@ -176,11 +181,7 @@ constexpr int kBlocks = {self.blocks}, kWarps = {warps}, kBoundThreads = {bound}
         )
 
 
-@functools.cache
-def compiled(kernels: Kernels) -> nvrtc.Program:
-    return nvrtc.Program(kernels.source(), DIRECTORIES)
-
-
-def _describe(cache: torch.Tensor) -> tuple[int, ...]:
-    """`struct Cache`."""
-    return cache.data_ptr(), *cache.stride()[:3], cache.shape[2]
+def _describe(cache: torch.Tensor) -> dict[str, object]:
+    names = "page_stride", "head_stride", "slot_stride"
+    strides = zip(names, cache.stride(), strict=False)
+    return dict(strides, data=cache, page_size=cache.shape[2])

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import torch
 
+from vllm.overlay.tunable import errors
 from vllm.utils.math_utils import cdiv
 from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionImpl,
@@ -75,12 +76,12 @@ class Trial:
         return output
 
     def error(self, output: torch.Tensor) -> float:
-        """The largest for any token, relative to FP32 with the new keys written."""
-        errors = []
-        for token, own in enumerate(output):
-            expected = self._expected(token)
-            errors.append((own - expected).norm() / expected.norm().clamp(min=1e-30))
-        return float(torch.stack(errors).max())
+        """The largest for any token."""
+        return float(errors(output.flatten(1), self.expected().flatten(1)).max())
+
+    def expected(self) -> torch.Tensor:
+        """In FP32, with the new keys written."""
+        return torch.stack(list(map(self._expected, range(len(self.query)))))
 
     def _expected(self, token: int) -> torch.Tensor:
         layer, length = self.layer, int(self.batch.seq_lens[token])

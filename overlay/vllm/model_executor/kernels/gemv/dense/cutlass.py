@@ -74,8 +74,8 @@ def _product_fake(
 class Fp8Layer:
     """As `kinds.Layer`, but for tokens of its own, since neither arm quantises."""
 
-    def __init__(self, matrix: Matrix, dtype: torch.dtype) -> None:
-        self.matrix, self.dtype = matrix, dtype
+    def __init__(self, module: Any, matrix: Matrix, dtype: torch.dtype) -> None:
+        self.module, self.matrix, self.dtype = module, matrix, dtype
 
     def stock(self, x: torch.Tensor) -> torch.Tensor:
         tokens, scales = self._like(x)

@@ -8,13 +8,9 @@ import torch
 
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense.hooks import MAX_TOKENS
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Stored,
-    Unsupported,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.reasons import Unsupported, refuse_if
 
 if TYPE_CHECKING:
     from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
@@ -23,7 +19,7 @@ if TYPE_CHECKING:
 _BLOCK = 128
 # The dimensions of a head that RoPE leaves alone, and those that it turns.
 _PLAIN, _TURNED = 448, 64
-# By layout, number of groups and number of tokens. Calibration fills it.
+# By layout, number of groups and number of tokens. The tuner fills it.
 kernels: dict[tuple[Stored, int, int], "Kernel"] = {}
 
 

@@ -13,10 +13,11 @@ from vllm.config import CompilationMode, VllmConfig, get_current_vllm_config_or_
 from vllm.model_executor.kernels.gemv.backends import machete, row_major
 from vllm.model_executor.kernels.gemv.dense.direct import call_directly
 from vllm.model_executor.kernels.gemv.layouts import Tensors
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored, Unsupported
-from vllm.model_executor.kernels.hopper.requirements import why_not_kernels
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
+from vllm.model_executor.kernels.jit.requirements import why_not_kernels
+from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
+from vllm.overlay.reasons import Checks, Unsupported, predicate, setting, unless
 from vllm.scalar_type import ScalarType, scalar_types
 from vllm.utils.torch_utils import direct_register_custom_op
 
@@ -25,14 +26,14 @@ if TYPE_CHECKING:
 
 MAX_TOKENS = 8
 _UINT4B8, _UINT4 = scalar_types.uint4b8.id, scalar_types.uint4.id
-# By layout, activations' dtype and number of tokens. Calibration fills it.
+# By layout, activations' dtype and number of tokens. The tuner fills it.
 kernels: dict[tuple[Stored, torch.dtype, int], "Kernel"] = {}
 
 
 @predicate
-def why_not_engine(config: VllmConfig) -> Checks:
-    yield ENABLED.read() == "0", "VLLM_OVERLAY_LINEAR_GEMV is 0"
-    yield unless(why_not_kernels(config))
+def why_not_engine(config: VllmConfig, device: Device) -> Checks:
+    yield ENABLED.read() == "0", setting(ENABLED.name, 0)
+    yield unless(why_not_kernels(config, device))
 
 
 def bypass_the_dispatcher() -> None:
@@ -50,7 +51,7 @@ def is_wanted(
 ) -> bool:
     """This decides what torch.compile sees, so it must not depend on any timing."""
     config = config or get_current_vllm_config_or_none()
-    if config is None or why_not_engine(config):
+    if config is None or why_not_engine(config, current_device()):
         return False
     if config.compilation_config.mode != CompilationMode.NONE:
         before_compiling()

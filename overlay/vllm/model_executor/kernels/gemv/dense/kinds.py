@@ -1,18 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Sort a model's linear layers into kinds, which share a kernel and a calibration."""
 
-from collections import defaultdict
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeGuard
 
 import torch
 
-from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv.dense.cutlass import FP8, Fp8Layer
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
-from vllm.model_executor.kernels.gemv.dense.kernel import Kernel, candidates
+from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 from vllm.model_executor.kernels.gemv.layouts import STEP, Humming
 from vllm.model_executor.kernels.gemv.linear import (
     HUMMING,
@@ -20,18 +16,15 @@ from vllm.model_executor.kernels.gemv.linear import (
     linear_kernel,
     linear_weights,
 )
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Stored,
-    Unsupported,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.model_executor.kernels.linear import (
     CutlassFp8LinearKernel,
     FlashInferFp8DeepGemmDynamicBlockLinearKernel,
 )
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.reasons import NOT_16_BIT, refuse_if
+from vllm.overlay.tunable import by_kind
 
 # Their hooks lie in vLLM's own custom ops.
 _HOOKED = (FlashInferFp8DeepGemmDynamicBlockLinearKernel, *MARLIN)
@@ -49,9 +42,6 @@ class Kind:
     @property
     def input_dtype(self) -> torch.dtype:
         return FP8 if self.takes_fp8 else self.dtype
-
-    def candidates(self) -> list[Kernel]:
-        return candidates(self.stored, self.dtype, self.takes_fp8)
 
     def __str__(self) -> str:
         layout = self.stored.layout
@@ -92,54 +82,30 @@ def find_kinds(
     model: torch.nn.Module, dtype: torch.dtype
 ) -> dict[Kind, list[AnyLayer]]:
     """A start checks a kind's first layer, so those with a reordered bias lead."""
-    kinds = defaultdict(list)
-    for module in model.modules():
-        if not isinstance(module, LinearBase):
-            continue
-        try:
-            kind, layer = _recognise(module, dtype)
-        except Unsupported as reason:
-            PATH.report("some layers run stock", str(reason))
-        # A layer of a form that nobody foresaw must not stop the server.
-        except Exception as error:
-            failure = f"it cannot read them ({type(error).__name__}: {error})"
-            PATH.report("some layers run stock", failure)
-        else:
-            kinds[kind].append(layer)
+    modules = (each for each in model.modules() if isinstance(each, LinearBase))
+    kinds = by_kind(PATH, modules, lambda module: recognise(module, dtype))
     return {
         kind: sorted(layers, key=has_reordered_bias, reverse=True)
         for kind, layers in kinds.items()
     }
 
 
-def layouts_of(model: torch.nn.Module, config: VllmConfig) -> Callable[[], object]:
-    """A function that tells how the weights that the GEMV reads are stored by then."""
-    modules = [each for each in model.modules() if isinstance(each, LinearBase)]
-    dtype = config.model_config.dtype
-
-    def kind_of(module: LinearBase) -> Kind | None:
-        # `find_kinds` has reported the layers that cannot be read.
-        with suppress(Exception):
-            return _recognise(module, dtype)[0]
-        return None
-
-    return lambda: list(map(kind_of, modules))
-
-
-def _recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:
+def recognise(module: LinearBase, dtype: torch.dtype) -> tuple[Kind, AnyLayer]:
     if hasattr(module, "grouped_forward"):
         refuse_if(dtype != torch.bfloat16, "the grouped projection is not for BF16")
         layer = GroupedLayer(module)
         return Kind(layer.matrix.stored, dtype, layer.groups), layer
     matrix = _weights(module, dtype)
     if type(linear_kernel(module)) is CutlassFp8LinearKernel:
-        return Kind(matrix.stored, dtype, takes_fp8=True), Fp8Layer(matrix, dtype)
+        return Kind(matrix.stored, dtype, takes_fp8=True), Fp8Layer(
+            module, matrix, dtype
+        )
     return Kind(matrix.stored, dtype), Layer(module, matrix)
 
 
 def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
     """Without the bias, which a call passes. Only one rank may add it."""
-    refuse_if(dtype not in (torch.bfloat16, torch.float16), "the dtype is not 16-bit")
+    refuse_if(dtype not in (torch.bfloat16, torch.float16), NOT_16_BIT)
     kernel = linear_kernel(module)
     asked = module if type(kernel) in HUMMING else kernel
     refuse_if(

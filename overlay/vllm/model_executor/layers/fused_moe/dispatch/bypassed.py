@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from vllm.model_executor.layers.linear import LinearBase
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.reasons import Checks, predicate, unless
 from vllm.overlay.watch import defined_by, why_altered
 
 # The attributes by which a layer, its method or its backend passes a call on.

@@ -12,6 +12,7 @@ import torch
 import vllm.envs as envs
 import vllm.model_executor.layers.fused_moe.modular_kernel as mk
 from vllm.config import get_current_vllm_config_or_none
+from vllm.model_executor.kernels.jit.requirements import is_offloading
 from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.config import FusedMoEConfig
@@ -30,7 +31,9 @@ from vllm.model_executor.layers.fused_moe.fused_moe import _weights_host_residen
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
 )
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay import reasons
+from vllm.overlay.device import Device, current_device
+from vllm.overlay.reasons import Checks, Reason, predicate, unless
 from vllm.overlay.watch import full_name
 from vllm.platforms import current_platform
 from vllm.triton_utils import HAS_TRITON, triton
@@ -68,6 +71,7 @@ except ImportError:  # Their names in vLLM 0.35.0.
 
 # The backends that leave block-FP8 experts in the checkpoint's layout.
 Experts: TypeAlias = TritonExperts | TritonOrDeepGemmExperts
+NO_EXPERT_PARALLELISM = "Leave out --enable-expert-parallel."
 # `SharedGemv` computes their forward. By name, since the models import this package.
 _SHARED_EXPERTS = (
     "vllm.model_executor.models.deepseek_v2.DeepseekV2MLP",
@@ -77,24 +81,31 @@ _SHARED_EXPERTS = (
 
 @predicate
 def why_not_model(
-    config: FusedMoEConfig, experts: type[mk.FusedMoEExperts], shape: MoEShape
+    config: FusedMoEConfig,
+    experts: type[mk.FusedMoEExperts],
+    shape: MoEShape,
+    device: Device,
 ) -> Checks:
     """Check what the layer's configuration and the card decide."""
-    yield unless(why_not_backend(experts))
-    yield not _has_e4m3_triton(), "it needs an NVIDIA GPU of capability 8.9 or above"
-    yield config.use_ep, "expert parallelism is enabled"
-    yield config.is_lora_enabled, "LoRA is enabled"
-    yield envs.VLLM_BATCH_INVARIANT, "batch invariance is enabled"
-    yield _offloading(), "weights are offloaded"
+    yield unless(why_not_backend(experts, device))
+    yield (
+        not _has_e4m3_triton(device),
+        "it needs an NVIDIA GPU of capability 8.9 or above",
+    )
+    yield config.use_ep, "expert parallelism is enabled", NO_EXPERT_PARALLELISM
+    yield config.is_lora_enabled, reasons.LORA
+    yield envs.VLLM_BATCH_INVARIANT, reasons.BATCH_INVARIANT
+    engine = get_current_vllm_config_or_none()
+    yield engine and is_offloading(engine), reasons.OFFLOADED
     yield (
         config.in_dtype not in (torch.bfloat16, torch.float16),
-        "the dtype is not 16-bit",
+        reasons.NOT_16_BIT,
     )
     yield config.activation != MoEActivation.SILU, "the activation is not SiLU"
     yield config.has_bias, "the experts have biases"
     yield (
         shape.intermediate % SCALE_BLOCK or shape.hidden % SCALE_BLOCK,
-        f"N or K is not a multiple of {SCALE_BLOCK}",
+        uneven(SCALE_BLOCK),
     )
 
 
@@ -102,10 +113,13 @@ def why_not_model(
 def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> Checks:
     """Check that, and what is fixed once the layer's weights are loaded."""
     experts = kernel.fused_experts
-    yield unless(why_not_model(kernel.moe_config, type(experts), shape))
+    yield unless(
+        why_not_model(kernel.moe_config, type(experts), shape, current_device())
+    )
     yield (
         type(kernel.prepare_finalize) is not MoEPrepareAndFinalizeNoDPEPModular,
         "tokens go through all-to-all",
+        NO_EXPERT_PARALLELISM,
     )
 
     swiglu = experts.activation_config
@@ -141,15 +155,25 @@ def why_not_layer(kernel: mk.FusedMoEKernel, shape: MoEShape) -> Checks:
     )
 
 
-def why_not_backend(experts: type[mk.FusedMoEExperts]) -> str | None:
+def why_not_backend(experts: type[mk.FusedMoEExperts], device: Device) -> str | None:
     """Check the experts' class, which vLLM chooses from the card and the options."""
     # Other backends repack the weights, and subclasses change the arithmetic.
     # DeepGEMM repacks the scales on every GPU but Hopper.
     if experts is TritonExperts or (
-        experts is TritonOrDeepGemmExperts and _on_hopper()
+        experts is TritonOrDeepGemmExperts and device.is_hopper
     ):
         return None
-    return f"vLLM chose {experts.__name__}"
+    return other_backend(experts)
+
+
+def other_backend(chosen: type) -> Reason:
+    advice = "Leave out any --moe-backend, or try --moe-backend triton."
+    return Reason(f"vLLM chose {chosen.__name__}", advice)
+
+
+def uneven(unit: int) -> Reason:
+    advice = "Use fewer tensor-parallel ranks."
+    return Reason(f"N or K is not a multiple of {unit}", advice)
 
 
 @predicate
@@ -164,7 +188,10 @@ def why_not_deep_gemm(experts: Experts) -> Checks:
     yield experts.moe_config.in_dtype != torch.bfloat16, "it writes only BF16"
     yield _clamps_differ(experts), "it would miss the SwiGLU clamp"
     # Blackwell's wants E8M0 scales, which would mean requantising the weights.
-    yield not _on_hopper(), "it takes the checkpoint's scales only on Hopper"
+    yield (
+        not current_device().is_hopper,
+        "it takes the checkpoint's scales only on Hopper",
+    )
     yield not is_deep_gemm_supported(), "vLLM finds no DeepGEMM, or no nvcc for it"
 
 
@@ -186,14 +213,14 @@ def why_not_call(
     yield expert_map is not None, "the layer has an expert map"
     yield apply_router_weight_on_input, "router weights apply to the input"
     yield activation != MoEActivation.SILU, "the activation is not SiLU"
-    yield getattr(experts, "_lora_context", None) is not None, "LoRA is enabled"
+    yield getattr(experts, "_lora_context", None) is not None, reasons.LORA
     yield experts.post_gemm2_hook is not None, "the layer has a post_gemm2_hook"
     yield (
         config.should_defer_moe_finalize(num_tokens)
         or getattr(experts, "defer_finalize", False),  # From vLLM 0.36.0.
         "finalize is deferred",
     )
-    yield _weights_host_resident(w1, w2), "weights are offloaded"
+    yield _weights_host_resident(w1, w2), reasons.OFFLOADED
     yield (
         not _is_aligned(hidden_states, (num_tokens, shape.hidden), config.in_dtype),
         "the input is not a dense [M, K] tensor of the layer's dtype",
@@ -254,22 +281,11 @@ def _clamps_differ(experts: Experts) -> bool:
     return bool(clamp != experts.quant_config.gemm1_clamp_limit)
 
 
-def _on_hopper() -> bool:
-    return current_platform.is_cuda() and current_platform.is_device_capability(90)
-
-
-def _has_e4m3_triton() -> bool:
-    if current_platform.is_cuda():
-        return HAS_TRITON and current_platform.has_device_capability(89)
-    return current_platform.is_cpu() and HAS_TRITON and triton.knobs.runtime.interpret
-
-
-def _offloading() -> bool:
-    vllm_config = get_current_vllm_config_or_none()
-    if vllm_config is None:
-        return False
-    offload = vllm_config.offload_config
-    return offload.uva.cpu_offload_gb > 0 or offload.prefetch.offload_group_size > 0
+def _has_e4m3_triton(device: Device) -> bool:
+    is_cpu = current_platform.is_cpu()
+    return HAS_TRITON and (
+        device.has_fp8 or (is_cpu and triton.knobs.runtime.interpret)
+    )
 
 
 def _is_dense(

@@ -18,8 +18,8 @@ from vllm.model_executor.layers.fused_moe.dispatch.gemv_tiles import (
     gate_up_tile,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay.device import current_device
 from vllm.overlay.warmup import Build, WarmUp
-from vllm.platforms import current_platform
 
 # The GEMV reads an expert once for each token that chose it, so it has lost to a
 # grouped GEMM long before this.
@@ -84,9 +84,7 @@ class MoEGemv(WarmUp):
         clamp_limit: float | None,
     ) -> torch.Tensor:
         num_tokens = hidden_states.shape[0]
-        gate_up, down = launches(
-            shape, num_tokens, current_platform.is_arch_support_pdl()
-        )
+        gate_up, down = launches(shape, num_tokens, current_device().has_pdl)
         # Allocated on each call: shared experts and microbatches run on other
         # streams, where a shared buffer would race.
         activations = hidden_states.new_empty(
@@ -112,7 +110,7 @@ class MoEGemv(WarmUp):
 def compile_gemv(
     shape: MoEShape, num_tokens: int, dtype: torch.dtype, id_dtype: torch.dtype
 ) -> None:
-    gate_up, down = launches(shape, num_tokens, current_platform.is_arch_support_pdl())
+    gate_up, down = launches(shape, num_tokens, current_device().has_pdl)
     # Triton takes a dtype in place of an aligned tensor.
     shared = (torch.float8_e4m3fn, torch.float32, id_dtype)
     for launch, arguments in (

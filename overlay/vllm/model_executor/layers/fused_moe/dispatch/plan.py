@@ -23,9 +23,10 @@ from vllm.model_executor.layers.fused_moe.dispatch.gemv import MAX_TOKENS, moe_g
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 from vllm.model_executor.layers.fused_moe.dispatch.shared import shared_gemv
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import SharedExperts
+from vllm.overlay.device import current_device
 from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.reasons import Reason, setting
 from vllm.overlay.watch import Verdict, why_altered
-from vllm.platforms import current_platform
 
 _EVERY_SIZE = range(1, sys.maxsize)
 
@@ -154,31 +155,25 @@ def with_dispatch_plan(kernel: mk.FusedMoEKernel) -> mk.FusedMoEKernel:
     return kernel
 
 
-def device_name() -> str:
-    """The name of the device that this rank runs on, as tables are keyed."""
-    if current_platform.is_cuda():
-        return torch.cuda.get_device_name()
-    return current_platform.device_name
-
-
 def _choose_window(kernel: mk.FusedMoEKernel, shape: MoEShape) -> table.Window | str:
     """Return the token counts that each kernel takes, or why stock takes all."""
     backend = envs.VLLM_OVERLAY_MOE_BACKEND
     if backend == "upstream":
-        return "VLLM_OVERLAY_MOE_BACKEND is upstream"
+        return setting("VLLM_OVERLAY_MOE_BACKEND", backend)
     if reason := why_not_layer(kernel, shape):
         return reason
     if backend == "gemv":
         return table.Window(eager=MAX_TOKENS, captured=MAX_TOKENS)
-    device = device_name()
+    device = current_device().name
     if backend == "deepgemm":
         window = table.Window(eager=0, captured=0, deepgemm=_EVERY_SIZE)
     elif calibrated := table.find_window(device, shape):
         window = calibrated
     else:
-        return (
+        return Reason(
             f"this shape is not calibrated for {device}. To calibrate it, run "
-            f"`vllm-overlay calibrate --shape {','.join(map(str, astuple(shape)))}`"
+            f"`vllm-overlay calibrate --shape {','.join(map(str, astuple(shape)))}`",
+            "Run `vllm-overlay calibrate MODEL` on that GPU.",
         )
     if window.deepgemm and (reason := why_not_deep_gemm(kernel.fused_experts)):
         if not window.captured:

@@ -16,9 +16,9 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
     MAX_KEYS,
     TOP_KS,
 )
-from vllm.overlay.fast_path import Checks, predicate
+from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.dsv4_portable import PATH
-from vllm.platforms import current_platform
+from vllm.overlay.reasons import Checks, predicate
 from vllm.utils.import_utils import has_cutedsl
 
 _CAPABILITIES = (80, 86, 89, 90)
@@ -28,36 +28,37 @@ _MAX_TOKENS = 65535
 
 def portable_attention(vllm_config: VllmConfig) -> Any:
     """The attention layer's class, or None to leave the model to stock."""
-    if not (reason := _why_portable()):
+    device = current_device()
+    if not (reason := _why_portable(device)):
         return None
-    if refusal := why_not_portable(vllm_config):
+    if refusal := why_not_portable(vllm_config, device):
         raise ValueError(
             f"DeepSeek-V4 takes the portable path here, because {reason}. That path "
             f"{refusal}."
         )
-    PATH.log(f"{PATH.title}: experimental portable path", reason, warn=True, on=True)
+    PATH.report("experimental portable path", reason, warn=True, on=True)
     from vllm.models.deepseek_v4.nvidia.portable.attention import PortableAttention
 
     return PortableAttention
 
 
-def _why_portable() -> str | None:
+def _why_portable(device: Device) -> str | None:
     setting = envs.VLLM_OVERLAY_DSV4_PORTABLE
-    if setting == "0" or not current_platform.is_cuda():
+    if setting == "0" or not device.capability:
         return None
-    if not current_platform.has_device_capability(90):
+    if device.capability < 90:
         return "DeepGEMM and FlashMLA do not run on this GPU"
     return "VLLM_OVERLAY_DSV4_PORTABLE is 1" if setting == "1" else None
 
 
 @predicate
-def why_not_portable(vllm_config: VllmConfig) -> Checks:
+def why_not_portable(vllm_config: VllmConfig, device: Device) -> Checks:
     """Check the configuration and the card. Each reason also gives the fix."""
     model, parallel = vllm_config.model_config, vllm_config.parallel_config
     config, drafts = model.hf_config, vllm_config.speculative_config
 
     yield (
-        not any(map(current_platform.is_device_capability, _CAPABILITIES)),
+        device.capability not in _CAPABILITIES,
         (
             "needs compute capability 8.0, 8.6, 8.9 or 9.0. Use such a GPU, or on "
             "a newer one unset VLLM_OVERLAY_DSV4_PORTABLE"

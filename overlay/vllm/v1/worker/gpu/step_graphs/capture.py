@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from vllm.config import CUDAGraphMode
-from vllm.overlay.measured import on_any_rank
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS, PATH
+from vllm.overlay.ranks import on_any_rank
 from vllm.overlay.watch import Watch
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -42,7 +42,7 @@ def capture(runner: GPUModelRunner) -> StepGraphs | None:
         cause = str(error).partition("\n")[0]
         failure = f"the capture failed ({type(error).__name__}: {cause})"
     if failure := on_any_rank(failure):
-        PATH.log("Step graphs: none", failure, warn=True)
+        PATH.report("none", failure, warn=True)
         return None
     seconds = time.perf_counter() - start
     report(max(models), stock_sampler, f", captured in {seconds:.1f} s")

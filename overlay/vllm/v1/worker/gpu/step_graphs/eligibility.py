@@ -3,10 +3,11 @@
 
 from vllm.config import VllmConfig
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay import reasons
+from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS
+from vllm.overlay.reasons import Checks, Reason, predicate, unless
 from vllm.overlay.watch import full_name, why_altered
-from vllm.platforms import current_platform
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.flash_attn import (
@@ -23,7 +24,10 @@ from vllm.v1.worker.gpu.step_graphs.stages import (
 )
 from vllm.v1.worker.utils import groups_with_metadata_builders
 
-NO_MODEL_GRAPH = "no decode batch has a FULL graph of the model"
+NO_MODEL_GRAPH = Reason(
+    "no decode batch has a FULL graph of the model", reasons.USE_GRAPHS
+)
+_USE_MTP = "Draft with plain MTP, or leave out --speculative-config."
 # For a batch of decodes, what these launch depends on its shape alone, and reads the
 # lengths on the GPU. They are named, not imported, since most are another model's.
 _BUILDERS = (
@@ -48,16 +52,25 @@ _PROCESSORS = [
 ]
 # Their embedding of a decode step looks up the tokens and does nothing else.
 _MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+_ADVICE = {
+    f"{kind} parallelism": reasons.use_tensor_parallelism(kind)
+    for kind in ("pipeline", "data", "context")
+} | {
+    "microbatching": reasons.MICROBATCHING.advice,
+    "expert load balancing": reasons.EPLB.advice,
+    "LoRA": reasons.LORA.advice,
+    "a KV connector": "Leave out --kv-transfer-config and --kv-offloading-size.",
+    "this model's multimodal input": "For text alone, pass --language-model-only.",
+    "adaptive verification": _USE_MTP,
+    "speculation other than MTP": _USE_MTP,
+}
 
 
 @predicate
-def why_not_config(config: VllmConfig) -> Checks:
+def why_not_config(config: VllmConfig, device: Device) -> Checks:
     """What the configuration and the card decide."""
-    yield not MOST_REQUESTS.read(), "VLLM_OVERLAY_STEP_GRAPHS is off"
-    yield (
-        not current_platform.is_cuda() or not current_platform.is_device_capability(90),
-        "the GPU is not a Hopper",
-    )
+    yield not MOST_REQUESTS.read(), reasons.setting(MOST_REQUESTS.name, "off")
+    yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
     model, parallel = config.model_config, config.parallel_config
     cache, speculation = config.cache_config, config.speculative_config
     features = {
@@ -84,7 +97,7 @@ def why_not_config(config: VllmConfig) -> Checks:
         "speculation other than MTP": speculation and speculation.method != "mtp",
     }
     for feature, is_used in features.items():
-        yield is_used, f"they do not support {feature}"
+        yield is_used, Reason(f"they do not support {feature}", _ADVICE.get(feature))
 
 
 @predicate
@@ -92,14 +105,18 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
     manager = runner.cudagraph_manager
     yield type(manager) is not ModelCudaGraphManager, _unverified(manager)
-    yield unless(why_not_config(runner.vllm_config))
+    yield unless(why_not_config(runner.vllm_config, current_device()))
     yield type(runner) is not GPUModelRunner, _unverified(runner)
     yield not is_uva_available(), "the GPU cannot read pinned host memory"
-    yield type(get_offloader()) is not NoopOffloader, "weights are offloaded"
+    yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
     state, speculator = runner.model_state, runner.speculator
     yield _name(state) not in _MODEL_STATES, _unverified(state)
-    yield speculator and _name(speculator) != _MTP, _unverified(speculator)
-    yield runner.use_aux_hidden_state_outputs, "the drafter reads inner hidden states"
+    yield speculator and _name(speculator) != _MTP, _unverified(speculator), _USE_MTP
+    yield (
+        runner.use_aux_hidden_state_outputs,
+        "the drafter reads inner hidden states",
+        _USE_MTP,
+    )
     yield runner.batch_sharder is not None, "sampling is sharded by batch"
     yield runner.req_states.num_reqs, "the engine already holds requests"
     yield not manager.cudagraph_mode.has_full_cudagraphs(), NO_MODEL_GRAPH
@@ -112,7 +129,11 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
 
 @predicate
 def _why_not_builder(builder: AttentionMetadataBuilder) -> Checks:
-    yield _name(builder) not in _BUILDERS, _unverified(builder)
+    yield (
+        _name(builder) not in _BUILDERS,
+        _unverified(builder),
+        "Leave out any --attention-backend and --kv-cache-dtype.",
+    )
     yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
     # In these cases, FlashAttention 3's schedule depends on the longest sequence.
     yield (

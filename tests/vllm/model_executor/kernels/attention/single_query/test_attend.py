@@ -11,11 +11,14 @@ from tests.marks import is_offered
 if not is_offered("decode-attention"):
     pytest.skip("this vLLM has no decode-attention", allow_module_level=True)
 
-from vllm.model_executor.kernels.attention.single_query import launch, start
+from tests.cards import beside_a_rank
+from vllm.config import VllmConfig
+from vllm.model_executor.kernels.attention.single_query import launch, tuning
 from vllm.model_executor.kernels.attention.single_query.trial import Trial
-from vllm.model_executor.kernels.hopper import nvrtc
-from vllm.overlay import measured
+from vllm.model_executor.kernels.jit import nvrtc
+from vllm.overlay import tuner
 from vllm.overlay.paths.decode_attention import PATH
+from vllm_overlay.harness.cpu_cuda import h200
 from vllm_overlay.suites.decode_attention.inputs import (
     TOLERANCE,
     Heads,
@@ -113,6 +116,11 @@ def test_other_calls_are_left_to_stock(device, change):
         assert not layer.single_query.attend(layer, *call)
 
 
+def start(layer, device):
+    offered = [tuning.Attentions(layer.single_query, [layer], device)]
+    tuner.tune(PATH, lambda *_: offered, VllmConfig(), None)
+
+
 @pytest.mark.parametrize(
     ("fault", "reason"),
     [(1, None), (1.02, "further from FP32"), (None, "its trial failed")],
@@ -123,27 +131,22 @@ def test_a_start_checks_the_kernels(device, monkeypatch, log, fault, reason):
     def run(trial):
         if trial.layer.single_query:
             return right(trial) * fault
-        tokens = range(len(trial.query))  # Stock needs a GPU.
-        return torch.stack([trial._expected(n) for n in tokens]).to(BF16)
+        return trial.expected().to(BF16)  # Stock needs a GPU.
 
     with attention_layer(PLAIN, BF16, device, 32) as layer:
         kernels, before = layer.single_query, +PATH.calls
-        monkeypatch.setattr(start, "find_kinds", lambda _: {kernels: [layer]})
         monkeypatch.setattr(Trial, "run", run)
-        start.attach([], device)
+        start(layer, device)
     assert layer.single_query == (None if reason else kernels)
     assert (reason or "up to 4 requests") in log.text
     assert +PATH.calls == before
 
 
 def test_a_rank_that_fails_keeps_all_on_stock(device, monkeypatch):
-    monkeypatch.setattr(measured, "of_all_ranks", lambda own: [own, "it failed"])
-    monkeypatch.setattr(start, "_why_not_accurate", lambda *_: None)
+    beside_a_rank(monkeypatch, dict.fromkeys)
+    monkeypatch.setattr(tuner, "check", lambda _: None)
     with attention_layer(PLAIN, BF16, device, 32) as layer:
-        monkeypatch.setattr(
-            start, "find_kinds", lambda _: {layer.single_query: [layer]}
-        )
-        start.attach([], device)
+        start(layer, device)
     assert layer.single_query is None
 
 
@@ -166,8 +169,11 @@ def test_a_setting_that_changes_after_the_start_is_left_to_stock(device, name, v
 
 @pytest.mark.parametrize("size", launch.SIZES)
 def test_it_compiles_for_hopper(size):
-    source = launch.Kernels(BF16, 8, 1, size, torch.float32, 132).source()
-    assert b"decode_attention" in nvrtc.Program(source, launch.DIRECTORIES).binary
+    own = launch.SingleQuery(BF16, 8, 1, size, torch.float32, 132)
+    assert (
+        b"decode_attention"
+        in nvrtc.Program(own.source(), own.directories(), h200()).binary
+    )
 
 
 @pytest.mark.gpu

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 import pytest
 
-from vllm.model_executor.layers.fused_moe.dispatch import plan, table
+from vllm.model_executor.layers.fused_moe.dispatch import table
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay.device import current_device
 from vllm_overlay.suites.moe_dispatch import table_file
 from vllm_overlay.suites.moe_dispatch.inputs import make_weights
 
@@ -19,6 +20,6 @@ def calibrate(tmp_path, monkeypatch, weights):
 
     def write(eager, captured, shape=weights.shape, deepgemm=range(0)):
         window = table.Window(eager, captured, deepgemm)
-        return table_file.save(tmp_path, plan.device_name(), shape, window)
+        return table_file.save(tmp_path, current_device().name, shape, window)
 
     return write

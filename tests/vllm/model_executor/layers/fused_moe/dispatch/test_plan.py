@@ -148,7 +148,7 @@ def test_an_unusable_table_warns_and_runs_stock(weights, calibrate, log, damage)
     path = calibrate(4, 4)
     path.write_text(damage(path.read_text()))
     assert reaches_stock(make_layer(weights), make_batch(weights, 1))
-    assert f"Cannot use the MoE calibration table {path}" in log.text
+    assert f"cannot use the calibration table {path}" in log.text
 
 
 def test_a_table_without_a_deep_gemm_field_opens_whole():

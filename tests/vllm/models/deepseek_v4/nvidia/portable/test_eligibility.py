@@ -6,6 +6,7 @@ from functools import reduce
 import pytest
 import torch
 
+from tests.cards import card
 from vllm.config import LoRAConfig, SpeculativeConfig
 from vllm.models.deepseek_v4.nvidia.model import _select_dsv4_attn_cls
 from vllm.platforms import current_platform
@@ -26,7 +27,7 @@ def config():
 def choose(config, monkeypatch):
     def on(capability):
         answer = DeviceCapability(*divmod(capability, 10))
-        with monkeypatch.context() as gpu:
+        with monkeypatch.context() as gpu, card(capability):
             gpu.setattr(current_platform, "is_cuda", lambda: True)
             method = staticmethod(lambda *_, **__: answer)
             gpu.setattr(type(current_platform), "get_device_capability", method)

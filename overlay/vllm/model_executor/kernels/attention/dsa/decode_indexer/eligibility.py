@@ -12,12 +12,13 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import (
     HEAD_DIM,
     KEY_BYTES,
 )
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.reasons import Checks, Reason, predicate, unless
 from vllm.v1.attention.backends.mla.indexer import DeepseekV32IndexerMetadata
 
-NOT_PLAIN = (
+NOT_PLAIN = Reason(
     "the layer has context parallelism, candidate blocks, BF16 scores or a chosen "
-    "top-k backend"
+    "top-k backend",
+    "Use a Hopper GPU, with no context parallelism and no indexer options.",
 )
 
 

@@ -4,7 +4,7 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -26,30 +26,35 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import (
     compile_select,
     select,
 )
-from vllm.model_executor.kernels.hopper import HEADERS
-from vllm.overlay.measured import of_all_ranks
+from vllm.model_executor.kernels.jit.kernels import Kernels
+from vllm.overlay.device import current_device
 from vllm.overlay.paths.dsv4_indexer import PATH
-from vllm.platforms import current_platform
+from vllm.overlay.reasons import failure
 from vllm.utils.math_utils import round_up
 
-if TYPE_CHECKING:
-    from vllm.model_executor.kernels.hopper.nvrtc import Program
-
-DIRECTORIES = (HEADERS, Path(__file__).parent)
 _MOST_ROWS = 8
 # For what a kernel keeps in shared memory beside its arrays.
 _SPARE_BYTES = 1024
-# The shapes whose CUDA kernels another rank lacks.
-_lacking: set[tuple[int, int, int, int]] = set()
+
+
+class Shape(NamedTuple):
+    top_k: int
+    rows: int
+    heads: int
+    block_keys: int
+
+
+# Those whose CUDA kernels some rank lacks.
+lacking: set[Shape] = set()
 
 
 @dataclass(frozen=True)
-class Scorer:
+class Scorer(Kernels):
+    file, name = Path(__file__).with_name("score.cuh"), "indexer_score"
     heads: int
     # A group of rows shares each page that it reads.
     rows: int
     block_keys: int = PAGE_KEYS
-    name = "indexer_score"
 
     @classmethod
     def of(cls, heads: int, rows: int, block_keys: int = PAGE_KEYS) -> "Scorer":
@@ -66,52 +71,58 @@ class Scorer:
         heads: int = round_up(self.rows * self.heads, 64)
         return heads * (HEAD_DIM + 4) + _SPARE_BYTES
 
-    def source(self) -> str:
-        return f"""
-#include <ptx.cuh>
-constexpr int kHeads = {self.heads}, kRows = {self.rows};
-constexpr int kBlockKeys = {self.block_keys}, kWarpgroups = {self.warpgroups};
-#include <score.cuh>
-"""
+    def constants(self) -> dict[str, object]:
+        shape = {"kHeads": self.heads, "kRows": self.rows}
+        return shape | {"kBlockKeys": self.block_keys, "kWarpgroups": self.warpgroups}
 
     def __call__(self, batch: Batch, scores: torch.Tensor) -> None:
         size = batch.size
         splits = size.rows // self.rows
         groups = size.requests * splits
-        units = current_platform.num_compute_units(scores.device.index)
-        blocks = min(units, groups * size.pages)
-        tensors = batch.queries, batch.weights, batch.cache, batch.table, batch.lengths
-        words = (
-            *(each.data_ptr() for each in (*tensors, scores)),
-            *(each.stride(0) for each in (batch.cache, batch.table, scores)),
-            *(size.width, size.top_k, groups, splits, blocks),
+        blocks = min(current_device().sms, groups * size.pages)
+        arguments = self.pack(
+            queries=batch.queries,
+            weights=batch.weights,
+            cache=batch.cache,
+            table=batch.table,
+            lengths=batch.lengths,
+            scores=scores,
+            block_stride=batch.cache.stride(0),
+            table_stride=batch.table.stride(0),
+            row_stride=scores.stride(0),
+            width=size.width,
+            top_k=size.top_k,
+            groups=groups,
+            groups_per_request=splits,
+            blocks=blocks,
         )
-        _launch(self, blocks, 128 * self.warpgroups, words, batch)
+        _launch(self, blocks, 128 * self.warpgroups, arguments, batch)
 
 
 @dataclass(frozen=True)
-class Selector:
+class Selector(Kernels):
+    file, name, threads = Path(__file__).with_name("select.cuh"), "indexer_top_k", 1024
     top_k: int
-    name, threads = "indexer_top_k", 1024
 
     @property
     def shared_bytes(self) -> int:
         tiles = self.top_k + self.threads // 4
         return 2 * tiles * (1 + TILE_KEYS) + 4 * self.threads + _SPARE_BYTES
 
-    def source(self) -> str:
-        return f"""
-#include <ptx.cuh>
-constexpr int kTopK = {self.top_k}, kMaxKeys = {MAX_KEYS};
-#include <select.cuh>
-"""
+    def constants(self) -> dict[str, object]:
+        return {"kTopK": self.top_k, "kMaxKeys": MAX_KEYS}
 
     def __call__(
         self, batch: Batch, scores: torch.Tensor, indices: torch.Tensor
     ) -> None:
-        addresses = (each.data_ptr() for each in (scores, batch.lengths, indices))
-        words = *addresses, scores.stride(0), batch.size.width
-        _launch(self, len(scores), self.threads, words, batch)
+        arguments = self.pack(
+            scores=scores,
+            lengths=batch.lengths,
+            indices=indices,
+            row_stride=scores.stride(0),
+            width=batch.size.width,
+        )
+        _launch(self, len(scores), self.threads, arguments, batch)
 
 
 def can_run(size: Size) -> bool:
@@ -136,22 +147,13 @@ def compile_fused(size: Size) -> None:
         compile_select(size.top_k)
 
 
-def agree_on_kernels(sizes: list[Size]) -> None:
-    """Every rank of a tensor-parallel group has to call this, with the same sizes."""
-    _lacking.clear()
-    ranks = of_all_ranks({size for size in sizes if not _kernels_for(size)})
-    if theirs := {size for rank in ranks for size in rank if _kernels_for(size)}:
-        _lacking.update(map(_shape, theirs))
-        reason = "another rank cannot build the CUDA ones"
-        PATH.log(f"{PATH.title}: Triton kernels", reason, warn=True)
-
-
-def _shape(size: Size) -> tuple[int, int, int, int]:
-    return size.top_k, size.rows, size.heads, size.block_keys
+def shape_of(size: Size) -> Shape:
+    return Shape(size.top_k, size.rows, size.heads, size.block_keys)
 
 
 def _kernels_for(size: Size) -> tuple[Scorer, Selector] | None:
-    return None if _shape(size) in _lacking else cuda_kernels(*_shape(size))
+    shape = shape_of(size)
+    return None if shape in lacking else cuda_kernels(*shape)
 
 
 @functools.cache
@@ -159,37 +161,30 @@ def cuda_kernels(
     top_k: int, rows: int, heads: int, block_keys: int = PAGE_KEYS
 ) -> tuple[Scorer, Selector] | None:
     """Compiled and loaded, or None where they cannot be."""
-    if not (current_platform.is_cuda() and current_platform.is_device_capability(90)):
+    if not current_device().is_hopper:
         return None
     kernels = Scorer.of(heads, rows, block_keys), Selector(top_k)
     try:
         for kernel in kernels:
-            compiled(kernel).load(kernel.name, kernel.shared_bytes)
+            kernel.program().load(kernel.name, kernel.shared_bytes)
     # Such as no NVRTC. The route works without it.
     except Exception as error:
-        failure = f"the CUDA ones do not build ({type(error).__name__}: {error})"
-        PATH.log(f"{PATH.title}: Triton kernels", failure, warn=True)
+        PATH.report(
+            "Triton kernels", failure("the CUDA ones do not build", error), warn=True
+        )
         return None
     return kernels
-
-
-@functools.cache
-def compiled(kernel: Scorer | Selector) -> "Program":
-    from vllm.model_executor.kernels.hopper import nvrtc
-
-    return nvrtc.Program(kernel.source(), DIRECTORIES)
 
 
 def _launch(
     kernel: Scorer | Selector,
     blocks: int,
     threads: int,
-    words: tuple[int, ...],
+    packed: np.ndarray,
     batch: Batch,
 ) -> None:
-    packed = np.array(words, np.uint64)
     # The step's metadata is older than any of the model's kernels.
     early = batch.lengths, batch.table
-    compiled(kernel).launch(
+    kernel.program().launch(
         kernel.name, (blocks, 1), threads, packed, kernel.shared_bytes, early=early
     )

@@ -3,7 +3,7 @@
 
 from typing import Any, NamedTuple
 
-from vllm.platforms import current_platform
+from vllm.overlay.device import current_device
 
 
 class Launch(NamedTuple):
@@ -20,5 +20,5 @@ class Launch(NamedTuple):
 
 def dependent_launch() -> dict[str, bool]:
     """Options that let a kernel start while the one before it still runs."""
-    supported = current_platform.is_arch_support_pdl()
+    supported = current_device().has_pdl
     return {"USE_PDL": supported, "launch_pdl": supported}

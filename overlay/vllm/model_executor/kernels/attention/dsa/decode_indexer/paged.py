@@ -20,7 +20,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.layout import (
     row_stride,
     store_scores,
 )
-from vllm.platforms import current_platform
+from vllm.overlay.device import current_device
 from vllm.triton_utils import tl, triton
 
 # Every program reads all the groups' lengths, which one warp does for up to 32.
@@ -54,9 +54,7 @@ def score_paged(batch: Batch, scores: torch.Tensor) -> None:
     tile = _tile(size.rows)
     splits = size.rows // tile.rows
     most = _GROUP_LIMITS[-1] // splits
-    programs = tile.programs_per_sm * current_platform.num_compute_units(
-        scores.device.index
-    )
+    programs = tile.programs_per_sm * current_device().sms
     for first in range(0, size.requests, most):
         part = batch.part(first, most)
         groups = part.size.requests * splits
@@ -86,7 +84,7 @@ def compile_paged(top_k: int, rows: int, heads: int = HEADS) -> None:
 
 
 def _has_fp8() -> bool:
-    return bool(current_platform.is_device_capability(90))
+    return current_device().is_hopper
 
 
 def _operand_dtype() -> torch.dtype:

@@ -18,13 +18,19 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.tiled import (
     Tiling,
     plan_tiles,
 )
-from vllm.overlay.fast_path import Checks, predicate
-from vllm.platforms import current_platform
+from vllm.overlay import reasons
+from vllm.overlay.device import Device, current_device
+from vllm.overlay.reasons import Checks, Reason, predicate
 from vllm.triton_utils import HAS_TRITON, triton
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
 from vllm.utils.import_utils import has_deep_gemm
 
 HALF_PAGES = "only the fused route's CUDA kernels read blocks of 32 keys"
+_NOT_HOPPER = Reason("the fused route is measured only on Hopper", reasons.USE_HOPPER)
+_NOT_CALIBRATED = Reason(
+    "the fused route is not calibrated for these heads, top-k and rows",
+    "Unset VLLM_OVERLAY_INDEXER_CALIBRATE.",
+)
 
 
 class Route(NamedTuple):
@@ -40,8 +46,9 @@ def choose_route(size: Size, deep_gemm: bool = True, wins: bool | None = None) -
     `deep_gemm` says whether its layer could run stock's kernels, on a GPU that can.
     `wins` says whether calibration found the fused route faster, if there was one.
     """
-    name, reason = _preferred(size, deep_gemm, wins)
-    if name != "upstream" and (refusal := why_not_model(size)):
+    device = current_device()
+    name, reason = _preferred(size, device, deep_gemm, wins)
+    if name != "upstream" and (refusal := why_not_model(size, device)):
         return Route("upstream", refusal)
     if name == "tiled" and size.block_keys != PAGE_KEYS:
         return Route("upstream", HALF_PAGES)
@@ -55,28 +62,27 @@ def choose_route(size: Size, deep_gemm: bool = True, wins: bool | None = None) -
     return Route(name, reason, tiling)
 
 
-def _preferred(size: Size, deep_gemm: bool, wins: bool | None) -> tuple[str, str]:
+def _preferred(
+    size: Size, device: Device, deep_gemm: bool, wins: bool | None
+) -> tuple[str, str]:
     if (forced := envs.VLLM_OVERLAY_INDEXER_BACKEND) != "auto":
-        return forced, f"VLLM_OVERLAY_INDEXER_BACKEND is {forced}"
+        return forced, reasons.setting("VLLM_OVERLAY_INDEXER_BACKEND", forced)
     if not deep_gemm:
         return "tiled", "the layer does without DeepGEMM"
-    if not current_platform.is_cuda():
-        return "upstream", "the GPU is not NVIDIA's"
-    if not (has_deep_gemm() and current_platform.has_device_capability(90)):
+    if not device.capability:
+        return "upstream", reasons.NOT_NVIDIA
+    if not (has_deep_gemm() and device.capability >= 90):
         return "tiled", "DeepGEMM cannot run here"
     if envs.VLLM_BATCH_INVARIANT:
-        return "upstream", "VLLM_BATCH_INVARIANT is set"
-    if not current_platform.is_device_capability(90):
-        return "upstream", "the fused route is measured only on Hopper"
+        return "upstream", reasons.BATCH_INVARIANT
+    if not device.is_hopper:
+        return "upstream", _NOT_HOPPER
     if wins:
         return "fused", "calibration found it the fastest"
     if wins is not None:
         return "upstream", "calibration found stock faster for some of these batches"
     if not is_benchmarked(size):
-        return (
-            "upstream",
-            "the fused route is not calibrated for these heads, top-k and rows",
-        )
+        return "upstream", _NOT_CALIBRATED
     return "fused", "it is the fastest on Hopper"
 
 
@@ -87,12 +93,11 @@ def is_benchmarked(size: Size) -> bool:
 
 
 @predicate
-def why_not_model(size: Size) -> Checks:
+def why_not_model(size: Size, device: Device) -> Checks:
     """Check what the indexer's dimensions and the card decide."""
     interpreted = HAS_TRITON and triton.knobs.runtime.interpret
-    ampere = current_platform.is_cuda() and current_platform.has_device_capability(80)
     yield (
-        not (interpreted or (HAS_TRITON and ampere)),
+        not (interpreted or (HAS_TRITON and device.capability >= 80)),
         "there is no Triton, or no NVIDIA GPU of capability 8.0 or later",
     )
     yield mqa_logits_use_mx_scales(), "the keys have MX scales"

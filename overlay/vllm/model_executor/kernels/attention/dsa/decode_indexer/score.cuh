@@ -4,8 +4,6 @@
 // A block keeps a group's queries in shared memory, in panels of 64 heads. Each of its warpgroups
 // takes a page at a time, from global memory straight into the registers that the tensor cores read.
 // Lane 4g + t of a warp holds keys g and g + 8 of the warp's 16, which are one tile.
-//
-// `fused.py` declares kHeads, kRows, kBlockKeys and kWarpgroups before this file.
 #pragma once
 
 #include <warp.cuh>
@@ -88,8 +86,8 @@ struct Queries {
   }
 };
 
-// Over two lanes that differ in `bit`: the sum of `low` in one of them, and of `high` in the other.
-inline float trade(float low, float high, int bit) {
+// A step of a reduce-scatter between lanes that differ in `bit`: one gets the sum of `low`, the other of `high`.
+inline float reduce_pair(float low, float high, int bit) {
   const bool is_high = lane() & bit;
   return (is_high ? high : low) + __shfl_xor_sync(kAllLanes, is_high ? low : high, bit);
 }
@@ -98,7 +96,7 @@ inline float trade(float low, float high, int bit) {
 inline void store_scores(const Arguments& arguments, float* scores, int page, int pair, const float (&sums)[2][2],
                          float scale) {
   const int row = 2 * pair + lane() / 2 % 2, key = page * kPageKeys + own_key();
-  const float sum = trade(trade(sums[0][0], sums[0][1], 1), trade(sums[1][0], sums[1][1], 1), 2);
+  const float sum = reduce_pair(reduce_pair(sums[0][0], sums[0][1], 1), reduce_pair(sums[1][0], sums[1][1], 1), 2);
   // This maximum also turns a NaN into the lowest score.
   const float score = key < dynamic_shared<Shared>().lengths[row] ? fmaxf(sum * scale, -3.4e38f)
                                                                   : __uint_as_float(0xff800000);

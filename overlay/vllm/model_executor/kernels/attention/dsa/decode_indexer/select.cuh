@@ -3,9 +3,8 @@
 //
 // If at least K tiles have a maximum above some bound, then so have the best K scores. So a long row
 // finds such a bound, reads only those tiles, and searches among the few scores that reach it.
-// Places come from prefix sums and not from atomics, so equal inputs give equal outputs.
-//
-// `fused.py` declares kTopK and kMaxKeys before this file.
+// The search is a radix select on the floats' bits. Output positions come from prefix sums
+// and not from atomics, so equal inputs give equal outputs.
 #pragma once
 
 #include <warp.cuh>

@@ -1,20 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What every GPU worker calls before it profiles its memory. It imports little."""
+"""The fast path's offer. It imports little, since most models have no indexer."""
 
-from typing import TYPE_CHECKING
+import torch
 
-if TYPE_CHECKING:
-    from vllm.v1.worker.gpu_worker import Worker
+from vllm.config import VllmConfig
+from vllm.overlay.device import Device
+from vllm.overlay.tunable import Tunable
 
 
-def calibrate_indexers(worker: "Worker") -> None:
-    config = worker.vllm_config
-    # vLLM's own tests of the worker give it a configuration without layers.
-    compilation = getattr(config, "compilation_config", None)
-    layers = getattr(compilation, "static_forward_context", {}).values()
-    if indexers := [each for each in layers if hasattr(each, "decode_indexer")]:
-        from vllm.model_executor.kernels.attention.dsa.decode_indexer.calibrate import (
-            calibrate,
-        )
+def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tunable]:
+    layers = config.compilation_config.static_forward_context.values()
+    if not (indexers := [each for each in layers if hasattr(each, "decode_indexer")]):
+        return []
+    from vllm.model_executor.kernels.attention.dsa.decode_indexer import tuning
 
-        calibrate(config, indexers)
+    return tuning.tunables(config, indexers, device)

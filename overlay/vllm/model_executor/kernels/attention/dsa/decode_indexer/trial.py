@@ -18,6 +18,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.fused import run_f
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import LayerInfo
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.select import MAX_KEYS
 from vllm.model_executor.layers.sparse_attn_indexer import sparse_attn_indexer
+from vllm.overlay.device import current_device
 from vllm.platforms import current_platform
 from vllm.utils import deep_gemm
 from vllm.utils.math_utils import cdiv
@@ -58,9 +59,8 @@ def step_metadata(
     grouped = lengths.view(-1, 1) if flattens else lengths
     schedule = grouped
     if current_platform.is_cuda():
-        units = current_platform.num_compute_units(lengths.device.index)
         schedule = deep_gemm.get_paged_mqa_logits_metadata(
-            grouped.clamp(min=0), block_keys, units
+            grouped.clamp(min=0), block_keys, current_device().sms
         )
     decode = DeepSeekV32IndexerDecodeMetadata(
         table.repeat_interleave(rows, 0) if flattens else table,

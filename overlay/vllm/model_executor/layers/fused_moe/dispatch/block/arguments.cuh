@@ -15,7 +15,6 @@ struct Mlp {
   u8* output;
 };
 
-// Every field is eight bytes wide, or a struct of such. `launch.py` fills them in order.
 struct Arguments {
   // torch.compile may give the shared expert its own copy of the tokens.
   const u8 *x, *shared_x;

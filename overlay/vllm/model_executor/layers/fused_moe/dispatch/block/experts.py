@@ -8,7 +8,7 @@ import torch
 
 from vllm.model_executor.kernels.gemv import backends
 from vllm.model_executor.kernels.gemv.layouts import Tensors
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Unsupported, refuse_if
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.fused_moe.activation import (
     ApplyMoEActivationConfig,
     MoEActivation,
@@ -43,6 +43,7 @@ from vllm.model_executor.layers.fused_moe.experts.triton_deep_gemm_moe import (
 from vllm.model_executor.layers.fused_moe.experts.triton_moe import TritonExperts
 from vllm.model_executor.layers.fused_moe.oracle.mxfp4 import triton_weight
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
+from vllm.overlay.reasons import Unsupported, refuse_if
 from vllm.overlay.watch import full_name
 
 _GPT_OSS = SwiGlu(limit=7.0, alpha=1.702, beta=1.0)

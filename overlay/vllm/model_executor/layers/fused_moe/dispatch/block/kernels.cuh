@@ -1,12 +1,18 @@
 // SPDX-License-Identifier: Apache-2.0
-// A MoE block on a few tokens, in up to four kernels: gate, plan, up and down.
+// A MoE block on up to 32 tokens, in up to four kernels. A visit is one expert with up to eight of
+// the tokens that chose it.
 //
-// `source.py` declares T, Block, Router, Routed and Shared before this file.
+//   gate  The router's logits. A block takes four experts' rows for eight tokens.
+//   plan  Top-k, and the list of visits. One block, with a warp for each token.
+//   up    Gate and up projections, and SwiGLU. A block takes 16 channels of one visit.
+//   down  The down projection. A block takes 16 output columns, and its warps share the visits.
 //
-// The kernels overlap. Each lets the next one start only once all that precedes the block
-// has finished, so `x` is safe to read at once in all but the first. `up` also waits for
-// the routing before it lets `down` start, which therefore plans and fetches at once.
+// They overlap through programmatic dependent launch. None calls launch_dependents before all that
+// precedes the block has finished, so all but the first may read `x` at once. `up` calls it only
+// once the routing is known, so `down` reads the plan and fetches weights before it waits.
 #pragma once
+
+#include <routing.cuh>
 
 constexpr bool kHasShared = Shared::kWidth > 0;
 constexpr bool kHasGateKernel = Block::kHasGate || Block::kHasSharedGate;
@@ -33,13 +39,14 @@ void gate_rows(const Arguments& arguments, const u8* tokens, const Matrix& matri
   const int first = blockIdx.y * 8, count = min(int(arguments.tokens) - first, 8);
   const int index = threadIdx.x % kTileRows, token = threadIdx.x / kTileRows;
   const int row = Layout::row(tile, index);
-  const float scale = Layout::row_scale(matrix, 0, row), bias = Layout::bias(matrix, 0, row);
+  Affine<Layout> finish;
+  finish.fetch(matrix, 0, row);
   const T* x = token_row(tokens, first + VisitTokens{count}.own());
-  rows.multiply(matrix, 0, {tile}, VisitTokens{count}, x,
+  rows.multiply(matrix, 0, {tile}, VisitTokens{count}, Plain<T>{}, x,
                 [] { griddepcontrol_wait(), griddepcontrol_launch_dependents(); });
   __syncthreads();
   if (token >= count) return;
-  const float logit = rows.sum(0, index, token) * scale + bias;
+  const float logit = finish.apply(rows.sum(0, index, token), token);
   Logit& to = static_cast<Logit*>(logits)[(first + token) * width + row];
   if constexpr (sizeof(Logit) == 4) to = logit;
   else to = Logit::round(logit);
@@ -97,21 +104,17 @@ void project_up(const Mlp& mlp, int number, int slice, int expert, int count, co
     index[0] = own % 8 / kNext * 2 * kNext + own % kNext, index[1] = index[0] + kNext;
     channel = Up::row(tiles[0] + tile[0], index[0]) / 2;
   }
-  float scales[2], biases[2];
-  UNROLL for (int n = 0; n < 2; ++n) {
-    const int row = Up::row(tile[n] ? tiles[1] : tiles[0], index[n]);
-    scales[n] = Up::row_scale(mlp.up, expert, row), biases[n] = Up::bias(mlp.up, expert, row);
-  }
+  Affine<Up> finish[2];
+  UNROLL for (int n = 0; n < 2; ++n) finish[n].fetch(mlp.up, expert, Up::row(tile[n] ? tiles[1] : tiles[0], index[n]));
 
   Product& rows = *static_cast<Product*>(memory);
-  rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, x, [] {});
+  rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, Plain<T>{}, x, [] {});
   __syncthreads();
 
   T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
   NO_UNROLL for (int column = threadIdx.x / 16; column < count; column += 2 * Block::kUpWarps) {
     float values[2];
-    UNROLL for (int n = 0; n < 2; ++n)
-      values[n] = rows.sum(tile[n], index[n], column) * scales[n] + biases[n];
+    UNROLL for (int n = 0; n < 2; ++n) values[n] = finish[n].apply(rows.sum(tile[n], index[n], column), column);
     inner[(number * kVisitTokens + column) * Expert::kWidth] =
         T::round(activate<Expert>(values[0], values[1]));
   }
@@ -142,7 +145,7 @@ moe_block_up(const Arguments arguments) {
   int expert, count = 1, token = 0;
   if constexpr (kHasPlanKernel) {
     const Plan& plan = *reinterpret_cast<const Plan*>(arguments.plan);
-    // All in one trip to the L2, so before it is known whether the visit exists.
+    // Load the visit together with the count, which saves a round trip to the L2.
     const u32 visits = ld_no_allocate(reinterpret_cast<const u32*>(&plan.count));
     const Words<4> head = ld_no_allocate(reinterpret_cast<const Words<4>*>(&plan.visits[number]));
     __syncwarp();
@@ -194,7 +197,7 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
     const int row = number / kBursts * kVisitTokens + tokens.own();
     const T* x = pointer<T>(mlp.inner, row * Expert::kWidth + number % kBursts * kSteps * kStepColumns);
     float parts[1][4] = {};
-    multiply_bursts<Merged<Down>::kRun, VisitTokens>(unit.burst, x, parts);
+    multiply_bursts<Merged<Down>::kRun, VisitTokens>(unit.burst, Plain<T>{}, x, parts);
     tokens.gather(parts[0]);
     UNROLL for (int n = 0; n < 4; n += kVisitTokens > 1 ? 1 : 2) {
       const int column = 2 * lane_run() + n % 2, half = n / 2;

@@ -1,17 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Compile a kind of block's kernels, and launch them."""
+"""Launch a kind of block's kernels."""
 
 from dataclasses import dataclass
 from functools import cache
 
-import numpy as np
 import torch
 
 from vllm.model_executor.kernels.gemv.matrix import Matrix
-from vllm.model_executor.kernels.hopper import nvrtc
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, Mlp, Parts
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
-    DIRECTORIES,
     GATE_ROWS,
     Source,
 )
@@ -19,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
     CAPACITIES,
     tiling,
 )
+from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv
 
 # `struct Visit`, and the count before the first.
@@ -38,18 +36,10 @@ class Call:
     expert_weights: torch.Tensor | None = None
 
 
-def source_for(kind: Kind, tokens: int) -> Source:
-    return _source(kind, next(each for each in CAPACITIES if each >= tokens))
-
-
 @cache
-def _source(kind: Kind, capacity: int) -> Source:
-    return Source(kind, capacity, tiling(kind, capacity))
-
-
-@cache
-def compiled(source: Source) -> nvrtc.Program:
-    return nvrtc.Program(str(source), DIRECTORIES)
+def source_for(kind: Kind, tokens: int, device: Device) -> Source:
+    capacity = next(each for each in CAPACITIES if each >= tokens)
+    return Source(kind, capacity, tiling(kind, capacity, device))
 
 
 def run_block(
@@ -68,31 +58,34 @@ def run_block(
         plan = x.new_empty(_COUNT_BYTES + visits * _VISIT_BYTES, dtype=torch.uint8)
     columns = min(source.capacity, 8)
     routed = x.new_empty((visits, columns, kind.routed.width)), torch.empty_like(x)
-    shared: tuple[torch.Tensor | None, ...] = None, None
+    shared: tuple[torch.Tensor | None, torch.Tensor | None] = None, None
     if kind.shared:
         shared = x.new_empty((groups, columns, kind.shared.width)), torch.empty_like(x)
 
     router = parts.router
-    ids = router.hash_table if kind.router.is_hashed else call.expert_ids
-    words = np.array(
-        [
-            *_addresses(x, call.shared_x),
-            *(tokens, visits),
-            *(
-                0 if each is None else each.itemsize
-                for each in (call.token_ids, logits)
-            ),
-            *_matrix(parts.gate),
-            *_matrix(parts.shared_gate),
-            *_addresses(logits, shared_logits, router.biases, call.token_ids, ids),
-            *_addresses(call.expert_weights, call.is_padding, parts.expert_map, plan),
-            *(*_mlp(parts.routed), *_addresses(*routed)),
-            *(*_mlp(parts.shared), *_addresses(*shared)),
-        ],
-        np.uint64,
+    arguments = source.pack(
+        x=x,
+        shared_x=call.shared_x,
+        tokens=tokens,
+        visits=visits,
+        token_id_bytes=0 if call.token_ids is None else call.token_ids.itemsize,
+        logit_bytes=0 if logits is None else logits.itemsize,
+        gate=_matrix(parts.gate),
+        shared_gate=_matrix(parts.shared_gate),
+        logits=logits,
+        shared_logits=shared_logits,
+        score_biases=router.biases,
+        token_ids=call.token_ids,
+        expert_ids=router.hash_table if kind.router.is_hashed else call.expert_ids,
+        expert_weights=call.expert_weights,
+        is_padding=call.is_padding,
+        expert_map=parts.expert_map,
+        plan=plan,
+        routed=_mlp(parts.routed, *routed),
+        shared=_mlp(parts.shared, *shared),
     )
 
-    launch = compiled(source).launch
+    launch = source.program().launch
     # The first kernel lets the others start only once the block's inputs are written.
     early = parts.weights
     gates = kind.router.experts // GATE_ROWS if kind.gate else 0
@@ -101,32 +94,32 @@ def run_block(
             "moe_block_gate",
             (gates, groups),
             32 * source.gate_warps,
-            words,
+            arguments,
             early=early,
         )
     if plan is not None:
-        launch("moe_block_plan", (1, 1), 32 * tokens, words, early=early)
+        launch("moe_block_plan", (1, 1), 32 * tokens, arguments, early=early)
     if gates or plan is not None:
         early += (x, call.shared_x, shared[0])
     widths = visits * kind.routed.width + groups * (
         kind.shared.width if kind.shared else 0
     )
-    launch("moe_block_up", (widths // 16, 1), 32 * source.up_warps, words, early=early)
+    launch(
+        "moe_block_up", (widths // 16, 1), 32 * source.up_warps, arguments, early=early
+    )
     # `up` has waited for the routing.
     early += (logits, shared_logits, plan, call.is_padding, call.token_ids)
     early += (call.expert_ids, call.expert_weights)
     threads = 32 * source.tiling.down.warps
-    launch("moe_block_down", (kind.hidden // 16, 1), threads, words, early=early)
+    launch("moe_block_down", (kind.hidden // 16, 1), threads, arguments, early=early)
     return shared[1], routed[1]
 
 
-def _addresses(*tensors: torch.Tensor | None) -> list[int]:
-    return [0 if each is None else each.data_ptr() for each in tensors]
+def _matrix(matrix: Matrix | None) -> dict[str, object] | None:
+    return matrix.tensors._asdict() if matrix else None
 
 
-def _matrix(matrix: Matrix | None) -> list[int]:
-    return _addresses(*matrix.tensors if matrix else [None] * 5)
-
-
-def _mlp(mlp: Mlp | None) -> list[int]:
-    return _matrix(mlp.up if mlp else None) + _matrix(mlp.down if mlp else None)
+def _mlp(mlp: Mlp | None, inner: object, output: object) -> dict[str, object] | None:
+    if mlp is None:
+        return None
+    return dict(up=_matrix(mlp.up), down=_matrix(mlp.down), inner=inner, output=output)

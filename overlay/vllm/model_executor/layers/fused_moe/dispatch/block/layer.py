@@ -8,7 +8,7 @@ from typing import TypeAlias
 import torch
 
 from vllm.model_executor.kernels.gemv.linear import linear_weights
-from vllm.model_executor.kernels.gemv.matrix import Stored, Unsupported
+from vllm.model_executor.kernels.gemv.matrix import Stored
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import routed_mlp
 from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
     Call,
@@ -16,6 +16,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
     source_for,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    EVERY_SIZE,
     Parts,
     Scoring,
 )
@@ -30,8 +31,9 @@ from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.fused_moe.runner.shared_experts import (
     SharedExpertsOrder,
 )
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.device import Device
 from vllm.overlay.paths.moe_dispatch import PATH
+from vllm.overlay.reasons import Checks, Unsupported, predicate, unless
 from vllm.overlay.watch import Verdict
 
 Output: TypeAlias = torch.Tensor | tuple[torch.Tensor, torch.Tensor]
@@ -41,8 +43,8 @@ _OTHER_ROUTES = "vLLM's router gives logits or routes of another shape or dtype"
 class MoEBlock:
     """Owns no memory: a CUDA graph points only at vLLM's weights and its own pool."""
 
-    def __init__(self, runner: MoERunner, parts: Parts, sizes: range) -> None:
-        self.runner, self.sizes = runner, sizes
+    def __init__(self, runner: MoERunner, parts: Parts, device: Device) -> None:
+        self.runner, self.device, self.sizes = runner, device, EVERY_SIZE
         self.parts, self.kind = parts, parts.kind
         self._verdict = Verdict(partial(bypassed, runner), self._recognise_anew)
 
@@ -73,7 +75,8 @@ class MoEBlock:
             shared_input
         )
         call = replace(call, shared_x=shared_input)
-        shared, routed = run_block(source_for(self.kind, len(x)), self.parts, call)
+        source = source_for(self.kind, len(x), self.device)
+        shared, routed = run_block(source, self.parts, call)
         if stock_shared is not None:
             stock_shared(shared_input, SharedExpertsOrder.NO_OVERLAP)
             if overlaps:
@@ -175,8 +178,8 @@ class MoEBlock:
         """After a reload, a new hook or any other change to the layer."""
         try:
             parts, left = recognise(self.runner)
-        except Unsupported as reason:
-            return str(reason)
+        except Unsupported as refusal:
+            return refusal.reason
         if parts.kind != self.kind:
             return next(iter(left.values()), "the weights' layout or a setting changed")
         self.parts = parts

@@ -8,12 +8,7 @@ from typing import TypeVar
 import torch
 
 from vllm.model_executor.kernels.gemv.layouts import STEP
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Unsupported,
-    refuse_for,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import (
     BACKENDS,
     METHODS,
@@ -37,13 +32,26 @@ from vllm.model_executor.layers.fused_moe.dispatch.bypassed import (
     kernel_parts,
     module_parts,
 )
+from vllm.model_executor.layers.fused_moe.dispatch.eligibility import (
+    NO_EXPERT_PARALLELISM,
+    other_backend,
+    uneven,
+)
 from vllm.model_executor.layers.fused_moe.prepare_finalize.no_dp_ep import (
     MoEPrepareAndFinalizeNoDPEPModular,
     MoEPrepareAndFinalizeNoDPEPMonolithic,
 )
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.fast_path import Checks, predicate, unless
+from vllm.overlay.reasons import (
+    NOT_16_BIT,
+    Checks,
+    Unsupported,
+    predicate,
+    refuse_for,
+    refuse_if,
+    unless,
+)
 from vllm.overlay.watch import Members, defined_by, why_altered
 
 _Part = TypeVar("_Part")
@@ -80,13 +88,13 @@ def why_not_layer(runner: MoERunner) -> Checks:
         f"the experts are {type(layer).__name__}",
     )
     kernel = getattr(layer.quant_method, "moe_kernel", None)
-    yield kernel is None, f"vLLM chose {type(layer.quant_method).__name__}"
+    yield kernel is None, other_backend(type(layer.quant_method))
     assert kernel is not None
     experts = kernel.fused_experts
-    yield backend_of(experts) not in BACKENDS, f"vLLM chose {type(experts).__name__}"
+    yield backend_of(experts) not in BACKENDS, other_backend(type(experts))
     yield (
         not defined_by(layer.quant_method, *_CALLS_OF_A_METHOD) <= METHODS,
-        f"vLLM chose {type(layer.quant_method).__name__}",
+        other_backend(type(layer.quant_method)),
     )
     yield layer.routing_sink is not None, "the routes are recorded"
     stages = Members(runner, _STAGES), *module_parts(layer), *kernel_parts(kernel)
@@ -96,10 +104,11 @@ def why_not_layer(runner: MoERunner) -> Checks:
         or config.is_sequence_parallel
         or config.dp_size * config.pcp_size > 1,
         "tokens move between ranks",
+        NO_EXPERT_PARALLELISM,
     )
     yield (
         config.in_dtype not in (torch.bfloat16, torch.float16),
-        "the dtype is not 16-bit",
+        NOT_16_BIT,
     )
     yield layer.apply_router_weight_on_input, "router weights apply to the input"
     yield (
@@ -136,8 +145,8 @@ def recognise(runner: MoERunner) -> tuple[Parts, dict[str, str]]:
     def optional(name: str, find: Callable[[], _Part]) -> _Part | None:
         try:
             return find()
-        except Unsupported as reason:
-            left[name] = str(reason)
+        except Unsupported as refusal:
+            left[name] = refusal.reason
             return None
 
     given = RouterKind(
@@ -190,7 +199,7 @@ def _shared(runner: MoERunner) -> tuple[Mlp, Matrix | None]:
 
 
 def _check_sizes(mlp: Mlp, hidden: int) -> None:
-    refuse_if(mlp.width % STEP or hidden % STEP, f"N or K is not a multiple of {STEP}")
+    refuse_if(mlp.width % STEP or hidden % STEP, uneven(STEP))
     up, down = mlp.up.stored.layout, mlp.down.stored.layout
     # Humming pads the ends of rows and columns, and Marlin's padding is in the width.
     # Other padding moves the up rows.

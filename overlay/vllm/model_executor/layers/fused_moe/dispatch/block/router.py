@@ -8,12 +8,7 @@ import torch
 import vllm.envs as envs
 from vllm.model_executor.kernels.gemv.layouts import Unquantized
 from vllm.model_executor.kernels.gemv.linear import linear_weights
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Unsupported,
-    refuse_for,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
     Router,
     RouterKind,
@@ -33,6 +28,7 @@ from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import (
     GroupedTopKRouter,
 )
 from vllm.model_executor.layers.linear import ReplicatedLinear
+from vllm.overlay.reasons import Unsupported, refuse_for, refuse_if
 
 _SCORINGS = {
     "softmax": Scoring.SOFTMAX,

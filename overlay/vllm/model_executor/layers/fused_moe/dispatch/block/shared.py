@@ -4,16 +4,12 @@
 import torch
 
 from vllm.model_executor.kernels.gemv.linear import linear_weights
-from vllm.model_executor.kernels.gemv.matrix import (
-    Matrix,
-    Unsupported,
-    refuse_for,
-    refuse_if,
-)
+from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.activation import SiluAndMul, SiluAndMulWithClamp
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, SwiGlu
 from vllm.model_executor.layers.fused_moe.dispatch.block.router import gate_weights
 from vllm.model_executor.layers.fused_moe.dispatch.bypassed import why_not_plain
+from vllm.overlay.reasons import Unsupported, refuse_for, refuse_if
 from vllm.overlay.watch import full_name
 
 # Their forward is down(act(gate_up(x))), times sigmoid(expert_gate(x)) if it exists.

@@ -1,28 +1,28 @@
 # SPDX-License-Identifier: Apache-2.0
-"""The CUDA source for one kind of block: constants, between the headers."""
+"""The constants that one kind of block's kernels are compiled for."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from vllm.model_executor.kernels import gemv
-from vllm.model_executor.kernels.gemv.layouts import CPP_TYPES, STEP, Unquantized, steps
+from vllm.model_executor.kernels.gemv.layouts import STEP, Unquantized, steps
 from vllm.model_executor.kernels.gemv.matrix import Stored
-from vllm.model_executor.kernels.hopper import HEADERS
+from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
     Tiling,
     shared_warps,
 )
 
-DIRECTORIES = (HEADERS, Path(gemv.__file__).parent, Path(__file__).parent)
 # A router is too small to fill the card with tiles of 16 rows.
 GATE_ROWS = 4
 _REGISTERS = 65536
 
 
 @dataclass(frozen=True)
-class Source:
+class Source(Kernels):
+    file = Path(__file__).with_name("kernels.cuh")
+    headers = "layouts", "product", "arguments"
     kind: Kind
     capacity: int
     tiling: Tiling
@@ -49,27 +49,22 @@ class Source:
         rounds = -(-bursts // self.tiling.up.warps)
         return -(-bursts // rounds)
 
-    def __str__(self) -> str:
+    def constants(self) -> dict[str, object]:
         kind, tiling = self.kind, self.tiling
         shared = shared_warps(kind, self.capacity, tiling.down.warps)
         absent = replace(kind.routed, width=0)
-        return "\n".join(
-            (
-                *map(_include, ("ptx", "layouts", "product", "arguments")),
-                f"using T = {CPP_TYPES[kind.dtype]};",
-                self._block(),
-                self._router(),
-                self._mlp("Routed", kind.routed, tiling.down.warps - shared),
-                self._mlp("Shared", kind.shared or absent, shared),
-                *map(_include, ("routing", "kernels")),
-            )
-        )
+        return {
+            "T": kind.dtype,
+            "Block": self._block(),
+            "Router": self._router(),
+            "Routed": self._mlp(kind.routed, tiling.down.warps - shared),
+            "Shared": self._mlp(kind.shared or absent, shared),
+        }
 
-    def _block(self) -> str:
+    def _block(self) -> dict[str, object]:
         kind, tiling = self.kind, self.tiling
         unused = Stored(Unquantized(1, kind.hidden, kind.dtype))
-        return _struct(
-            "Block",
+        return dict(
             Gate=(kind.gate or unused).cpp(),
             SharedGate=(kind.shared_gate or unused).cpp(),
             kHidden=kind.hidden,
@@ -85,12 +80,11 @@ class Source:
             kDownBlocks=_blocks(tiling.down.warps, tiling.down.registers),
         )
 
-    def _router(self) -> str:
+    def _router(self) -> dict[str, object]:
         router = self.kind.router
-        return _struct(
-            "Router",
-            Logit=CPP_TYPES[router.logit],
-            Id=CPP_TYPES[router.id],
+        return dict(
+            Logit=router.logit,
+            Id=router.id,
             kScoring=f"Scoring::{router.scoring.value}",
             kExperts=router.experts,
             kTopK=router.top_k,
@@ -102,10 +96,9 @@ class Source:
             kIsHashed=router.is_hashed,
         )
 
-    def _mlp(self, name: str, mlp: MlpKind, down_warps: int) -> str:
+    def _mlp(self, mlp: MlpKind, down_warps: int) -> dict[str, object]:
         down = mlp.down.layout
-        return _struct(
-            name,
+        return dict(
             Up=mlp.up.cpp(),
             Down=mlp.down.cpp(),
             kWidth=mlp.width,
@@ -123,24 +116,6 @@ class Source:
         return steps(self.kind.hidden, mlp.up.layout.bits, self.tiling.up.burst // 2)
 
 
-def _include(name: str) -> str:
-    return f"#include <{name}.cuh>"
-
-
 def _blocks(warps: int, registers: int) -> int:
     """The blocks an SM must hold, which is how to give ptxas a register limit."""
     return min(max(_REGISTERS // (32 * warps * registers), 1), 32)
-
-
-def _struct(name: str, **members: object) -> str:
-    """Names that start with k are constants, and the others are types."""
-
-    def member(key: str, value: object) -> str:
-        if not key.startswith("k"):
-            return f"using {key} = {value};"
-        if isinstance(value, str):
-            return f"static constexpr auto {key} = {value};"
-        return f"static constexpr {type(value).__name__} {key} = {str(value).lower()};"
-
-    body = "".join(f"  {member(*each)}\n" for each in members.items())
-    return f"struct {name} {{\n{body}}};"

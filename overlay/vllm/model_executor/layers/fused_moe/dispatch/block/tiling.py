@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from vllm.model_executor.kernels.gemv.layouts import SwizzledMxfp4
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
+from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv
 
 # The kernels are compiled for each of these largest token counts.
 CAPACITIES = (1, 16, 32)
-_SMS = 132
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,9 @@ class Tiling:
     down: Shape
 
 
-def tiling(kind: Kind, capacity: int) -> Tiling:
+def tiling(kind: Kind, capacity: int, device: Device) -> Tiling:
     """From sweeps over the models of `bench moe-block`, on an H100 and an H200."""
-    return Tiling(_up(kind, capacity), _down(kind, capacity))
+    return Tiling(_up(kind, capacity), _down(kind, capacity, device))
 
 
 def _up(kind: Kind, capacity: int) -> Shape:
@@ -42,9 +42,9 @@ def _up(kind: Kind, capacity: int) -> Shape:
     return Shape(4, 4096, 128)
 
 
-def _down(kind: Kind, capacity: int) -> Shape:
+def _down(kind: Kind, capacity: int, device: Device) -> Shape:
     # With more blocks than SMs, two have to fit on one.
-    is_wide = kind.hidden // 16 > _SMS
+    is_wide = kind.hidden // 16 > device.sms
     if capacity == 1:
         return Shape(12, 4096, 80) if is_wide or kind.shared else Shape(24, 2048, 80)
     if is_wide:

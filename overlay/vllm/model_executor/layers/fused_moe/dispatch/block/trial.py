@@ -2,22 +2,18 @@
 """Seeded inputs for a loaded layer, and calls of it with and without its block."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from vllm.config import VllmConfig, set_current_vllm_config
-from vllm.forward_context import set_forward_context
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock, Output
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Scoring
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import (
     FusedTopKRouter,
 )
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.overlay.paths import uncounted
 
 
 @dataclass(frozen=True)
@@ -41,6 +37,14 @@ class Trial:
         x, logits = x.to(device, kind.dtype), logits.to(device, kind.router.logit)
         return cls(block, x, logits, ids.to(device, torch.int32), x.clone())
 
+    @classmethod
+    def audible(cls, block: MoEBlock, tokens: int) -> "Trial":
+        """Trainers start from dummy weights, whose products stock rounds to zero."""
+        x = cls.make(block, 1, seed=0).x.float()
+        size = block.parts.routed.up.apply(x).std().nan_to_num(1)
+        most = 2**13 if block.kind.dtype == torch.float16 else 2**20
+        return cls.make(block, tokens, seed=0, gain=float((1 / size).clamp(1, most)))
+
     def __getitem__(self, rows: slice) -> "Trial":
         tensors = self.x, self.logits, self.token_ids, self.shared_x
         return Trial(self.block, *(each[rows] for each in tensors))
@@ -54,14 +58,18 @@ class Trial:
         )
         return weights, ids
 
-    def fused(self) -> Output:
+    def call(self, is_fused: bool) -> Callable[[], Output]:
+        """With no block, the layer runs on stock's kernels or on the GEMV."""
         runner = self._runner()
-        runner.block = partial(self.block, runner=runner)
-        return self._call(runner)
+        if is_fused:
+            runner.block = partial(self.block, runner=runner)
+        return partial(self._call, runner)
 
-    def unfused(self) -> Output:
-        """As the layer runs with no block: on stock's kernels, or on the GEMV."""
-        return self._call(self._runner())
+    def fused(self) -> torch.Tensor:
+        return _stacked(self.call(True)())
+
+    def unfused(self) -> torch.Tensor:
+        return _stacked(self.call(False)())
 
     def _runner(self) -> MoERunner:
         """A copy with no block, and only the parts that the block stands in for.
@@ -92,13 +100,6 @@ class Trial:
                 runner.shared_experts._output[:] = None, None
 
 
-@contextmanager
-def trying(config: VllmConfig) -> Iterator[None]:
-    """What a layer needs outside a model's forward. These calls are not counted."""
-    with (
-        uncounted(),
-        torch.inference_mode(),
-        set_current_vllm_config(config),
-        set_forward_context(None, config),
-    ):
-        yield
+def _stacked(output: Output) -> torch.Tensor:
+    """As `reference` gives it."""
+    return torch.stack(output) if isinstance(output, tuple) else output[None]

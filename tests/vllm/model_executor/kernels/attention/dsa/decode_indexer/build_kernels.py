@@ -10,10 +10,11 @@ from unittest import mock
 import torch
 import triton
 
+from tests.cards import card
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import hooks, route
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import Crossover
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
-from vllm.model_executor.kernels.hopper import nvrtc
+from vllm.model_executor.kernels.jit import nvrtc
 from vllm.model_executor.warmup.jit_warmup import JitWarmupRegistry
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
@@ -64,7 +65,7 @@ type(current_platform).get_device_capability = classmethod(
     lambda *_, **__: DeviceCapability(*divmod(capability, 10))
 )
 current_platform.is_cuda = route.has_deep_gemm = lambda: True
-current_platform.is_arch_support_pdl = lambda: capability >= 90
+card(capability).start()
 registry._registrations = {warm_up: registry._registrations[warm_up]}
 registry.warmup()
 warm = dict(built)

@@ -2,6 +2,7 @@
 import pytest
 import torch
 
+from tests.cards import card
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
     fused,
     hooks,
@@ -11,7 +12,7 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
 from vllm.platforms import current_platform
 from vllm.platforms.interface import DeviceCapability
 from vllm.utils.deep_gemm import mqa_logits_use_mx_scales
-from vllm_overlay.harness.cpu_cuda import compiled_for_the_cpu
+from vllm_overlay.harness.cpu_cuda import kernels_on
 from vllm_overlay.suites.dsv4_indexer.step import ROUNDING
 
 WORKSPACE = "VLLM_OVERLAY_INDEXER_WORKSPACE_MB"
@@ -25,6 +26,7 @@ def cuda_source(device, monkeypatch):
             pytest.skip("needs Hopper")
         torch.zeros(1, device=device)  # Loading a kernel needs CUDA's context.
         assert fused.cuda_kernels(512, 1, 64)
+        yield
         return
     monkeypatch.setattr(
         fused,
@@ -34,12 +36,8 @@ def cuda_source(device, monkeypatch):
             fused.Selector(k),
         ),
     )
-    monkeypatch.setattr(
-        fused,
-        "compiled",
-        lambda kernel: compiled_for_the_cpu(kernel.source(), fused.DIRECTORIES),
-    )
-    monkeypatch.setattr(current_platform, "num_compute_units", lambda *_: 9)
+    with kernels_on(device), card(0, sms=9):
+        yield
 
 
 @pytest.fixture(params=["fused", "fused in Triton", "tiled", "paged"])
@@ -70,8 +68,9 @@ def run(request, monkeypatch):
 
 
 @pytest.fixture
-def gpu(monkeypatch):
-    def pretend(major, minor, deep_gemm=True):
+def gpu(monkeypatch, pretend):
+    def claim(major, minor, deep_gemm=True):
+        pretend(10 * major + minor)
         capability = classmethod(lambda *_, **__: DeviceCapability(major, minor))
         monkeypatch.setattr(type(current_platform), "get_device_capability", capability)
         monkeypatch.setattr(current_platform, "is_cuda", lambda: True)
@@ -79,4 +78,4 @@ def gpu(monkeypatch):
         uncached = mqa_logits_use_mx_scales.__wrapped__
         monkeypatch.setattr(route, "mqa_logits_use_mx_scales", uncached)
 
-    return pretend
+    return claim

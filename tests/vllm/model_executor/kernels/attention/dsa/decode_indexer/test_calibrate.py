@@ -4,21 +4,19 @@
 With no GPU, the clock and stock's two kernels are faked.
 """
 
-import json
-import math
 from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.cards import beside_a_rank, set_clock
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.attention.dsa.decode_indexer import (
-    calibrate,
     fused,
     hooks,
-    measure,
     trial,
+    tuning,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.batch import Size
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
@@ -26,11 +24,12 @@ from vllm.model_executor.kernels.attention.dsa.decode_indexer.layer import (
     LayerInfo,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.start import (
-    calibrate_indexers,
+    offer,
 )
 from vllm.model_executor.kernels.attention.dsa.decode_indexer.warmup import warm_up
 from vllm.model_executor.layers import sparse_attn_indexer
-from vllm.overlay import measured, timing
+from vllm.overlay import timing, tuner
+from vllm.overlay.paths.dsv4_indexer import PATH
 from vllm.v1.worker import workspace
 from vllm_overlay.suites.dsv4_indexer.step import Step
 
@@ -43,37 +42,33 @@ def start(info, layers=2):
     config = VllmConfig()
     context = config.compilation_config.static_forward_context
     context |= {str(n): SimpleNamespace(decode_indexer=info) for n in range(layers)}
-    calibrate_indexers(SimpleNamespace(vllm_config=config))
+    tuner.tune(PATH, offer, config, None)
     (result,) = {each.decode_indexer for each in context.values()}
     return result
 
 
 @pytest.fixture
-def one_rank(monkeypatch, tmp_path):
-    monkeypatch.setenv("VLLM_CACHE_ROOT", str(tmp_path))
-    monkeypatch.setattr(measured, "get_tp_group", lambda: SimpleNamespace(world_size=1))
-
-
-@pytest.fixture
-def card(gpu, one_rank, monkeypatch):
+def card(gpu, cache, pretend, monkeypatch):
     """On it, the fused route loses below 4096 keys, and for 32 requests below 65536."""
-    card = SimpleNamespace(name="NVIDIA H20", timed=[], overlap=1.0)
+    card = SimpleNamespace(timed=[], overlap=1.0)
 
     def make(info, size, *_):
         least = 65536 if size.requests == 32 else 4096
         time = 0.5 if size.keys > least else 1.1
         return SimpleNamespace(stock=1.0, fused=time, overlap=lambda: card.overlap)
 
-    def sample(arms, _):
+    def sample(arms):
         card.timed.append(arms)
         return arms
 
     gpu(9, 0)
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: card.name)
-    monkeypatch.setattr(measure, "random_cache", lambda *_: None)
-    monkeypatch.setattr(measure, "Trial", make)
-    monkeypatch.setattr(measure, "sample_in_graphs", sample)
-    monkeypatch.setattr(timing, "gpu_is_shared", lambda: False, raising=False)
+    card.rename = lambda name: pretend(name=name)
+    card.rename("NVIDIA H20")
+    monkeypatch.setattr(fused, "cuda_kernels", lambda *_: "built")
+    monkeypatch.setattr(fused, "lacking", set())
+    monkeypatch.setattr(trial, "random_cache", lambda *_: None)
+    monkeypatch.setattr(trial, "Trial", make)
+    set_clock(monkeypatch, sample)
     return card
 
 
@@ -88,7 +83,7 @@ def test_a_first_start_measures_and_the_next_does_not(card, log):
     assert len(card.timed) == 3 * 7
     assert "calibrated in" in log.text
     assert (start(GLM5), len(card.timed)) == (first, 3 * 7)
-    card.name = "NVIDIA H800"
+    card.rename("NVIDIA H800")
     start(GLM5)
     assert len(card.timed) == 2 * 3 * 7
 
@@ -121,12 +116,13 @@ def test_v4_flash_is_timed_only_on_cards_with_no_benchmark(card):
         "upstream",
         "fused",
     )
-    card.name, card.timed = "NVIDIA H200", []
+    card.rename("NVIDIA H200")
+    card.timed = []
     assert (route(start(V4)), card.timed) == ("fused", [])
 
 
 def test_v4_flashs_drafts_are_timed_on_an_h200_too(card, monkeypatch):
-    card.name = "NVIDIA H200"
+    card.rename("NVIDIA H200")
     monkeypatch.setattr(VllmConfig, "num_speculative_tokens", 5)
     info = start(V4)
     assert [route(info, 1, n, rows=6) for n in (4096, 16384)] == ["upstream", "fused"]
@@ -145,33 +141,6 @@ def test_settings_that_leave_nothing_to_measure(card, monkeypatch, variable):
     assert (start(GLM5), card.timed) == (GLM5, [])
 
 
-def saved(*keys):
-    entries = zip(measure.REQUESTS, keys, strict=False)
-    return json.dumps([{"rows": 1, "requests": n, "keys": k} for n, k in entries])
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        *("", "[{", "3", '[{"rows": 1}]', '[["a"]]', saved(0)),
-        *(saved(0, 0, keys) for keys in (math.inf, math.nan, -1, 0.5, "0")),
-        pytest.param("[" * 100_000, id="deep"),
-    ],
-)
-def test_a_damaged_file_is_measured_again(card, tmp_path, text):
-    first = start(GLM5)
-    (path,) = tmp_path.glob("overlay/*")
-    whole = path.read_text()
-    path.write_text(text)
-    assert (start(GLM5), path.read_text()) == (first, whole)
-
-
-def test_a_cache_that_cannot_be_written_only_costs_time(card, tmp_path, log):
-    (tmp_path / "overlay").touch()
-    assert route(start(GLM5), least_tokens=4096) == "fused"
-    assert "Set VLLM_CACHE_ROOT to keep it" in log.text
-
-
 def test_other_keys_than_stocks_turn_the_route_off(card, tmp_path, log):
     card.overlap = 0.9
     assert route(start(V4), least_tokens=1 << 19) == "upstream"
@@ -182,35 +151,33 @@ def test_other_keys_than_stocks_turn_the_route_off(card, tmp_path, log):
 @pytest.mark.parametrize("name", ["NVIDIA H20", "NVIDIA H200"])
 def test_every_start_checks_the_keys(card, name):
     """The one has a saved result, and the other needs no timing."""
-    card.name = name
+    card.rename(name)
     assert route(start(V4), least_tokens=1 << 19) == "fused"
     card.overlap = 0.9
     assert route(start(V4), least_tokens=1 << 19) == "upstream"
 
 
 def test_a_disturbed_timing_is_not_saved(card, monkeypatch, tmp_path):
-    monkeypatch.setattr(timing, "gpu_is_shared", lambda: True, raising=False)
+    monkeypatch.setattr(timing, "gpu_is_shared", lambda: True)
     assert route(start(GLM5), least_tokens=4096) == "fused"
     assert not list(tmp_path.glob("overlay/*.json"))
 
 
 def test_a_time_of_zero_is_no_win(card, monkeypatch, tmp_path):
-    monkeypatch.setattr(measure, "sample_in_graphs", lambda *_: [[1.0], [0.0]])
+    set_clock(monkeypatch, lambda _: [[1.0], [0.0]])
     assert [each.keys for each in start(GLM5).crossovers] == [None] * 3
     assert not list(tmp_path.glob("overlay/*.json"))
 
 
 def test_a_route_that_could_not_be_checked_is_not_taken(card, monkeypatch):
-    monkeypatch.setattr(measure, "random_cache", None)
+    monkeypatch.setattr(trial, "random_cache", None)
     assert route(start(V4), least_tokens=1 << 19) == "upstream"
 
 
-def test_no_rank_takes_cuda_kernels_that_one_cannot_build(monkeypatch):
-    size = GLM5.size(1, 1, 1)
-    monkeypatch.setattr(fused, "cuda_kernels", lambda *_: "built")
-    for theirs, expected in (({size}, None), (set(), "built")):
-        monkeypatch.setattr(fused, "of_all_ranks", lambda own, t=theirs: [own, t])
-        fused.agree_on_kernels([size])
+def test_no_rank_takes_cuda_kernels_that_one_cannot_build(card, monkeypatch):
+    for theirs, expected in ((dict.fromkeys, None), (dict, "built")):
+        beside_a_rank(monkeypatch, theirs)
+        start(GLM5)
         assert fused._kernels_for(GLM5.size(8, 1, 4096)) == expected
 
 
@@ -218,7 +185,7 @@ def test_a_trial_that_fails_does_not_stop_the_server(card, monkeypatch, log):
     def no_room(*_):
         raise torch.OutOfMemoryError("no room")
 
-    monkeypatch.setattr(measure, "random_cache", no_room)
+    monkeypatch.setattr(trial, "random_cache", no_room)
     assert start(GLM5) == GLM5
     assert "its trial failed (OutOfMemoryError: no room)" in log.text
 
@@ -234,21 +201,20 @@ def test_a_trial_that_fails_does_not_stop_the_server(card, monkeypatch, log):
     ],
 )
 def test_the_crossover_is_past_the_last_loss(speedups, expected):
-    assert measure.least_floor([0, 2048, 4096], speedups) == expected
+    assert tuning.least_floor([0, 2048, 4096], speedups) == expected
 
 
 @pytest.mark.parametrize(
-    ("ranks", "expected"),
+    ("theirs", "expected"),
     [
-        ([[0, 4096], [2048, 0]], [2048, 4096]),
-        ([[0, None], [0, 0]], [0, None]),
-        ([[], [0, 0]], [None, None]),
-        ([[], []], []),
+        (lambda own: own | {(1, 1, 4096 + 64): [0.9]}, [16384, 4096, 65536]),
+        (lambda own: own | {(1, 8, GLM5.max_keys): [0.9]}, [4096, None, 65536]),
+        (lambda _: {}, [None] * 3),
     ],
 )
-def test_ranks_take_the_route_only_where_all_do(ranks, expected):
-    own = [tuple(Crossover(1, *each) for each in enumerate(keys)) for keys in ranks]
-    assert [each.keys for each in calibrate.agree(own)] == expected
+def test_ranks_take_the_route_only_where_all_do(card, monkeypatch, theirs, expected):
+    beside_a_rank(monkeypatch, lambda own: {k: n and theirs(n) for k, n in own.items()})
+    assert [each.keys for each in start(GLM5).crossovers] == expected
 
 
 def test_a_call_follows_its_graphs_floor(gpu, device, monkeypatch):
@@ -258,8 +224,7 @@ def test_a_call_follows_its_graphs_floor(gpu, device, monkeypatch):
     gpu(9, 0)
     seen = []
     monkeypatch.setattr(hooks, "_note", lambda route: seen.append(route.name))
-    monkeypatch.setattr(hooks, "score_paged", lambda *_: None)
-    monkeypatch.setattr(hooks, "select", lambda *_: None)
+    monkeypatch.setattr(hooks, "run_fused", lambda *_: None)
     monkeypatch.setattr(sparse_attn_indexer, "kv_cache_as_quant_view", None)
     with pytest.raises(TypeError, match="not callable"):
         step()
@@ -311,7 +276,7 @@ def test_a_trial_gives_stock_and_the_fused_route_the_same_step(
     ("info", "drafts"),
     [(GLM5, 0), (replace(GLM5, heads=64, max_keys=163840), 0), (V4, 5), (V41, 1)],
 )
-def test_calibration_on_the_card(one_rank, monkeypatch, log, info, drafts):
+def test_calibration_on_the_card(cache, monkeypatch, log, info, drafts):
     monkeypatch.setattr(VllmConfig, "num_speculative_tokens", drafts)
     if not workspace.is_workspace_manager_initialized():
         workspace.init_workspace_manager(torch.device("cuda"))
@@ -321,7 +286,7 @@ def test_calibration_on_the_card(one_rank, monkeypatch, log, info, drafts):
     assert [(each.rows, each.requests) for each in crossovers] == [
         (rows, requests)
         for rows in range(1, 2 + drafts)
-        for requests in measure.REQUESTS
+        for requests in tuning.REQUESTS
     ]
 
 

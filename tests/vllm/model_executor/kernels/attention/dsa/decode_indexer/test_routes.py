@@ -111,7 +111,7 @@ def test_triton_serves_the_fused_route_if_nvrtc_fails(gpu, monkeypatch, log):
         raise ImportError("no NVRTC")
 
     gpu(9, 0)
-    monkeypatch.setattr(fused, "compiled", no_nvrtc)
+    monkeypatch.setattr(fused.Scorer, "program", no_nvrtc)
     assert fused.cuda_kernels.__wrapped__(512, 1, 64) is None
     assert "Triton kernels, because the CUDA ones do not build" in log.text
 

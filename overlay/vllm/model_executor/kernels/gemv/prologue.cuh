@@ -1,0 +1,37 @@
+// SPDX-License-Identifier: Apache-2.0
+// A prologue turns what is stored of the activations into a lane's MMA operands for one step.
+// One that transforms them derives from another, and calls that one's `read` first.
+#pragma once
+
+#include <layouts.cuh>
+
+// 16-bit activations, in the order of a layout's runs.
+template <class T>
+struct Plain {
+  using Input = T;
+  using Operand = T;
+
+  template <int kRun>
+  void read(Words<8>& to, const T* x, int step) const {
+    constexpr int kWords = kRun < 8 ? kRun / 2 : 4;
+    UNROLL for (int word = 0; word < 8; word += kWords) {
+      const int column = step * kStepColumns + 2 * word / kRun * 4 * kRun + 2 * word % kRun;
+      const auto piece = *reinterpret_cast<const Words<kWords>*>(pinned(x + lane_run() * kRun) + column);
+      UNROLL for (int n = 0; n < kWords; ++n) to.at[word + n] = piece.at[n];
+    }
+  }
+};
+
+// E4M3 activations, widened exactly. `TokenScale` applies their scale to the sum.
+template <class T>
+struct FromE4m3 {
+  using Input = u8;
+  using Operand = T;
+
+  template <int kRun>
+  void read(Words<8>& to, const u8* x, int step) const {
+    static_assert(kRun == 16);
+    const auto run = *reinterpret_cast<const Words<4>*>(pinned(x + lane_run() * kRun) + step * kStepColumns);
+    UNROLL for (int n = 0; n < 8; ++n) to.at[n] = e4m3_pair<T>(run.at[n / 2], n % 2);
+  }
+};

@@ -1,6 +1,0 @@
-# SPDX-License-Identifier: Apache-2.0
-"""What the kernels in CUDA source share: their compiler, and their instructions."""
-
-from pathlib import Path
-
-HEADERS = Path(__file__).parent
