@@ -43,11 +43,12 @@ def clean_environment(**overrides):
     return kept | {name: str(value) for name, value in overrides.items()}
 
 
-def run(*command, env=None, cwd=None, check=True):
+def run(*command, env=None, cwd=None, check=True, input=None):
     done = subprocess.run(
         [str(word) for word in command],
         env=clean_environment() if env is None else env,
         cwd=cwd,
+        input=input,
         capture_output=True,
         text=True,
     )
