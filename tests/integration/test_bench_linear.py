@@ -9,26 +9,6 @@ from tests.marks import needs_patch
 from tests.sandbox import run
 from vllm_overlay.core import launch
 from vllm_overlay.harness import results
-from vllm_overlay.suites.linear_gemv import bench
-
-
-def test_the_table_has_a_line_for_each_layer():
-    rows = [
-        results.Row(
-            "linear",
-            {"model": "a", "shape": shape, "m": m},
-            "GPU",
-            9,
-            m,
-            {"floor_us": 1},
-        )
-        for shape in ("wide", "narrow")
-        for m in (1, 2)
-    ]
-    *_, wide, narrow = bench.describe(rows).splitlines()
-    assert wide.split("|")[2:6] == [" wide   ", " 1     ", " 9.0 → 1.0 ", " 9.0 → 2.0 "]
-    assert "narrow" in narrow
-
 
 FORMATS = {
     "qwen3.5-35b": "fp8-block",

@@ -16,7 +16,7 @@ from vllm_overlay.core.text import read_text
 @dataclass(frozen=True)
 class Row:
     area: str
-    case: dict[str, str | int]
+    case: dict[str, Any]
     gpu: str | None
     stock_us: float
     overlay_us: float

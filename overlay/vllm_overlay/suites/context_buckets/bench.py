@@ -1,14 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench buckets`: the GPU time of DeepSeek-V4's decode step, overlay off and on."""
 
+from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_overlay.core import launch
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, results
 from vllm_overlay.harness.server import ARMS
-from vllm_overlay.suites.deepseek_v4.engine import Engine
 from vllm_overlay.suites.deepseek_v4.engine_pair import engine_pair, time_decode
 
 # Tokens of context, and requests.
@@ -27,23 +25,18 @@ _ARMS = ARMS | {"overlay": _OTHERS}
 
 
 def bench(output: Path | None) -> None:
-    check_writable(output)
-    launch.enable("context-buckets")
-    gpu = require_gpu()
+    unit = "GPU microseconds a decode step"
+    benchmark.run("context-buckets", output, _measure, unit, describe)
+
+
+def _measure(gpu: str) -> Iterator[results.Row]:
     with engine_pair(_ARMS, max(batch for _, batch in CASES)) as engines:
-        rows = [measure(gpu, engines, *case) for case in CASES]
-        rows[0].details["cost"] = engines[1]("bucket_cost")
-    results.save(output, rows)
-    print(f"{gpu}, GPU microseconds a decode step.")
-    print(describe(rows))
-
-
-def measure(gpu: str, engines: list[Engine], tokens: int, batch: int) -> results.Row:
-    stock, overlay, bound = time_decode(engines, tokens, batch)
-    print(f"{tokens} tokens, batch {batch}: {results.pair(stock, overlay)}", flush=True)
-    case: dict[str, str | int] = {"tokens": tokens, "batch": batch}
-    details = {"bound": bound, "routes": sorted(engines[1]("routes"))}
-    return results.Row("buckets", case, gpu, stock, overlay, details)
+        for n, (tokens, batch) in enumerate(CASES):
+            stock, ours, bound = time_decode(engines, tokens, batch)
+            details = {"bound": bound, "routes": sorted(engines[1]("routes"))}
+            details |= {} if n else {"cost": engines[1]("bucket_cost")}
+            case = {"tokens": tokens, "batch": batch}
+            yield results.Row("buckets", case, gpu, stock, ours, details)
 
 
 def describe(rows: list[results.Row]) -> str:

@@ -1,15 +1,12 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench mhc`: DeepSeek-V4's hyper-connections between two sublayers."""
 
-import itertools
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.harness import benchmark, results
 
 HIDDEN_SIZES = {"v4-flash": 4096, "v4-pro": 7168}
 SIZES = (1, 2, 4, 8, 16)
@@ -17,15 +14,10 @@ _CALLS = 8
 
 
 def bench(output: Path | None) -> None:
-    check_writable(output)
-    launch.enable("decode-mhc")
-    gpu = require_gpu()
-    rows = []
-    for model, tokens in itertools.product(HIDDEN_SIZES, SIZES):
-        rows.append(measure(gpu, model, tokens))
-        results.save(output, rows)
-    print(f"{gpu}, microseconds a call: stock → overlay, and the memory's floor.")
-    print(describe(rows))
+    def rows(gpu: str) -> Iterator[results.Row]:
+        return (measure(gpu, model, m) for model in HIDDEN_SIZES for m in SIZES)
+
+    benchmark.run("decode-mhc", output, rows, "microseconds a call")
 
 
 def measure(gpu: str, model: str, tokens: int) -> results.Row:
@@ -61,13 +53,6 @@ def measure(gpu: str, model: str, tokens: int) -> results.Row:
         [[partial(arm, each) for each in layers] for arm in (spacer, stock, ours)]
     )
     floor = sum(each.nbytes for each in first) / bytes_per_microsecond()
-    case: dict[str, str | int] = {"model": model, "m": tokens}
+    case = {"model": model, "m": tokens}
     details = {"floor_us": round(floor, 2)}
     return results.Row("mhc", case, gpu, before - between, after - between, details)
-
-
-def describe(rows: list[results.Row]) -> str:
-    groups = itertools.groupby(rows, lambda row: row.case["model"])
-    sizes = dict.fromkeys(f"M={row.case['m']}" for row in rows)
-    lines = ((name, *map(results.with_floor, cells)) for name, cells in groups)
-    return format_table(("model", *sizes), lines)

@@ -2,15 +2,13 @@
 """`bench indexer`: scoring plus top-k for one layer, through `sparse_attn_indexer`."""
 
 import os
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.harness import benchmark, results
 from vllm_overlay.harness.plots import check_plot, save_plot
 from vllm_overlay.suites.dsv4_indexer.models import BLOCK_KEYS, DEFAULT, INDEXERS
 
@@ -30,48 +28,22 @@ def bench(
     plot_file: Path | None = None,
     models: list[str] | None = None,
 ) -> None:
-    check_writable(output)
+    def cases(gpu: str) -> Iterator[results.Row]:
+        from vllm.utils.deep_gemm import is_deep_gemm_supported
+
+        if not is_deep_gemm_supported():
+            raise OverlayError(
+                "stock's indexer needs DeepGEMM, which cannot run here. Use a Hopper "
+                "or Blackwell GPU; `vllm-overlay check` runs anywhere."
+            )
+        for model in dict.fromkeys(models or [DEFAULT]):
+            for batch in batches or BATCHES:
+                for count in tokens or lengths(model):
+                    yield measure(gpu, *batch, count, model)
+
     if plot_file:
         check_plot(plot_file)
-    launch.enable("dsv4-indexer")
-    gpu = require_gpu()
-    from vllm.utils.deep_gemm import is_deep_gemm_supported
-
-    if not is_deep_gemm_supported():
-        raise OverlayError(
-            "stock's indexer needs DeepGEMM, which cannot run here. Use a Hopper or "
-            "Blackwell GPU; `vllm-overlay check` runs anywhere."
-        )
-    rows = []
-    for model in dict.fromkeys(models or [DEFAULT]):
-        for batch in batches or BATCHES:
-            for count in tokens or lengths(model):
-                rows.append(measure(gpu, *batch, count, model))
-                results.save(output, rows)
-    print(f"{gpu}, microseconds a layer.")
-    header = (
-        "requests",
-        "rows",
-        "tokens",
-        "model",
-        "route",
-        "stock",
-        "overlay",
-        "floor",
-    )
-    lines = (
-        (
-            *row.case.values(),
-            row.details["route"],
-            *(
-                f"{us:.1f}"
-                for us in (row.stock_us, row.overlay_us, row.details["floor_us"])
-            ),
-            f"{row.speedup:.2f}x",
-        )
-        for row in rows
-    )
-    print(format_table((*header, "speed-up"), lines))
+    rows = benchmark.run("dsv4-indexer", output, cases, "microseconds a layer")
     if plot_file:
         save_plot(time_per_key(rows), plot_file)
 
@@ -180,11 +152,6 @@ def measure(
         keys * _KEY_BYTES / bytes_per_microsecond(),
         2 * keys * rows * heads * HEAD_DIM / fp8_operations_per_microsecond(),
     )
-    case: dict[str, str | int] = {
-        "requests": requests,
-        "rows_per_request": rows,
-        "tokens": tokens,
-        "model": model,
-    }
+    case = dict(requests=requests, rows_per_request=rows, tokens=tokens, model=model)
     details = {"route": route, "floor_us": round(floor, 2)}
     return results.Row("indexer", case, gpu, stock, overlay, details)

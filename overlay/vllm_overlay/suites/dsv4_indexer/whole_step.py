@@ -3,13 +3,12 @@
 
 import json
 import tempfile
+from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
 
-from vllm_overlay.core import launch
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, results
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4.engine import Engine
 from vllm_overlay.suites.deepseek_v4.engine_pair import require_room, time_decode
@@ -31,9 +30,11 @@ _NEEDED_GIB = 50
 
 
 def bench(output: Path | None) -> None:
-    check_writable(output)
-    launch.enable("dsv4-indexer")
-    gpu = require_gpu()
+    unit = "GPU milliseconds a decode step of one request"
+    benchmark.run("dsv4-indexer", output, _measure, unit, describe)
+
+
+def _measure(gpu: str) -> Iterator[results.Row]:
     require_room(_NEEDED_GIB)
     with tempfile.TemporaryDirectory() as work, ExitStack() as stack:
         print("Starting two engines of 78 layers. This takes minutes.", flush=True)
@@ -42,11 +43,8 @@ def bench(output: Path | None) -> None:
         engines = [stack.enter_context(_engine(Path(work), arm)) for arm in ARMS]
         stock, ours, _ = time_decode(engines, TOKENS, 1)
         details = {"routes": engines[1]("routes")}
-    case: dict[str, str | int] = {"model": "glm-5", "tokens": TOKENS}
-    rows = [results.Row("indexer-step", case, gpu, stock, ours, details)]
-    results.save(output, rows)
-    print(f"{gpu}, GPU milliseconds a decode step of one request.")
-    print(describe(rows))
+    case = {"model": "glm-5", "tokens": TOKENS}
+    yield results.Row("indexer-step", case, gpu, stock, ours, details)
 
 
 def _engine(work: Path, arm: str) -> Engine:

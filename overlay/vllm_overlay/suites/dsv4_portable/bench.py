@@ -6,11 +6,10 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import architecture, require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, results
+from vllm_overlay.harness.gpu import architecture
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.deepseek_v4.engine import Engine
@@ -22,9 +21,11 @@ PREFILL = (8192, 32768, 131072)
 
 
 def bench(output: Path | None) -> None:
-    check_writable(output)
-    launch.enable("dsv4-portable")
-    gpu = require_gpu()
+    unit = "the GPU's microseconds for one request"
+    benchmark.run("dsv4-portable", output, _rows, unit, describe)
+
+
+def _rows(gpu: str) -> Iterator[results.Row]:
     if architecture() != "sm_90":
         raise OverlayError(
             "this runs stock and the portable path on one GPU, and only Hopper runs "
@@ -39,9 +40,7 @@ def bench(output: Path | None) -> None:
                     "the second engine did not take the portable path's indexer. Unset "
                     "VLLM_PLUGINS and the VLLM_OVERLAY_ variables."
                 )
-    results.save(output, rows)
-    print(f"{gpu}, the GPU's microseconds for one request.")
-    print(describe(rows))
+    yield from rows
 
 
 def _measure(gpu: str, engines: list[Engine]) -> Iterator[results.Row]:
@@ -49,7 +48,7 @@ def _measure(gpu: str, engines: list[Engine]) -> Iterator[results.Row]:
         phase: str, tokens: int, stock: float, ours: float, **details: object
     ) -> results.Row:
         print(f"{phase}, {tokens} tokens: {results.pair(stock, ours)}", flush=True)
-        case: dict[str, str | int] = {"phase": phase, "tokens": tokens}
+        case = {"phase": phase, "tokens": tokens}
         return results.Row("portable", case, gpu, stock, ours, details)
 
     def prefill(method: str, tokens: int) -> list[float]:

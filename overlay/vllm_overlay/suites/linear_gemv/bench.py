@@ -1,15 +1,11 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench linear`: each kind of a model's linear layers, stock and as a GEMV."""
 
-import itertools
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_overlay.core import launch
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import engine, results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.harness import benchmark, engine, results
 from vllm_overlay.suites.linear_gemv.models import MODELS, write_model
 
 
@@ -18,17 +14,12 @@ class Engine(engine.Engine):
 
 
 def bench(output: Path | None, models: list[str] | None = None) -> None:
-    check_writable(output)
-    launch.enable("linear-gemv")
-    gpu = require_gpu()
-    rows = []
-    for model in dict.fromkeys(models or MODELS):
-        print(f"Loading {model}.", flush=True)
-        for row in measure(gpu, model):
-            rows.append(row)
-            results.save(output, rows)
-    print(f"{gpu}, microseconds a layer: stock → GEMV, and the memory's floor.")
-    print(describe(rows))
+    def rows(gpu: str) -> Iterator[results.Row]:
+        for model in dict.fromkeys(models or MODELS):
+            print(f"Loading {model}.", flush=True)
+            yield from measure(gpu, model)
+
+    benchmark.run("linear-gemv", output, rows, "microseconds a layer")
 
 
 def measure(gpu: str, model: str) -> Iterator[results.Row]:
@@ -42,15 +33,3 @@ def measure(gpu: str, model: str) -> Iterator[results.Row]:
                     stock, ours = details.pop("us")
                     case = {"model": model, "shape": kind, "m": m}
                     yield results.Row("linear", case, gpu, stock, ours, details)
-
-
-def describe(rows: list[results.Row]) -> str:
-    def layer(row: results.Row) -> tuple[object, ...]:
-        return row.case["model"], row.case["shape"], row.details["floor_us"]
-
-    lines = (
-        (*name, *(results.pair(row.stock_us, row.overlay_us) for row in cells))
-        for name, cells in itertools.groupby(rows, layer)
-    )
-    sizes = dict.fromkeys(f"M={row.case['m']}" for row in rows)
-    return format_table(("model", "layer", "floor", *sizes), lines)

@@ -5,11 +5,9 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import engine, results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, engine, results
 from vllm_overlay.suites.moe_dispatch.block_models import (
     MODELS,
     require_block,
@@ -34,23 +32,20 @@ def bench(
         raise OverlayError(
             f"the fused block takes up to {SIZES[-1]} tokens. Lower --m."
         )
-    check_writable(output)
-    launch.enable("moe-dispatch")
-    gpu = require_gpu()
-    require_block()
-    rows = []
-    for model in dict.fromkeys(models or MODELS):
-        print(f"Loading {model}.", flush=True)
-        with (
-            tempfile.TemporaryDirectory() as work,
-            start(model, Path(work), moe_backend) as running,
-        ):
-            running("prepare", sizes)
-            for row in measure(gpu, model, running, sizes):
-                rows.append(row)
-                results.save(output, rows)
-    print(f"{gpu}, microseconds a block: stock → fused, and the memory's floor.")
-    print(describe(rows))
+
+    def rows(gpu: str) -> Iterator[results.Row]:
+        require_block()
+        for model in dict.fromkeys(models or MODELS):
+            print(f"Loading {model}.", flush=True)
+            with (
+                tempfile.TemporaryDirectory() as work,
+                start(model, Path(work), moe_backend) as running,
+            ):
+                running("prepare", sizes)
+                yield from measure(gpu, model, running, sizes)
+
+    unit = "microseconds a block: stock → fused, and the memory's floor"
+    benchmark.run("moe-dispatch", output, rows, unit, describe)
 
 
 def start(model: str, work: Path, moe_backend: str) -> Engine:
@@ -66,7 +61,7 @@ def measure(
     for m in sizes:
         details = running("measure", m)
         stock, fused = details.pop("us")
-        case: dict[str, str | int] = {"model": model, "m": m}
+        case = {"model": model, "m": m}
         yield results.Row("moe-block", case, gpu, stock, fused, details)
 
 

@@ -1,14 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """`bench planner`: one launch of MSA's plan kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import results
-from vllm_overlay.harness.gpu import architecture, require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, results
+from vllm_overlay.harness.gpu import architecture
 from vllm_overlay.suites.msa_planner import inputs, library, parity
 from vllm_overlay.suites.msa_planner.case import Case
 
@@ -16,16 +16,17 @@ _WARM_LAUNCHES = 8
 
 
 def bench(output: Path | None) -> None:
-    check_writable(output)
-    launch.enable_beside_stock("msa-planner")
-    gpu = require_gpu()
+    enable, unit = launch.enable_beside_stock, "microseconds a plan"
+    benchmark.run("msa-planner", output, _measure, unit, enable=enable)
+
+
+def _measure(gpu: str) -> Iterator[results.Row]:
     import torch
 
     from vllm_overlay.harness.timing import time_captured
 
     stock, patched = library.load_both("main", architecture())
     (floor,) = time_captured([[torch.zeros(1, device="cuda").zero_]])
-    rows = []
     for name, case in inputs.benchmarks().items():
         path = parity.compare(stock, patched, case)
         if path == parity.DIFFERENT:
@@ -42,13 +43,7 @@ def bench(output: Path | None) -> None:
             "warm_us": [round(time, 2) for time in warm],
             "floor_us": round(floor, 2),
         }
-        rows.append(
-            results.Row("planner", {"name": name}, gpu, cold[0], cold[1], details)
-        )
-
-    results.save(output, rows)
-    print(f"{gpu}, microseconds a plan. Floor: {floor:.1f} for an empty launch.")
-    print(describe(rows))
+        yield results.Row("planner", {"name": name}, gpu, cold[0], cold[1], details)
 
 
 def describe(rows: list[results.Row]) -> str:

@@ -45,7 +45,7 @@ class Record:
             return
         details = {arm: dict(figures) for arm, figures in self.figures[batch].items()}
         stock, overlay = (details[arm].pop("token_us") for arm in ARMS)
-        case: dict[str, str | int] = {"model": self._model, "batch": batch}
+        case = {"model": self._model, "batch": batch}
         row = results.Row(
             "serve", case, self._gpu, stock, overlay, details | {"setup": self._setup}
         )

@@ -58,7 +58,7 @@ def measure(
             warm_up(server, prompts)
         every, *others = time_in_turns(servers, prompts, rounds).values()
     for patch, without in zip(patches, others, strict=True):
-        case: dict[str, str | int] = {"model": setup.model, "patch": patch}
+        case = {"model": setup.model, "patch": patch}
         times = without["token_us"], every["token_us"]
         details = {"stock": without, "overlay": every}
         yield results.Row("patches", case, gpu, *times, details)

@@ -44,7 +44,7 @@ def measure(gpu: str, setup: Setup, cache: str, rounds: int = 1) -> results.Row:
         times, sizes = zip(*(turn[arm] for turn in turns), strict=True)
         medians[arm] = statistics.median(times)
         details[arm] = {"kv_tokens": min(sizes), "rounds_us": list(map(round, times))}
-    case: dict[str, str | int] = {"model": setup.model, "cache": cache}
+    case = {"model": setup.model, "cache": cache}
     return results.Row(
         "start", case, gpu, medians["stock"], medians["overlay"], details
     )

@@ -6,11 +6,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.core import launch
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.core.output import check_writable, format_table
-from vllm_overlay.harness import engine, results
-from vllm_overlay.harness.gpu import require_gpu
+from vllm_overlay.core.output import format_table
+from vllm_overlay.harness import benchmark, engine, results
 from vllm_overlay.harness.models import DIMENSIONS, write_config
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 from vllm_overlay.suites.step_graphs.cli import MODELS
@@ -23,18 +21,13 @@ class Engine(engine.Engine):
 
 
 def bench(output: Path | None, models: list[str] | None = None) -> None:
-    check_writable(output)
-    launch.enable("step-graphs")
-    gpu = require_gpu()
-    rows = []
-    for model in dict.fromkeys(models or MODELS):
-        print(f"Starting {model}. This takes minutes.", flush=True)
-        with tempfile.TemporaryDirectory() as work, start(model, Path(work)) as running:
-            for row in measure(gpu, model, running):
-                rows.append(row)
-                results.save(output, rows)
-    print(f"{gpu}, microseconds a step.")
-    print(describe(rows))
+    def rows(gpu: str) -> Iterator[results.Row]:
+        for model in dict.fromkeys(models or MODELS):
+            print(f"Starting {model}. This takes minutes.", flush=True)
+            with tempfile.TemporaryDirectory() as work, start(model, Path(work)) as own:
+                yield from measure(gpu, model, own)
+
+    benchmark.run("step-graphs", output, rows, "microseconds a step", describe)
 
 
 def start(model: str, work: Path) -> Engine:
@@ -63,7 +56,7 @@ def measure(gpu: str, model: str, running: Engine) -> Iterator[results.Row]:
         details = running("compare", batch) | (cost if batch == 1 else {})
         stock, overlay = details.pop("host_us")
         print(f"{model}, batch {batch}: {results.pair(stock, overlay)}", flush=True)
-        case: dict[str, str | int] = {"model": model, "batch": batch}
+        case = {"model": model, "batch": batch}
         yield results.Row("step", case, gpu, stock, overlay, details)
 
 

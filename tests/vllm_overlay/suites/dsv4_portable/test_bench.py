@@ -6,7 +6,7 @@ from contextlib import nullcontext
 import pytest
 
 from vllm_overlay.core.errors import OverlayError
-from vllm_overlay.harness import results
+from vllm_overlay.harness import benchmark, results
 from vllm_overlay.suites.dsv4_portable import bench as portable
 
 
@@ -25,7 +25,7 @@ class Engine:
 @pytest.fixture
 def engines(monkeypatch):
     pair = [Engine(100.0, 200.0, {}), Engine(250.0, 300.0, {"tiled": 21})]
-    monkeypatch.setattr(portable, "require_gpu", lambda: "GPU")
+    monkeypatch.setattr(benchmark, "require_gpu", lambda: "GPU")
     monkeypatch.setattr(portable, "architecture", lambda: "sm_90")
     monkeypatch.setattr(portable, "engine_pair", lambda *_, **__: nullcontext(pair))
     monkeypatch.setattr(portable, "time_decode", lambda *_, **__: (10.0, 11.0, None))
