@@ -18,60 +18,45 @@ _FORMATS = {
 }
 
 
-def _first_token(row: Row) -> str:
-    """With half of the wider interquartile range, where there were enough rounds."""
-    arms = [row.details[arm] for arm in ARMS]
-    stock, overlay = (each["first_token_us"] / 1000 for each in arms)
-    spread = max(each.get("first_token_spread_us", 0) for each in arms) / 2000
-    return pair(stock, overlay, 0) + (f" ± {spread:.0f}" if spread else "")
-
-
 def _serve(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
-        stock, overlay = row.details["stock"], row.details["overlay"]
-        return (
-            *row.case.values(),
-            pair(stock["tokens_per_second"], overlay["tokens_per_second"]),
-            pair(row.stock_us / 1000, row.overlay_us / 1000, 2),
-            _first_token(row),
-        )
+        stock, ours = (row.details[arm]["first_token_us"] / 1000 for arm in ARMS)
+        return *row.case.values(), _token(row), pair(stock, ours, 0)
 
-    header = "model", "batch", "tokens a second", "ms a token", "first token, ms"
+    header = "model", "batch", "ms a token", "first token, ms"
     return format_table(header, map(line, rows))
 
 
-def _rates(rows: list[Row], batch: int = 1) -> dict[str, list[float]]:
-    """Each model's tokens a second in the newest run, stock's first."""
-    return {
-        str(row.case["model"]): [row.details[arm]["tokens_per_second"] for arm in ARMS]
-        for row in newest_run(select(rows, "serve", batch=batch))
-    }
+def _token(row: Row) -> str:
+    return f"{pair(row.stock_us / 1000, row.overlay_us / 1000, 2)} ({row.speedup:.2f}x)"
+
+
+def _by_model(rows: list[Row], batch: int = 1) -> dict[str, Row]:
+    rows = newest_run(select(rows, "serve", batch=batch))
+    return {row.case["model"]: row for row in rows}
 
 
 def _summary(rows: list[Row]) -> str:
-    def cell(stock: float, ours: float) -> str:
-        return f"{pair(stock, ours, 0)} ({ours / stock:.2f}x)"
-
-    one, many = _rates(rows), _rates(rows, 16)
-    lines = ((name, cell(*one[name]), cell(*many[name])) for name in one)
+    one, many = _by_model(rows), _by_model(rows, 16)
+    lines = ((name, _token(one[name]), _token(many[name])) for name in one)
     return format_table(("Model", "1 request", "16 requests"), lines)
 
 
 def draw(rows: list[Row]) -> bytes:
-    """Served tokens a second, stock beside the overlay, as a PNG."""
+    """Decoded tokens a second, stock beside the overlay, as a PNG."""
     from matplotlib.figure import Figure
 
-    rates, run = _rates(rows), newest_run(select(rows, "serve"))
+    rates, run = _by_model(rows), newest_run(select(rows, "serve"))
     figure = Figure(figsize=(8.5, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for n, (arm, colour) in enumerate(zip(ARMS, ("silver", "C0"), strict=True)):
         places = [place + 0.4 * n - 0.2 for place in range(len(rates))]
-        heights = [both[n] for both in rates.values()]
+        heights = [1e6 / getattr(row, f"{arm}_us") for row in rates.values()]
         axes.bar_label(
             axes.bar(places, heights, 0.4, color=colour, label=arm), fmt="%.0f"
         )
     axes.set_xticks(range(len(rates)), list(rates), fontsize="small")
-    axes.set(ylabel="tokens a second", ymargin=0.2)
+    axes.set(ylabel="decoded tokens a second", ymargin=0.2)
     version = run[0].details["vllm"]
     axes.set_title(f"One request on an {card(run)}, vLLM {version}, random weights")
     axes.legend(frameon=False, ncols=2)
@@ -80,8 +65,7 @@ def draw(rows: list[Row]) -> bytes:
 
 def _gains(rows: list[Row]) -> list[Gain]:
     def gain(row: Row) -> Gain:
-        stock, overlay = (row.details[arm]["tokens_per_second"] for arm in ARMS)
-        text = f"{overlay / stock - 1:+.1%} tokens a second at batch 1"
+        text = f"{row.speedup - 1:+.1%} decoded tokens a second at batch 1"
         model = str(row.case["model"])
         like = {"vllm": row.details["vllm"], "format": _FORMATS.get(model, "fp8-block")}
         return gain_of(row, text, model, expert_shape(model), **like)

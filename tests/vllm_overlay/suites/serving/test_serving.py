@@ -9,7 +9,7 @@ import pytest
 from vllm_overlay.commands import cli
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving import bench, figures, first_token, shares, start
+from vllm_overlay.suites.serving import bench, first_token, shares, start
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
@@ -149,17 +149,6 @@ def test_one_slow_warm_start_does_not_decide_the_row(tmp_path, monkeypatch):
     assert (cold.case["cache"], cold.stock_us, cold.overlay_us) == ("cold", 90, 99)
     assert (warm.stock_us, warm.overlay_us) == (50, 52)
     assert warm.details["overlay"] == {"kv_tokens": 1992, "rounds_us": [63, 52, 51]}
-
-
-def test_a_time_to_the_first_token_shows_how_far_its_rounds_spread():
-    details = {
-        arm: {"first_token_us": us} for arm, us in zip(BOTH, (8e4, 9e4), strict=True)
-    }
-    row = results.Row("serve", {}, "G", 2, 1, details)
-    assert figures._first_token(row) == "80 → 90"
-    details["stock"]["first_token_spread_us"] = 3e4
-    details["overlay"]["first_token_spread_us"] = 1e4
-    assert figures._first_token(row) == "80 → 90 ± 15"
 
 
 @pytest.mark.parametrize(
