@@ -85,20 +85,27 @@ def test_a_known_delay_of_the_first_token_is_found(tmp_path, absent_gpu, monkeyp
     monkeypatch.setattr(first_token, "free_memory", lambda: 139 << 30)
     monkeypatch.setenv("STEPS_LOG", str(tmp_path / "steps"))
     path = tmp_path / "rows.json"
-    arguments = ["qwen3-30b-bf16", "--pairs", "8", "--json", str(path), "--"]
+    arguments = [
+        "qwen3-30b-bf16",
+        "--pairs=8",
+        "--tokens=64,3000",
+        f"--json={path}",
+        "--",
+    ]
     arguments += [*absent_gpu, "--worker-cls=delayed_engine.Worker", "--enforce-eager"]
     assert cli.main(["bench", "first-token", *arguments]) == 0
-    wall, cpu = results.load(path)
-    assert wall.overlay_us - wall.stock_us == pytest.approx(100_000, rel=0.3)
-    assert cpu.details["ratio"] == pytest.approx(1.2, abs=0.03)
+    rows = results.load(path)
+    waits, gpu = (
+        results.select(rows, "first-token", timed=n) for n in ("first token", "GPU")
+    )
+    assert [row.case["tokens"] for row in waits] == [64, 3000]
+    for row in waits:
+        assert row.overlay_us - row.stock_us == pytest.approx(100_000, rel=0.3)
+    assert [(row.stock_us, row.overlay_us) for row in gpu] == [(60, 30)] * 2
 
     steps = [line.split() for line in (tmp_path / "steps").read_text().splitlines()]
-    in_turns = [on == "True" for tokens, on, *_ in steps if tokens == "4096"]
-    assert in_turns == ([False, True, True, False] * 5)[:18]
-    # The worker has a graph for 1024 tokens, which would hide the overlay's Python.
-    assert cpu.case["tokens"] == 1040
-    at_once = [cpus for tokens, _, *cpus in steps if tokens == "1040"]
-    assert at_once == [[str(max(os.sched_getaffinity(0)))]] * 18
+    in_turns = [on == "True" for tokens, on in steps if tokens == "3000"]
+    assert in_turns[:20] == [False, True, True, False] * 5
 
 
 @pytest.mark.gpu

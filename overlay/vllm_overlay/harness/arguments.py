@@ -2,6 +2,7 @@
 """Declare commands and their options, without importing the code that runs them."""
 
 import argparse
+import math
 from pathlib import Path
 from typing import Any
 
@@ -47,3 +48,9 @@ def positive(text: str) -> int:
 
 def positives(text: str) -> list[int]:
     return [positive(word) for word in names(text) or [text]]
+
+
+def rate(text: str) -> float:
+    if not 0 < (value := float(text)) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number above 0")
+    return value

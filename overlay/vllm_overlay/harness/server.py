@@ -68,13 +68,13 @@ class Server:
     def wait_until_ready(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self._process.poll() is None and time.monotonic() < deadline:
-            with suppress(OSError), _NO_PROXY.open(self._url("/health"), timeout=5):
+            with suppress(OSError), _NO_PROXY.open(self.url("/health"), timeout=5):
                 return
             time.sleep(0.5)
-        raise self._failure("did not start")
+        raise self.failure("did not start")
 
     def get(self, path: str) -> str:
-        with _NO_PROXY.open(self._url(path), timeout=_TIMEOUT_SECONDS) as response:
+        with _NO_PROXY.open(self.url(path), timeout=_TIMEOUT_SECONDS) as response:
             return str(response.read(), "utf-8")
 
     def post(self, path: str, body: dict[str, Any]) -> Any:
@@ -86,12 +86,12 @@ class Server:
             if line.startswith(b"data: {"):
                 event = json.loads(line.removeprefix(b"data: "))
                 if "error" in event:
-                    raise self._failure(f"answered {path} with {event['error']}")
+                    raise self.failure(f"answered {path} with {event['error']}")
                 yield event
 
     def _lines(self, path: str, body: dict[str, Any]) -> Iterator[bytes]:
         request = urllib.request.Request(
-            self._url(path),
+            self.url(path),
             json.dumps(body).encode(),
             {"Content-Type": "application/json"},
         )
@@ -99,13 +99,13 @@ class Server:
             with _NO_PROXY.open(request, timeout=_TIMEOUT_SECONDS) as response:
                 yield from response
         except urllib.error.HTTPError as error:
-            raise self._failure(f"answered {path} with {error.read()!r}") from None
+            raise self.failure(f"answered {path} with {error.read()!r}") from None
         except (OSError, HTTPException) as error:
-            raise self._failure(f"did not answer {path} ({error})") from None
+            raise self.failure(f"did not answer {path} ({error})") from None
 
-    def _url(self, path: str) -> str:
+    def url(self, path: str) -> str:
         return f"http://127.0.0.1:{self.port}{path}"
 
-    def _failure(self, what: str) -> OverlayError:
+    def failure(self, what: str) -> OverlayError:
         end = "\n".join(self.log.read_text(errors="replace").splitlines()[-80:])
         return OverlayError(f"the {self.log.stem} server {what}. Its log ends:\n{end}")

@@ -50,7 +50,10 @@ class Worker(WorkerBase):
     def profile(self, is_start, *_, **__):
         on = getattr(envs, "VLLM_OVERLAY_DIGEST", None)
         names = ["moe_gemv_down"] if on else ["fused_moe_kernel"] * 2
-        events = [{"cat": "kernel", "name": name} for name in names * self.steps]
+        events = [
+            {"cat": "kernel", "name": name, "ts": 50 * number, "dur": 30}
+            for number, name in enumerate(names * self.steps)
+        ]
         self.steps = 0
         if not is_start:
             path = Path(self.vllm_config.profiler_config.torch_profiler_dir)

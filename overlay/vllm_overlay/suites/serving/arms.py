@@ -1,7 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
-"""How the stock server and the overlay's are started."""
+"""How each arm's server is started."""
 
-from dataclasses import dataclass
+import math
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +12,21 @@ from vllm_overlay.harness import models
 from vllm_overlay.harness.profiling import profiler_option
 from vllm_overlay.harness.server import ARMS, Server
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
+from vllm_overlay.suites.serving.choices import WITHOUT
 from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
 
+_VARIABLES = {
+    **ARMS,
+    "tuned": ARMS["stock"],
+    **{f"no-{patch}": variables for patch, variables in WITHOUT.items()},
+}
+_TOKENS = PROMPT_TOKENS + OUTPUT_TOKENS
+# With a lower --max-num-seqs, vLLM captures smaller prefills than it does by default.
+_DEPLOYED_REQUESTS = 256
+# In MiB, for that many: their graphs, and the cache that Qwen3.5 needs to start.
+_DEPLOYED_GRAPHS, _DEPLOYED_CACHE = 2000, 5600
 _MIB = 1 << 20
-# In MiB: the weights with 3 GiB for activations and graphs, and one request's cache.
+# In MiB: the weights with 3 GiB for activations and graphs, and the cache of _TOKENS.
 _MEMORY = {
     "qwen3-30b": (33000, 485),
     "qwen3.5-35b": (37500, 200),
@@ -42,6 +54,13 @@ class Setup:
     work: Path
     # Whether a built-in model's server leaves room for others.
     shares_gpu: bool = True
+    # With prefix caching and prefill graphs as by default.
+    as_deployed: bool = False
+    # A request's most tokens, or 0 for the model's limit, and without a shared prefix.
+    longest: int = _TOKENS
+    longest_uncached: int = _TOKENS
+    # The further options of the arm "tuned".
+    tuned: list[str] = field(default_factory=list)
 
     @property
     def random_weights(self) -> bool:
@@ -56,7 +75,8 @@ class Setup:
 
     def how_many_fit(self, free_bytes: int) -> int:
         """Of a built-in model's servers."""
-        return free_bytes // (_MEMORY[self.model][0] * _MIB + self._cache_bytes())
+        fixed = _MEMORY[self.model][0] + self.as_deployed * _DEPLOYED_GRAPHS
+        return free_bytes // (fixed * _MIB + self._cache_bytes())
 
     def require_room_for_two(self, free_bytes: int) -> None:
         if self.how_many_fit(free_bytes) < 2:
@@ -65,34 +85,42 @@ class Setup:
                 "Use a smaller model, or an idle and larger GPU."
             )
 
-    def shifts(self, free_bytes: int) -> list[list[str]]:
-        """The arms that run at once: both, if they are known to fit."""
-        if self.random_weights and self.how_many_fit(free_bytes) >= 2:
-            return [list(ARMS)]
-        return [[arm] for arm in ARMS]
+    def shifts(self, free_bytes: int, arms: list[str]) -> list[list[str]]:
+        """The arms that run at once: as many as are known to fit."""
+        size = max(1, self.how_many_fit(free_bytes)) if self.random_weights else 1
+        return [arms[first : first + size] for first in range(0, len(arms), size)]
 
     def traces(self, arm: str) -> Path:
         return self.work / arm / "traces"
 
-    def start(self, arm: str, variables: dict[str, str] | None = None) -> Server:
-        """Only an arm that is not in `ARMS` needs `variables`."""
+    def start(self, arm: str) -> Server:
         cache = {"VLLM_CACHE_ROOT": str(self.work / arm / "cache")}
-        variables = (ARMS[arm] if variables is None else variables) | cache
+        variables = _VARIABLES[arm] | cache
         model = [self.model]
         if self.random_weights:
             model = self._random_model(self.work / arm / self.model)
             variables["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
         command = [
             *("vllm", "serve", *model),
-            f"--max-model-len={PROMPT_TOKENS + OUTPUT_TOKENS}",
-            f"--max-num-seqs={self.largest_batch}",
-            "--no-enable-prefix-caching",
+            *self._limits(),
             profiler_option(self.traces(arm)),
             *self.options,
+            *(self.tuned if arm == "tuned" else ()),
         ]
         return Server(
             command, launch.environment(**variables), self.work / f"{arm}.log"
         )
+
+    def _limits(self) -> list[str]:
+        length = [f"--max-model-len={self.longest}"] if self.longest else []
+        if self.as_deployed:
+            requests = max(self.largest_batch, _DEPLOYED_REQUESTS)
+            return [*length, f"--max-num-seqs={requests}"]
+        return [
+            *length,
+            f"--max-num-seqs={self.largest_batch}",
+            "--no-enable-prefix-caching",
+        ]
 
     def _random_model(self, directory: Path) -> list[str]:
         options = []
@@ -115,4 +143,8 @@ class Setup:
     def _cache_bytes(self) -> int:
         # Nearly all of DeepSeek-V4's is for tokens in prefill, which a step limits.
         requests = min(self.largest_batch, 10 if self.model == "v4-flash" else 1 << 20)
-        return (requests + 1) * _MEMORY[self.model][1] * _MIB
+        own, spare = (
+            math.ceil(n / _TOKENS) for n in (self.longest_uncached, self.longest)
+        )
+        size = (requests * own + spare) * _MEMORY[self.model][1]
+        return max(size, self.as_deployed * _DEPLOYED_CACHE) * _MIB

@@ -1,37 +1,30 @@
 # SPDX-License-Identifier: Apache-2.0
-"""`bench serve`: a real `vllm serve` with the overlay off and on."""
+"""`bench serve`: a real `vllm serve` with the overlay off and on, at fixed batches."""
 
-import hashlib
-import os
 import tempfile
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from vllm_overlay.core import launch
+from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness.gpu import free_memory, require_gpu
 from vllm_overlay.harness.server import ARMS, Server
-from vllm_overlay.suites.serving import evidence
+from vllm_overlay.suites.serving import evidence, whole_requests
 from vllm_overlay.suites.serving.arms import Setup
-from vllm_overlay.suites.serving.choices import ROUNDS
+from vllm_overlay.suites.serving.choices import BATCHES, ROUNDS
 from vllm_overlay.suites.serving.client import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
-    Texts,
     make_prompts,
 )
-from vllm_overlay.suites.serving.record import Record
+from vllm_overlay.suites.serving.record import Case, Record, digest
 from vllm_overlay.suites.serving.rounds import (
+    side_by_side,
     stopping_on_sigterm,
     time_in_turns,
     warm_up,
 )
-
-BATCHES = (1, 4, 16, 64)
 
 
 def bench(
@@ -40,46 +33,43 @@ def bench(
     output: Path | None,
     batches: list[int] | None = None,
     rounds: int = ROUNDS,
+    **traffic: Any,
 ) -> None:
+    if any(value is not None for value in traffic.values()):
+        if batches:
+            raise OverlayError(
+                "--batch times a fixed batch, and takes no options of whole requests. "
+                "Use --users instead."
+            )
+        return whole_requests.bench(model, options, output, rounds, **traffic)
     check_writable(output)
     current_merge()  # Report a broken patch set before loading a model.
     gpu = require_gpu()
     batches = sorted(set(batches or BATCHES))
-    record = Record(output, model, gpu, _digest(options, rounds))
+    cases = [{"model": model, "batch": batch} for batch in batches]
+    record = Record(output, "serve", gpu, digest(options, rounds), "token_us")
     with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, batches[-1], Path(work))
-        for arms in setup.shifts(free_memory()):
-            if wanted := record.lacking("moe_calls", batches, arms):
+        for arms in setup.shifts(free_memory(), list(ARMS)):
+            if wanted := record.lacking(cases, arms, "moe_calls"):
                 _measure(setup, arms, wanted, record, rounds)
     record.save()
     print(f"{gpu}, {model}, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out.")
-    print(_describe(record, batches))
+    print(_describe(record, cases))
 
 
 def _measure(
-    setup: Setup, arms: list[str], batches: list[int], record: Record, rounds: int
+    setup: Setup, arms: list[str], cases: list[Case], record: Record, rounds: int
 ) -> None:
-    print(f"Starting the server for: {', '.join(arms)}.", flush=True)
-    with ThreadPoolExecutor() as pool, ExitStack() as stack:
-        servers = {arm: stack.enter_context(setup.start(arm)) for arm in arms}
-
-        def on_all(job: Callable[[str], Any]) -> dict[str, Any]:
-            return dict(zip(arms, pool.map(job, arms), strict=True))
-
-        on_all(lambda arm: servers[arm].wait_until_ready())
-        if setup.random_weights:
-            on_all(lambda arm: evidence.call_probe(servers[arm], "spread_routing"))
-        for batch in record.lacking("token_us", batches, arms):
-            record.add(batch, _time(setup, servers, batch, rounds))
+    with side_by_side(setup, arms) as servers:
+        for case in record.lacking(cases, arms):
+            record.add(case, _time(setup, servers, case["batch"], rounds))
         # Last, because the profiler can slow a process even after it has stopped.
-        for batch in batches:
-            prompts = make_prompts(batch, setup.vocabulary)
-
-            def prove(arm: str, prompts: Texts = prompts) -> dict[str, Any]:
-                calls = evidence.count_calls(servers[arm], setup.traces(arm), prompts)
-                return {"moe_calls": calls}
-
-            record.add(batch, on_all(prove))
+        for case in cases:
+            prompts = make_prompts(case["batch"], setup.vocabulary)
+            for arm, server in servers.items():
+                calls = evidence.count_calls(server, setup.traces(arm), prompts)
+                record.add(case, {arm: {"moe_calls": calls}})
 
 
 def _time(
@@ -97,31 +87,18 @@ def _time(
     return figures
 
 
-def _digest(options: list[str], rounds: int) -> str:
-    """Cover what a resumed run must share with the one that it continues."""
-    variables = sorted(
-        each for each in os.environ.items() if each[0].startswith("VLLM_")
-    )
-    launch.enable()
-    from vllm import envs
-
-    tables = getattr(envs, "VLLM_OVERLAY_MOE_TABLES_DIGEST", None)
-    setup = (options, rounds, current_merge().digest, tables, variables)
-    return hashlib.sha256(repr(setup).encode()).hexdigest()[:16]
-
-
-def _describe(record: Record, batches: list[int]) -> str:
+def _describe(record: Record, cases: list[Case]) -> str:
     lines = []
-    for batch in batches:
-        stock = record.figures[batch]["stock"]
-        floor = record.figures[batch]["overlay"].get("floor_us")
+    for case in cases:
+        stock = record.of(case)["stock"]
+        floor = record.of(case)["overlay"].get("floor_us")
         for arm in ARMS:
-            own = record.figures[batch][arm]
+            own = record.of(case)[arm]
             calls = (f"{count} {path}" for path, count in own["moe_calls"].items())
             gain = own["tokens_per_second"] / stock["tokens_per_second"] - 1
             lines.append(
                 (
-                    batch,
+                    case["batch"],
                     arm,
                     f"{own['tokens_per_second']:.1f}"
                     + ("" if own is stock else f" ({gain:+.1%})"),

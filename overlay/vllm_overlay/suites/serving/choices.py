@@ -5,7 +5,12 @@ from vllm_overlay.harness.models import DIMENSIONS
 
 BUILT_IN = (*DIMENSIONS, "v4-flash")
 ROUNDS = 3
-PAIRS = 100
+BATCHES = (1, 4, 16, 64)
+USERS = (1, 4, 16)
+PAIRS = 20
+FIRST_TOKEN_LENGTHS = (100, 400, 1500, 8000)
+# What vLLM itself offers for a sooner first token.
+TUNED = "--compilation-config.max_prefill_cudagraph_capture_tokens=8192"
 # What turns one patch's fast path off, and leaves those that require the patch on.
 WITHOUT = {
     "moe-dispatch": {"VLLM_OVERLAY_MOE_BACKEND": "upstream"},

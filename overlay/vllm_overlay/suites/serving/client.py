@@ -25,7 +25,8 @@ class Timing:
 
 
 def make_prompts(batch: int, vocabulary: int, length: int = PROMPT_TOKENS) -> Texts:
-    generator = random.Random(0)
+    """Those of other lengths begin differently, so none is in the prefix cache."""
+    generator = random.Random(length)
     return [generator.choices(range(vocabulary), k=length) for _ in range(batch)]
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness.gpu import busy_percent
-from vllm_overlay.harness.profiling import kernel_launches
+from vllm_overlay.harness.profiling import profiled
 from vllm_overlay.harness.server import Server
 from vllm_overlay.suites.serving.client import Texts, complete
 
@@ -30,9 +30,10 @@ _MIN_SPREAD = 0.75
 
 def count_calls(server: Server, traces: Path, prompts: Texts) -> dict[str, int]:
     """Profile one prefill and some decode steps, graph replays included."""
-    with kernel_launches(server, traces) as launches:
+    with profiled(server, traces) as trace:
         complete(server, prompts[:1], 1)
         complete(server, [prompt[:1] for prompt in prompts], PROFILED_STEPS)
+    launches = trace.launches()
     calls: Counter[str] = Counter()
     for kernel, (path, each) in _KERNELS.items():
         calls[path] += launches[kernel] // each

@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """A vLLM worker extension for models with random weights, in either arm."""
 
-import os
-import time
 from functools import partial
 from typing import Any
 
@@ -47,18 +45,6 @@ class RoutingProbe:
             elif type(module) is not VocabParallelEmbedding:
                 size += own
         return {"floor_us": round(size / bytes_per_microsecond(), 1)}
-
-    def pin(self) -> None:
-        """Keep the model's thread on one CPU, the same for this rank in any server."""
-        cpus = sorted(os.sched_getaffinity(0), reverse=True)
-        os.sched_setaffinity(0, {cpus[self.rank % len(cpus)]})
-
-    def largest_graph(self) -> int:
-        """The most tokens for which a step replays CUDA graphs."""
-        return self.vllm_config.compilation_config.max_cudagraph_capture_size or 0
-
-    def cpu_seconds(self) -> float:
-        return time.process_time()
 
     def record_routing(self) -> None:
         """Keep the routes of eager calls. Graph replays run no Python."""

@@ -28,19 +28,15 @@ def stopping_on_sigterm() -> Iterator[None]:
 
 
 @contextmanager
-def side_by_side(
-    setup: Setup, arms: dict[str, dict[str, str]]
-) -> Iterator[dict[str, Server]]:
-    """A built-in model's servers, each with its arm's variables, once all are ready."""
+def side_by_side(setup: Setup, arms: list[str]) -> Iterator[dict[str, Server]]:
+    """These arms' servers, once all are ready."""
     print(f"Starting the server for: {', '.join(arms)}.", flush=True)
     with ExitStack() as stack:
-        servers = {
-            arm: stack.enter_context(setup.start(arm, variables))
-            for arm, variables in arms.items()
-        }
+        servers = {arm: stack.enter_context(setup.start(arm)) for arm in arms}
         for server in servers.values():
             server.wait_until_ready()
-            evidence.call_probe(server, "spread_routing")
+            if setup.random_weights:
+                evidence.call_probe(server, "spread_routing")
         yield servers
 
 

@@ -10,7 +10,6 @@ from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import check_writable, format_table
 from vllm_overlay.harness import results
 from vllm_overlay.harness.gpu import free_memory, require_gpu
-from vllm_overlay.harness.server import ARMS
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.choices import ROUNDS, WITHOUT
 from vllm_overlay.suites.serving.client import make_prompts
@@ -49,9 +48,7 @@ def bench(
 def measure(
     gpu: str, setup: Setup, patches: list[str], rounds: int
 ) -> Iterator[results.Row]:
-    arms = {"overlay": ARMS["overlay"]} | {
-        f"no-{each}": WITHOUT[each] for each in patches
-    }
+    arms = ["overlay", *(f"no-{each}" for each in patches)]
     prompts = make_prompts(1, setup.vocabulary)
     with side_by_side(setup, arms) as servers:
         for server in servers.values():

@@ -9,7 +9,7 @@ from tests.marks import needs_block
 from vllm_overlay.commands import cli
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.serving import compare
-from vllm_overlay.suites.serving.compare import Comparison
+from vllm_overlay.suites.serving.comparison import Comparison, Difference, Phase
 
 RAN = {"moe-dispatch": {"block": 2}}
 
@@ -28,37 +28,51 @@ def test_the_figures_are_torchs(listed, error):
     stock = 3 * torch.randn(50, 200, generator=random)
     ours = stock + 0.3 * torch.randn(50, 200, generator=random)
     tokens = torch.randint(200, (50,), generator=random)
-    result = Comparison.of(
-        *(steps(x, tokens.tolist(), listed) for x in (stock, ours)), RAN
+    result = Phase.of(
+        *(steps(x, tokens.tolist(), listed) for x in (stock, ours, stock))
     )
+    assert result.control == Difference(result.stock_perplexity, 0, 1)
     loss = torch.nn.functional.cross_entropy
     assert result.stock_perplexity == pytest.approx(
         loss(stock, tokens).exp().item(), rel=1e-4
     )
-    assert result.overlay_perplexity == pytest.approx(
+    assert result.overlay.perplexity == pytest.approx(
         loss(ours, tokens).exp().item(), rel=1e-4
     )
     p, q = (x.double().log_softmax(1) for x in (stock, ours))
-    assert result.kl_divergence == pytest.approx(
+    assert result.overlay.kl_divergence == pytest.approx(
         (p.exp() * (p - q)).sum(1).mean().item(), rel=error
     )
     agree = (stock.argmax(1) == ours.argmax(1)).float().mean().item()
-    assert result.top1_agreement == pytest.approx(agree) and agree < 1
+    assert result.overlay.top1_agreement == pytest.approx(agree) and agree < 1
 
 
+DIFFERS = "Fail: perplexity differs by more than 0.5% in {}."
+
+
+@pytest.mark.parametrize("phase", ["decoding", "prefill"])
 @pytest.mark.parametrize(
-    ("perplexity", "paths", "last_line"),
+    ("perplexity", "control", "paths", "last_line"),
     [
-        (10.04, RAN, "Pass."),
-        (10.06, RAN, "Fail: perplexity differs"),
-        (9.94, RAN, "Fail: perplexity differs"),
-        (math.nan, RAN, "Fail: perplexity differs"),
-        (10.0, {}, "Fail: no fast path ran"),
+        (10.04, 10.0, RAN, "Pass."),
+        (10.04, 10.06, RAN, "Pass."),
+        (10.06, 10.04, RAN, DIFFERS),
+        (9.94, 10.0, RAN, DIFFERS),
+        (math.nan, 10.0, RAN, DIFFERS),
+        (
+            10.06,
+            9.94,
+            RAN,
+            f"{DIFFERS} So does the control's: run again with more --tokens.",
+        ),
+        (10.0, 10.0, {}, "Fail: no fast path ran, so this shows nothing."),
     ],
 )
-def test_the_verdict(perplexity, paths, last_line):
-    result = Comparison(100, 10.0, perplexity, 0.0, 1.0, paths)
-    assert str(result).splitlines()[-1].startswith(last_line)
+def test_the_verdict(phase, perplexity, control, paths, last_line):
+    same, ours, noise = (Difference(each, 0, 1) for each in (10, perplexity, control))
+    phases = [Phase(9, 10, same, same)] * 2
+    phases[phase == "prefill"] = Phase(9, 10, ours, noise)
+    assert str(Comparison(*phases, paths)).splitlines()[-1] == last_line.format(phase)
 
 
 def test_a_text_in_another_encoding_is_refused_and_a_long_one_is_cut(tmp_path, capsys):

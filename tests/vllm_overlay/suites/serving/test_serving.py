@@ -9,7 +9,8 @@ import pytest
 from vllm_overlay.commands import cli
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.harness import results
-from vllm_overlay.suites.serving import bench, first_token, shares, start
+from vllm_overlay.harness.profiling import Trace
+from vllm_overlay.suites.serving import bench, shares, start
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.client import Timing, summarise
 from vllm_overlay.suites.serving.evidence import checked_spread
@@ -45,36 +46,49 @@ def test_spread_routes_are_counted_and_crowded_ones_refused():
         checked_spread(routes(16, 8), 64)
 
 
+def record(path, gpu="GPU", setup="setup"):
+    return Record(path, "serve", gpu, setup, "token_us")
+
+
+def case(batch, model="m"):
+    return {"model": model, "batch": batch}
+
+
 def test_a_row_is_saved_once_both_arms_are_timed(tmp_path):
     path = tmp_path / "rows.json"
-    record = Record(path, "m", "GPU", "setup")
-    record.add(4, {"stock": {"token_us": 2.0}})
+    saved = record(path)
+    saved.add(case(4), {"stock": {"token_us": 2.0}})
     assert not path.exists()
-    record.add(4, {"overlay": {"token_us": 1.0, "first_token_us": 9.0}})
+    saved.add(case(4), {"overlay": {"token_us": 1.0, "first_token_us": 9.0}})
     (row,) = results.load(path)
     assert (row.speedup, row.details["overlay"]) == (2, {"first_token_us": 9.0})
 
+    assert record(path).lacking([case(4)], ["tuned"])
+    record(path).add(case(4), {"tuned": {"token_us": 1.5}})
+    assert not record(path).lacking([case(4)], [*BOTH, "tuned"])
+    assert results.load(path)[0].details == row.details | {"tuned": {"token_us": 1.5}}
+
 
 @pytest.mark.parametrize(
-    ("identity", "lacking"),
+    ("model", "identity", "resumes"),
     [
-        (("m", "GPU", "setup"), [1]),
-        (("other", "GPU", "setup"), [1, 4]),
-        (("m", "other", "setup"), [1, 4]),
-        (("m", "GPU", "other"), [1, 4]),
+        ("m", {}, True),
+        ("other", {}, False),
+        ("m", {"gpu": "other"}, False),
+        ("m", {"setup": "other"}, False),
     ],
 )
-def test_only_the_same_measurement_resumes(tmp_path, identity, lacking):
-    path = tmp_path / "rows.json"
-    Record(path, "m", "GPU", "setup").add(4, {arm: {"token_us": 1.0} for arm in BOTH})
-    assert Record(path, *identity).lacking("token_us", [1, 4], BOTH) == lacking
+def test_only_the_same_measurement_resumes(tmp_path, model, identity, resumes):
+    path, cases = tmp_path / "rows.json", [case(1, model), case(4, model)]
+    record(path).add(case(4), {arm: {"token_us": 1.0} for arm in BOTH})
+    assert record(path, **identity).lacking(cases, BOTH) == cases[: 2 - resumes]
 
 
 @pytest.mark.parametrize("text", ["", "\ufeff[\r\n" + json.dumps(ROW) + " \r\n]\r\n"])
 def test_empty_files_and_rows_without_details_are_measured_anew(tmp_path, text):
     path = tmp_path / "rows.json"
     path.write_bytes(text.encode())
-    assert Record(path, "m", "GPU", "setup").lacking("token_us", [1], BOTH) == [1]
+    assert record(path).lacking([case(1)], BOTH) == [case(1)]
 
 
 @pytest.mark.parametrize(
@@ -92,16 +106,16 @@ def test_another_kind_of_file_is_refused_and_kept(tmp_path, content):
     path = tmp_path / "rows.json"
     path.write_text(json.dumps(content))
     with pytest.raises(OverlayError, match="does not hold a benchmark's rows"):
-        Record(path, "m", "GPU", "setup")
+        record(path)
     assert json.loads(path.read_text()) == content
 
 
 def test_the_table_gives_each_arms_share_of_the_bandwidth():
-    record = Record(None, "m", "GPU", "setup")
+    saved = record(None)
     common = {"tokens_per_second": 1, "first_token_us": 1, "moe_calls": {}}
     overlay = common | {"token_us": 2000, "floor_us": 800}
-    record.add(1, {"stock": common | {"token_us": 4000}, "overlay": overlay})
-    *_, stock, ours = bench._describe(record, [1]).splitlines()
+    saved.add(case(1), {"stock": common | {"token_us": 4000}, "overlay": overlay})
+    *_, stock, ours = bench._describe(saved, [case(1)]).splitlines()
     assert "| 20% " in stock
     assert "| 40% " in ours
 
@@ -151,32 +165,27 @@ def test_one_slow_warm_start_does_not_decide_the_row(tmp_path, monkeypatch):
     assert warm.details["overlay"] == {"kv_tokens": 1992, "rounds_us": [63, 52, 51]}
 
 
-@pytest.mark.parametrize(
-    ("pairs", "ranks"), [(6, [1, 6]), (10, [2, 9]), (100, [40, 61])]
-)
-def test_the_first_tokens_interval_has_the_sign_tests_ranks(pairs, ranks):
-    times = [{"stock": 3.0, "overlay": 3.0 * n} for n in range(pairs, 0, -1)]
-    details = first_token.summarise("G", {}, times).details
-    assert details == {"pairs": pairs, "ratio": (pairs + 1) / 2, "interval": ranks}
+def test_the_gpus_time_counts_overlapping_kernels_once_and_takes_the_least_rank():
+    def rank(*spans):
+        return [{"ts": start, "dur": end - start} for start, end in spans]
 
-
-def test_neither_drift_nor_a_pause_hides_a_later_first_token():
-    times = [{"stock": n * 1e3, "overlay": n * 1.01e3} for n in range(50, 150)]
-    times[0]["stock"] = 1e6
-    case = {"model": "m", "timed": "first token", "tokens": 8}
-    table = first_token.describe([first_token.summarise("G", case, times)])
-    assert "| +1.00% | +1.00% to +1.00% |" in table
+    alone = rank((20, 22), (0, 10), (2, 4), (8, 13))
+    assert Trace([alone]).busy_us() == 15
+    assert Trace([rank((0, 22)), alone]).busy_us() == 15
 
 
 @pytest.mark.parametrize(
-    ("options", "message"),
-    [(["--pairs", "5"], "Use 6 or more"), ([], "two servers of v4-flash do not fit")],
+    ("model", "gib", "sizes"),
+    [
+        ("gpt-oss-20b", 139, [3]),
+        ("qwen3.5-35b", 110, [2, 1]),
+        ("v4-flash", 79, [1] * 3),
+        ("mine", 139, [1] * 3),
+    ],
 )
-def test_the_first_token_needs_pairs_and_room(monkeypatch, capsys, options, message):
-    monkeypatch.setattr(first_token, "require_gpu", lambda: "GPU")
-    monkeypatch.setattr(first_token, "free_memory", lambda: 79 << 30)
-    assert cli.main(["bench", "first-token", "v4-flash", *options]) != 0
-    assert message in capsys.readouterr().err
+def test_as_many_arms_run_at_once_as_fit(tmp_path, model, gib, sizes):
+    setup = Setup(model, [], 16, tmp_path, as_deployed=True)
+    assert list(map(len, setup.shifts(gib << 30, [*BOTH, "tuned"]))) == sizes
 
 
 def test_deepseek_v4_gets_the_cache_that_vllm_asks_for_one_request(tmp_path):
