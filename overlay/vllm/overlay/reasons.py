@@ -72,7 +72,13 @@ def use_tensor_parallelism(kind: str) -> str:
     return f"Use tensor parallelism, not {kind} parallelism."
 
 
+def use_unquantized_cache(dtype: object) -> str:
+    """Leaving the option out is not enough: a checkpoint may ask for FP8 itself."""
+    return f"Pass --kv-cache-dtype {str(dtype).removeprefix('torch.')}."
+
+
 USE_HOPPER = "Use a Hopper GPU, such as an H100 or an H200."
+USE_DEFAULT_ATTENTION = "Leave out --attention-backend."
 USE_GRAPHS = "Leave out --enforce-eager, and keep vLLM's default cudagraph_mode."
 NOT_NVIDIA = Reason("the GPU is not NVIDIA's", "Use an NVIDIA GPU.")
 NOT_16_BIT = Reason("the dtype is not 16-bit", "Pass --dtype bfloat16.")

@@ -12,7 +12,7 @@ from typing import Any
 
 from vllm_overlay import __version__
 from vllm_overlay.carry import UPSTREAM
-from vllm_overlay.commands import discovery
+from vllm_overlay.commands import discovery, pasted
 from vllm_overlay.core.errors import OverlayError, report_errors
 from vllm_overlay.harness import results
 from vllm_overlay.harness.arguments import Commands, flag, names, positive
@@ -20,11 +20,11 @@ from vllm_overlay.harness.arguments import Commands, flag, names, positive
 
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
-    options = parse(words)
     if isinstance(sys.stdout, io.TextIOWrapper):  # A file's name need not be UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
 
     def run() -> Any:
+        options = parse(words)
         if words[0] == "bench":  # Refuse a file of other contents before measuring.
             results.saved_in(options["output"])
         # Imported late: most commands need neither torch nor vLLM, and start at once.
@@ -48,6 +48,10 @@ def _load(module: str) -> ModuleType:
 
 def parse(words: list[str]) -> dict[str, Any]:
     parser = _parser()
+    if words[:1] == ["explain"]:
+        own, variables = pasted.unpack(words[1:])
+        words = ["explain", *own]
+        parser.set_defaults(variables=variables)
     # A command with an argument `options` takes all that follows `--`. How argparse
     # treats `--` after other options depends on the Python version.
     if (
@@ -102,7 +106,9 @@ def _add_serving_commands(commands: Commands) -> None:
         "vllm_overlay.commands.explain:explain",
         "say which patches would speed up a model; needs no GPU and no weights",
     )
-    explain.add_argument("model", metavar="MODEL", help="as for `vllm serve`")
+    explain.add_argument(
+        "model", metavar="MODEL", help="as for `vllm serve`, or that whole command"
+    )
     explain.add_argument(
         "--gpu", metavar="NAME", help="such as H100; default: this machine's, or H200"
     )

@@ -2,12 +2,14 @@
 """`vllm-overlay explain`: which patches run for a model, a card and vLLM's options."""
 
 import json
+import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from vllm_overlay.commands.explain_probe import Answer
+from vllm_overlay.commands.pasted import bench_command
 from vllm_overlay.core.errors import OverlayError
 from vllm_overlay.core.merge import PatchStatus, current_merge
 from vllm_overlay.core.output import announce
@@ -15,8 +17,11 @@ from vllm_overlay.harness import engine, gains, model_files
 from vllm_overlay.harness.absent.cards import CARDS, Card, find_card, local_card
 from vllm_overlay.harness.outlook import Outlook
 from vllm_overlay.suites.popular import models as popular
+from vllm_overlay.suites.serving.choices import BUILT_IN
 
 _SHAPE = ("experts", "intermediate", "hidden", "top_k")
+# The fast paths that every served figure had.
+_SERVED_WITH = ("moe-dispatch", "step-graphs", "linear-gemv", "decode-attention")
 
 
 class Engine(engine.Engine):
@@ -29,17 +34,37 @@ def explain(
     tensor_parallel_size: int | None = None,
     as_json: bool = False,
     options: Sequence[str] = (),
+    variables: Mapping[str, str] | None = None,
 ) -> None:
+    os.environ.update(variables or {})
     card = (local_card() or CARDS["H200"]) if gpu is None else find_card(gpu)
     found = explanation(model, card, tensor_parallel_size, options)
-    print(json.dumps(found, indent=2) if as_json else "\n".join(describe(found)))
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    print("\n".join(describe(found)))
+    words = _words(tensor_parallel_size, options)
+    # `bench serve` has weights for only some of the names that `explain` knows.
+    has_weights = model in BUILT_IN or not (_is_popular(model) or Path(model).is_file())
+    command = bench_command(
+        model if has_weights else "CHECKPOINT", words, variables or {}
+    )
+    print(f"To measure yours: {command}")
+
+
+def _words(ranks: int | None, options: Sequence[str]) -> list[str]:
+    return [*([f"--tensor-parallel-size={ranks}"] if ranks else []), *options]
+
+
+def _is_popular(model: str) -> bool:
+    return model in popular.MODELS and not Path(model).exists()
 
 
 def explanation(
     model: str, card: Card, ranks: int | None = None, options: Sequence[str] = ()
 ) -> dict[str, Any]:
     merge = current_merge()
-    words = [*([f"--tensor-parallel-size={ranks}"] if ranks else []), *options]
+    words = _words(ranks, options)
     answer = _ask(model, card, words, merge.names("applied") + merge.names("upstream"))
     if ranks not in (None, answer.ranks):
         raise OverlayError(
@@ -47,16 +72,16 @@ def explanation(
         )
     first_format, _, shape = next(iter(answer.layers), (None, None, ()))
 
-    def gain(of: str, like: dict[str, str]) -> dict[str, Any] | None:
-        found = gains.nearest(of, like, shape, card.name)
-        fields = ("text", "model", "gpu", "vllm")
-        return {name: getattr(found, name) for name in fields} if found else None
+    def gain(patch: str, like: dict[str, str]) -> dict[str, Any] | None:
+        return _fields(gains.nearest(patch, like, shape, card.name))
 
     outlooks = {each.name: _outlook(each, answer) for each in merge.patches}
-    # Whole servers have been measured only with such experts on our kernels.
-    has_served = first_format in ("fp8-block", "int4", "mxfp4")
-    has_served &= outlooks["moe-dispatch"].active
-    like = {"vllm": merge.vllm_version, "format": first_format or ""}
+    served = None
+    if answer.is_plain and all(outlooks[name].active for name in _SERVED_WITH):
+        like = {"family": answer.family, "format": first_format or ""}
+        served = gains.alike(
+            gains.SERVED, like | {"vllm": merge.vllm_version}, shape, card.name
+        )
     return {
         "model": model,
         "gpu": card.name,
@@ -81,8 +106,14 @@ def explanation(
             }
             for name, each in outlooks.items()
         ],
-        "served_gain": (gain(gains.SERVED, like) if has_served else None),
+        "served_gain": _fields(served),
+        "warnings": answer.warnings,
     }
+
+
+def _fields(gain: gains.Gain | None) -> dict[str, Any] | None:
+    names = ("text", "model", "gpu", "vllm")
+    return {name: getattr(gain, name) for name in names} if gain else None
 
 
 def _ask(model: str, card: Card, words: list[str], patches: list[str]) -> Answer:
@@ -107,7 +138,7 @@ def _ask(model: str, card: Card, words: list[str], patches: list[str]) -> Answer
 
 
 def _stage(model: str, directory: Path) -> Path:
-    if model in popular.MODELS and not Path(model).exists():
+    if _is_popular(model):
         popular.write_config(directory, model)
         return directory
     model_files.read_config(model)  # Report a bad name before vLLM is imported.
@@ -129,6 +160,7 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
         shape = "E={} N={} K={} top-k={}".format(*kind["shape"].values())
         layers = f"{kind['layers']} MoE layer{'s' * (kind['layers'] > 1)}"
         yield f"{layers}: {kind['format']} {shape}, on vLLM's {kind['backend']}"
+    yield from (f"Warning: {each}" for each in found["warnings"])
     yield ""
     for patch in sorted(found["patches"], key=lambda each: not each["active"]):
         yield f"{patch['name']}: {'on' if patch['active'] else 'off'}"
@@ -137,7 +169,10 @@ def describe(found: dict[str, Any]) -> Iterator[str]:
         if patch["gain"]:
             yield f"  Nearest measured: {_quote(patch['gain'])}"
     if found["served_gain"]:
-        yield f"\nNearest served, with all patches: {_quote(found['served_gain'])}"
+        gain = _quote(found["served_gain"])
+        yield f"\nServed with all patches, on one GPU and with no speculation: {gain}"
+    else:
+        yield "\nNo server like this one has been measured."
 
 
 def _quote(gain: dict[str, str]) -> str:

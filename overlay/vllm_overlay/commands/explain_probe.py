@@ -16,6 +16,9 @@ from vllm_overlay.harness.outlook import Outlook, foresee, from_decisions
 
 # More than any one machine has, so that vLLM does not look for others.
 _CARDS = 1024
+_UNUSED = (
+    "vLLM itself may not start. It fails to build a tower that it leaves out ({})."
+)
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,11 @@ class Answer:
     # Each kind of MoE layer, as its format, backend and shape, and their number.
     layers: dict[tuple[str, str, tuple[int, ...]], int]
     outlooks: dict[str, Outlook]
+    # The language model's `model_type`.
+    family: str
+    # On one GPU and with no speculation, as every served figure was measured.
+    is_plain: bool
+    warnings: list[str]
 
 
 class Probe:
@@ -38,8 +46,9 @@ class Probe:
         try:
             device.install(card, _CARDS)
             launches.skip_all(card)
-            from vllm_overlay.harness.absent import engine
+            from vllm_overlay.harness.absent import engine, towers
 
+            failures = towers.pass_over_unused()
             runner = engine.build_runner(engine.configure(self._model, words))
         except OverlayError as error:
             return str(error)
@@ -52,6 +61,10 @@ class Probe:
             runner.parallel_config.tensor_parallel_size,
             Counter((kind.format, kind.backend, kind.shape) for kind in kinds),
             {name: own for name in patches if (own := _outlook(name, runner))},
+            runner.model_config.hf_text_config.model_type,
+            runner.parallel_config.world_size_across_dp == 1
+            and not runner.speculative_config,
+            [_UNUSED.format(_in_words(each).rstrip(".")) for each in failures],
         )
 
 

@@ -5,6 +5,7 @@ import json
 import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 
 from vllm_overlay.harness.results import Row
@@ -48,13 +49,23 @@ def nearest(
     """By `like`, then by the experts' shape, then by the card, and else the newest."""
 
     def distance(gain: Gain) -> tuple[object, ...]:
-        sizes = zip(shape, gain.shape, strict=False)
-        return (
-            [gain.like.get(name) != value for name, value in like.items()],
-            sum(abs(math.log(own / other)) for own, other in sizes),
-            gain.gpu != gpu,
-        )
+        unlike = [gain.like.get(name) != value for name, value in like.items()]
+        return unlike, _apart(shape, gain), gain.gpu != gpu
 
+    return min(_all(of), key=distance, default=None)
+
+
+def alike(of: str, like: dict[str, str], shape: Sequence[int], gpu: str) -> Gain | None:
+    """Only one from the same card that has all of `like`."""
+    same = (g for g in _all(of) if g.gpu == gpu and like.items() <= g.like.items())
+    return min(same, key=partial(_apart, shape), default=None)
+
+
+def _apart(shape: Sequence[int], gain: Gain) -> float:
+    sizes = zip(shape, gain.shape, strict=False)
+    return sum(abs(math.log(own / other)) for own, other in sizes)
+
+
+def _all(of: str) -> list[Gain]:
     records = json.loads(FILE.read_bytes())
-    gains = [Gain(**each) for each in records if each.pop("of") == of]
-    return min(gains, key=distance, default=None)
+    return [Gain(**each) for each in records if each.pop("of") == of]

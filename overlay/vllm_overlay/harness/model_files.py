@@ -44,9 +44,12 @@ def stage(model: str, directory: Path) -> Path:
     path = Path(model).expanduser()
     if not path.exists():
         return Path(model)  # A name on the Hub.
+    config, source = read_config(model), path if path.is_dir() else path.parent
+    if not any(source.glob("*.py")):  # Without the model's code, use what is built in.
+        config.pop("auto_map", None)
     directory.mkdir()
-    (directory / "config.json").write_text(json.dumps(read_config(model)))
-    for each in (path if path.is_dir() else path.parent).iterdir():
+    (directory / "config.json").write_text(json.dumps(config))
+    for each in source.iterdir():
         if each.name != "config.json":
             (directory / each.name).symlink_to(each.resolve())
     return directory

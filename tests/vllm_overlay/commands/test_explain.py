@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from tests.marks import full, is_offered, needs_block
+from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import PATCHES, ROOT
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.reasons import setting
@@ -37,13 +37,15 @@ def refusal(capsys, *words):
 def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monkeypatch):
     layers = {"num_hidden_layers": 2, "moe_intermediate_size": 1536}
     config = models.full_config(models.DIMENSIONS["qwen3-30b"] | layers)
+    config["auto_map"] = {"AutoConfig": "absent.Config"}
     file = tmp_path / "config.json"
     file.write_text(json.dumps(config, indent=1), "utf-8-sig", newline="\r\n")
     table = tmp_path / "dispatch2-NVIDIA_H100_80GB_HBM3.json"
     table.write_text("{")
     monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path))
-    options = ("--", "--enforce-eager", "--port", "1")
-    found, patches = explained(capsys, file, "--gpu", "h100", "-tp", 2, *options)
+    command = f"vllm serve {file} -tp 2 --enforce-eager --port 1 --trust-remote-code"
+    command += " --reasoning-parser qwen3"
+    found, patches = explained(capsys, "--gpu", "h100", command)
     shape = {"experts": 128, "intermediate": 768, "hidden": 2048, "top_k": 8}
     assert [(k["format"], k["shape"], k["layers"]) for k in found["moe"]] == [
         ("fp8-block", shape, 2)
@@ -54,7 +56,7 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monke
     newer = set(filter(is_offered, ("linear-gemv", "decode-attention")))
     assert active == {"overlay-hooks", "moe-dispatch", "readiness", "metrics"} | newer
     assert "--enforce-eager" in patches["step-graphs"]["changes"][0]
-    assert patches["step-graphs"]["gain"] is None
+    assert patches["step-graphs"]["gain"] is found["served_gain"] is None
     assert f"calibration table {table}, because" in patches["moe-dispatch"]["reason"]
     text = "\n".join(explain.describe(found))
     assert re.search(r"measured: [\d.]+x a one-token .* \(qwen3-30b, NVIDIA H", text)
@@ -65,18 +67,11 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monke
 @pytest.mark.parametrize(
     ("command", "patch", "expected"),
     [
-        full("qwen3-30b -- --enable-lora", "moe-dispatch", "--enable-lora"),
-        full("qwen3-30b -- -dp 2 -ep", "step-graphs", "not data parallelism"),
-        full(
-            "qwen3-30b -- --kv-cache-dtype fp8", "decode-attention", "--kv-cache-dtype"
-        ),
-        full("qwen3-30b -- --enable-lora", "linear-gemv", "--enable-lora"),
-        full("qwen3-30b -- -pp 2", "step-graphs", "not pipeline parallelism"),
         full("qwen3-30b -tp 2 -- -ep", "moe-dispatch", True),
         full("qwen3-30b -- --enable-sleep-mode", "step-graphs", True),
         full("qwen3-30b --gpu L40S", "moe-dispatch", "calibrate"),
-        full("qwen3-30b-int4 --gpu A100", "moe-dispatch", "Hopper"),
-        full("v2-lite --gpu B200", "step-graphs", "Hopper"),
+        full("v2-lite --gpu B300", "step-graphs", "Hopper"),
+        full("qwen3-30b --gpu GB10", "step-graphs", "Hopper"),
         full("v4-flash --gpu A100 -tp 4", "dsv4-portable", True),
         full("v4-flash --gpu MI355X -tp 4", "rocm-dense-decode", True),
         full("v4-flash --gpu MI300X -tp 4", "rocm-dense-decode", "fewer"),
@@ -86,6 +81,56 @@ def test_the_card_and_the_options_decide(capsys, command, patch, expected):
     outlook = explained(capsys, *command.split())[1][patch]
     assert outlook["active"] == (expected is True)
     assert outlook["active"] or expected in " ".join(outlook["changes"])
+
+
+def follow(advice, words):
+    """Each of `words` is one option."""
+    if found := re.match(r"Pass (\S+) (\S+)\.", advice):
+        return [*words, "=".join(found.groups())]
+    if found := re.match(r"Use tensor parallelism, not (\w+)", advice):
+        return [word.replace(found[1], "tensor") for word in words]
+    if advice.startswith("Use a Hopper"):
+        return [*words, "--gpu=H100"]
+    named = re.findall(r"--[\w-]+", advice)
+    return [word for word in words if word.partition("=")[0] not in named]
+
+
+FP8_CACHE = {
+    "kv_cache_scheme": {
+        "type": "float",
+        "num_bits": 8,
+        "strategy": "tensor",
+        "symmetric": True,
+    }
+}
+
+
+@needs_patch("decode-attention")
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("option", "checkpoint", "patches"),
+    [
+        ("--enable-lora", {}, ("moe-dispatch", "linear-gemv", "step-graphs")),
+        ("--enforce-eager", {}, ("step-graphs",)),
+        ("--data-parallel-size=2", {}, ("step-graphs",)),
+        ("--pipeline-parallel-size=2", {}, ("step-graphs",)),
+        ("--attention-backend=TRITON_ATTN", {}, ("step-graphs", "decode-attention")),
+        ("--kv-cache-dtype=fp8_e5m2", {}, ("step-graphs", "decode-attention")),
+        ("--seed=0", FP8_CACHE, ("decode-attention",)),
+        ("--gpu=A100", {}, ("moe-dispatch", "step-graphs")),
+    ],
+)
+def test_advice_works_when_it_is_followed(
+    tmp_path, capsys, option, checkpoint, patches
+):
+    own = models.DIMENSIONS["qwen3-30b-int4"] | {"num_hidden_layers": 2}
+    own["quantization_config"] = own["quantization_config"] | checkpoint
+    models.write_config(tmp_path, own)
+    before = explained(capsys, "vllm", "serve", tmp_path, option)[1]
+    (advice,) = {change for name in patches for change in before[name]["changes"]}
+    assert all(before[name]["changes"] for name in patches)
+    after = explained(capsys, "vllm", "serve", tmp_path, *follow(advice, [option]))[1]
+    assert all(after[name]["active"] for name in patches)
 
 
 @pytest.mark.full
@@ -116,12 +161,46 @@ def test_a_card_is_found_as_people_write_it(text):
     assert find_card(text) == CARDS["H100"]
 
 
-def test_a_served_gain_is_quoted_from_the_same_format():
-    qwen = (128, 768, 2048, 8)
-    for format, model in (("int4", "qwen3-30b-int4"), ("fp8-block", "qwen3-30b")):
-        assert (
-            gains.nearest(gains.SERVED, {"format": format}, qwen, H200).model == model
-        )
+def test_a_served_gain_is_quoted_only_from_the_same_family_format_and_card():
+    def quoted(gpu=H200, **changes):
+        like = {"family": "qwen3_moe", "format": "int4"} | changes
+        found = gains.alike(gains.SERVED, like, (128, 768, 2048, 8), gpu)
+        return found and found.model
+
+    assert quoted() == "qwen3-30b-int4"
+    assert quoted(format="fp8-block") == "qwen3-30b"
+    assert quoted(format="mxfp4") is quoted(family="glm4_moe") is quoted(H100) is None
+
+
+@needs_patch("decode-attention")
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("drafts", "attention", "served"),
+    [(0, True, True), (1, False, False), (3, True, False)],
+)
+def test_speculation_has_no_served_gain_and_attends_only_for_later_drafts(
+    capsys, drafts, attention, served
+):
+    method = json.dumps({"method": "mtp", "num_speculative_tokens": drafts})
+    options = ["--speculative-config", method] if drafts else []
+    found, patches = explained(capsys, "vllm", "serve", "qwen3.5-35b", *options)
+    assert patches["decode-attention"]["active"] == attention
+    assert (found["served_gain"] or {}).get("model") == (
+        "qwen3.5-35b" if served else None
+    )
+
+
+@needs_block
+@pytest.mark.full
+def test_a_tower_that_vllm_cannot_build_is_a_warning(tmp_path, capsys):
+    text = models.DIMENSIONS["qwen3-30b"] | {"num_hidden_layers": 2}
+    thinker = {"model_type": "qwen3_omni_moe_thinker", "text_config": text}
+    config = {"model_type": "qwen3_omni_moe", "thinker_config": thinker}
+    config["architectures"] = ["Qwen3OmniMoeForConditionalGeneration"]
+    (tmp_path / "config.json").write_text(json.dumps(config | {"dtype": "bfloat16"}))
+    found, _ = explained(capsys, tmp_path, "--", "--language-model-only")
+    assert [kind["layers"] for kind in found["moe"]] == [2]
+    assert "meta tensors" in found["warnings"][0]
 
 
 def test_the_docs_name_every_card():

@@ -3,7 +3,7 @@
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gains import SERVED, Gain, gain_of
-from vllm_overlay.harness.models import expert_shape
+from vllm_overlay.harness.models import DIMENSIONS, expert_shape, full_config
 from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
@@ -14,7 +14,6 @@ _FORMATS = {
     "qwen3-30b-int4": "int4",
     "qwen3-30b-bf16": "bf16",
     "gpt-oss-20b": "mxfp4",
-    "v4-flash": "mxfp4",
 }
 
 
@@ -68,9 +67,12 @@ def _gains(rows: list[Row]) -> list[Gain]:
         text = f"{row.speedup - 1:+.1%} decoded tokens a second at batch 1"
         model = str(row.case["model"])
         like = {"vllm": row.details["vllm"], "format": _FORMATS.get(model, "fp8-block")}
+        like["family"] = full_config(DIMENSIONS[model])["model_type"]
         return gain_of(row, text, model, expert_shape(model), **like)
 
-    return list(map(gain, select(rows, "serve", batch=1)))
+    # The served v4-flash is cut down, so its gain is not a published model's.
+    alone = select(rows, "serve", batch=1)
+    return [gain(row) for row in alone if row.case["model"] in DIMENSIONS]
 
 
 TABLES = {

@@ -34,7 +34,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
         refuse_for(_why_not_engine(config, device))
 
     def recognise(module: Attention) -> tuple[SingleQuery, "FlashAttentionImpl"]:
-        refuse_for(_why_not_layer(module, device))
+        refuse_for(_why_not_layer(module, config, device))
         return kernels_for(module.impl, module.dtype, device), module.impl
 
     kinds = by_kind(PATH, modules, recognise)
@@ -94,17 +94,21 @@ def _why_not_engine(config: VllmConfig, device: Device) -> Checks:
 
 
 @predicate
-def _why_not_layer(module: Attention, device: Device) -> Checks:
+def _why_not_layer(module: Attention, config: VllmConfig, device: Device) -> Checks:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
     yield module.dtype not in (torch.bfloat16, torch.float16), reasons.NOT_16_BIT
     yield (
         module.kv_cache_torch_dtype != module.dtype,
         f"the KV cache is {module.kv_cache_dtype}",
-        "Leave out --kv-cache-dtype.",
+        reasons.use_unquantized_cache(module.dtype),
     )
     layer = module.impl
-    yield type(layer) is not FlashAttentionImpl, f"vLLM chose {type(layer).__name__}"
+    advice = config.attention_config.backend and reasons.USE_DEFAULT_ATTENTION
+    yield (
+        type(layer) is not FlashAttentionImpl,
+        reasons.Reason(f"vLLM chose {type(layer).__name__}", advice),
+    )
     yield layer.vllm_flash_attn_version != 3, "FlashAttention's version is not 3"
     yield layer.attn_type != AttentionType.DECODER, "the layer is not a decoder's"
     yield layer.kv_sharing_target_layer_name, "the layer reads another's cache"

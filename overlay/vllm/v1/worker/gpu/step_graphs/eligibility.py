@@ -14,6 +14,7 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadataBuilder,
     _get_sliding_window_configs,
 )
+from vllm.v1.kv_cache_interface import AttentionSpec
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -127,13 +128,23 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield unless(unknown_stage())
 
 
+def _to_get_another(builder: AttentionMetadataBuilder) -> str | None:
+    """Advice, if a setting took this layer from the backend that it has by default."""
+    config, spec = builder.vllm_config, builder.kv_cache_spec
+    model = config.model_config
+    if not isinstance(spec, AttentionSpec):
+        return None
+    if config.attention_config.backend:
+        return reasons.USE_DEFAULT_ATTENTION
+    if spec.dtype != model.dtype and not model.use_mla:
+        return reasons.use_unquantized_cache(model.dtype)
+    return None
+
+
 @predicate
 def _why_not_builder(builder: AttentionMetadataBuilder) -> Checks:
-    yield (
-        _name(builder) not in _BUILDERS,
-        _unverified(builder),
-        "Leave out any --attention-backend and --kv-cache-dtype.",
-    )
+    if _name(builder) not in _BUILDERS:
+        yield True, Reason(_unverified(builder), _to_get_another(builder))
     yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
     # In these cases, FlashAttention 3's schedule depends on the longest sequence.
     yield (
