@@ -6,6 +6,7 @@ import statistics
 import pytest
 
 from vllm_overlay.commands import cli
+from vllm_overlay.harness.engine_options import parse
 from vllm_overlay.suites.serving import whole_requests
 from vllm_overlay.suites.serving.arms import Setup
 from vllm_overlay.suites.serving.choices import TUNED
@@ -104,3 +105,9 @@ def test_tuned_stock_never_loses_a_compilation_option_of_the_users(own):
 def test_top_p_alone_is_not_made_greedy():
     settings = {"temperature": None, "top_p": 0.9}
     assert whole_requests._sampling(settings) == {"temperature": 1, "top_p": 0.9}
+
+
+def test_vllm_takes_tuned_stocks_option():
+    assert (
+        parse([TUNED]).compilation_config.max_prefill_cudagraph_capture_tokens == 8192
+    )
