@@ -23,7 +23,8 @@ from vllm_overlay.suites.serving.workloads import Lengths, Request
 SERVER = [sys.executable, "-m", "tests.integration.absent_card.server"]
 SETTINGS = {n: v for n, v in CASES["cpu"].options.items() if n != "max_model_len"}
 OPTIONS = [f"--{name}={json.dumps(value)}" for name, value in SETTINGS.items()]
-AGENT = Lengths("agent", 16, 3, 48)
+# Blocks have 16 tokens, and vLLM never takes the last of a prompt from the cache.
+AGENT = Lengths("agent", 32, 3, 48)
 TRAFFIC = Traffic(AGENT.requests(4, 256), AGENT.prefix(256), {}, 2, None)
 
 
@@ -39,7 +40,7 @@ def server(tmp_path_factory):
 
 def test_each_round_finds_the_prefix_cached_and_nothing_else(server):
     for _ in range(2):
-        assert TRAFFIC.send(server)["cached_share"] == 48 / 64
+        assert TRAFFIC.send(server)["cached_share"] == 48 / 80
 
 
 def test_users_or_a_rate_set_the_load(server):
