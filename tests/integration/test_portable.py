@@ -8,7 +8,7 @@ import pytest
 
 from tests.sandbox import RELEASE
 from vllm_overlay.core import launch
-from vllm_overlay.harness.profiling import kernel_launches, profiler_option
+from vllm_overlay.harness.profiling import profiled, profiler_option
 from vllm_overlay.harness.server import Server
 from vllm_overlay.suites.deepseek_v4 import model
 from vllm_overlay.suites.dsv4_portable import pretend, verdict
@@ -75,8 +75,9 @@ def runs(tmp_path_factory):
 
     def run(arm, server):
         server.wait_until_ready()
-        with kernel_launches(server, work / arm / "traces") as kernels:
+        with profiled(server, work / arm / "traces") as trace:
             answers = {tokens: decode(server, tokens) for tokens in PROMPTS}
+        kernels = trace.launches()
         (work / f"{arm}.kernels").write_text("\n".join(sorted(kernels)))
         return answers | {"log": server.log.read_text(), "kernels": kernels}
 

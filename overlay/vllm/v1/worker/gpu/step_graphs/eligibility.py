@@ -14,7 +14,7 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadataBuilder,
     _get_sliding_window_configs,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -123,14 +123,14 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield not manager.cudagraph_mode.has_full_cudagraphs(), NO_MODEL_GRAPH
     for groups in runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
-            yield unless(_why_not_builder(group.get_metadata_builder()))
+            advice = _to_get_another(runner.vllm_config, group.kv_cache_spec)
+            yield unless(_why_not_builder(group.get_metadata_builder(), advice))
     yield unless(why_altered(input_stages(runner)))
     yield unless(unknown_stage())
 
 
-def _to_get_another(builder: AttentionMetadataBuilder) -> str | None:
+def _to_get_another(config: VllmConfig, spec: KVCacheSpec) -> str | None:
     """Advice, if a setting took this layer from the backend that it has by default."""
-    config, spec = builder.vllm_config, builder.kv_cache_spec
     model = config.model_config
     if not isinstance(spec, AttentionSpec):
         return None
@@ -142,9 +142,10 @@ def _to_get_another(builder: AttentionMetadataBuilder) -> str | None:
 
 
 @predicate
-def _why_not_builder(builder: AttentionMetadataBuilder) -> Checks:
-    if _name(builder) not in _BUILDERS:
-        yield True, Reason(_unverified(builder), _to_get_another(builder))
+def _why_not_builder(
+    builder: AttentionMetadataBuilder, advice: str | None = None
+) -> Checks:
+    yield _name(builder) not in _BUILDERS, Reason(_unverified(builder), advice)
     yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
     # In these cases, FlashAttention 3's schedule depends on the longest sequence.
     yield (
