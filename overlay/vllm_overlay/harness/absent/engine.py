@@ -56,10 +56,8 @@ def configure(model: str, words: list[str]) -> VllmConfig:
         parser.parse_args(["--model", model, *words])
     )
     # It needs the tokenizer, and matters only to a request with a thinking budget.
-    arguments.reasoning_parser = (
-        arguments.structured_outputs_config.reasoning_parser
-    ) = ""
-    arguments.reasoning_config = None
+    arguments.reasoning_parser, arguments.reasoning_config = "", None
+    arguments.structured_outputs_config.reasoning_parser = ""
     arguments.load_format, arguments.model_loader_extra_config = LOAD_FORMAT, {}
     arguments.skip_tokenizer_init = True
     arguments.distributed_executor_backend = arguments.data_parallel_backend = "mp"

@@ -20,8 +20,6 @@ class RoutingProbe:
     """Its methods are called through the server's `/collective_rpc`."""
 
     model_runner: Any
-    rank: int
-    vllm_config: Any
     _routes: dict[MoERunner, list[torch.Tensor]]
 
     def spread_routing(self) -> None:
