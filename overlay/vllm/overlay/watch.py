@@ -72,7 +72,7 @@ def why_altered(parts: Iterable[object]) -> Checks:
         owner, names = part if isinstance(part, Members) else methods_of(part)
         title = getattr(owner, "__name__", type(owner).__name__)
         if owner is part:
-            yield any(_hooks(owner)), f"{title} has a hook"
+            yield any(hooks_of(owner)), f"{title} has a hook"
             # Such as the implementation that a `CustomOp` has chosen.
             names = [*names, *(n for n in vars(owner) if not _NOT_IN_A_STEP.search(n))]
         for name in names:
@@ -150,11 +150,11 @@ def _views(owner: object) -> Iterator[Collection[object]]:
     yield vars(owner).values()
     if isinstance(owner, torch.nn.Module):
         yield from (getattr(owner, name).values() for name in _CONTENTS)
-        yield from (hooks.values() for hooks in _hooks(owner))
+        yield from (hooks.values() for hooks in hooks_of(owner))
     yield from (each for each in vars(owner).values() if type(each) is list)
 
 
-def _hooks(owner: object) -> list[dict[int, object]]:
+def hooks_of(owner: object) -> list[dict[int, object]]:
     if not isinstance(owner, torch.nn.Module):
         return []
     everywhere = (getattr(torch_module, f"_global{name}") for name in _HOOKS)

@@ -77,12 +77,31 @@ def install():
     card.install(90, "NVIDIA H200")
     torch._dynamo.config.disable = True
     torch.cuda.CUDAGraph, torch.cuda.graph = Graph, Capture
+    import triton.language as tl
+    from triton.language.extra import cuda
+    from triton.runtime.autotuner import Autotuner
     from triton.runtime.interpreter import GridExecutor
 
+    from vllm.third_party.flash_linear_attention.ops import (
+        chunk_delta_h,
+        chunk_o,
+        chunk_scaled_dot_kkt,
+    )
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
 
-    GridExecutor.__call__ = kernel(GridExecutor.__call__)
+    launch = kernel(GridExecutor.__call__)
+
+    # The interpreter would show a grid function pointers, where a GPU shows tensors.
+    def with_grid(executor, *arguments, **options):
+        if callable(executor.grid):
+            named = dict(zip(executor.arg_names, arguments, strict=False))
+            executor.grid = executor.grid(named | options)
+        return launch(executor, *arguments, **options)
+
+    GridExecutor.__call__ = with_grid
+    Autotuner._bench = lambda *_, **__: [0]
+    cuda.gdc_wait = cuda.gdc_launch_dependents = lambda: None
 
     # Its programs wait for each other, and the interpreter runs one at a time.
     def top_k_top_p(logits, k, p, **_):
@@ -94,7 +113,50 @@ def install():
     flash_attn.reshape_and_cache_flash = kernel(_store)
     flash_attn.get_scheduler_metadata = lambda **_: None
     torch.library.impl("_C::vocab_parallel_embedding", "CPU", _embed)
+    torch.library.impl("_C::gdn_prefill_conv", "CPU", _convolve)
+    torch.library.impl("_C::weak_ref_tensor", "CPU", torch.Tensor.detach)
     _flashinfers_sampler()
+    _flashinfers_norms()
+    # They took `tl.exp` before the interpreter replaced it.
+    for module in (chunk_delta_h, chunk_o, chunk_scaled_dot_kkt):
+        module.exp = lambda x: tl.exp(x)
+    # The interpreter's loop counters are Python's integers.
+    chunk_delta_h.range = lambda end: (tl.full((), n, tl.int32) for n in range(end))
+
+
+def _flashinfers_norms():
+    from flashinfer import norm
+
+    def normalize(x, weight, epsilon):
+        return torch.rms_norm(x, weight.shape, 1 + weight, epsilon)
+
+    def add_and_normalize(x, residual, *others):
+        x.copy_(normalize(residual.add_(x), *others))
+
+    norm.gemma_rmsnorm, norm.gemma_fused_add_rmsnorm = normalize, add_and_normalize
+
+
+def _convolve(x, weight, states, starts, slots, has_state, a, b, decay, bias, *rest):
+    """What it leaves unwritten is NaN, as uninitialised memory may be."""
+    functional, outputs = torch.nn.functional, rest[:5]
+    for each in outputs:
+        each.fill_(torch.nan)
+    for number, slot in enumerate(slots.tolist()):
+        rows = slice(*starts[number : number + 2].tolist())
+        if slot == 0 or rows.start == rows.stop:
+            continue
+        history = states[slot, :, :3]
+        known = history if has_state[number] else torch.zeros_like(history)
+        inputs = torch.cat([known, x[rows].T], 1)
+        history.copy_(inputs[:, -3:])
+        taps = inputs.unfold(1, 4, 1).float() * weight[:, None].float()
+        heads = functional.silu(taps.sum(2).T).unflatten(1, (-1, 128))
+        q, k, v = heads.split([each.shape[1] for each in outputs[:3]], 1)
+        q, k = (each * (each.square().sum(2, True) + 1e-6).rsqrt() for each in (q, k))
+        gate = -decay.exp() * functional.softplus(a[rows].float() + bias)
+        values = q, k, v, gate, b[rows].float().sigmoid()
+        for output, value in zip(outputs, values, strict=True):
+            output[rows] = value
 
 
 def _embed(out, ids, weight, first, end, *_):

@@ -40,10 +40,10 @@ def start(model, setup):
     return vllm.LLM(model, **defaults | setup.get("options", {}))
 
 
-def main(result, model, setup):
+def prepare(model, setup):
+    """A started engine's model runner, and its schedule."""
     llm = start(model, setup)
     from tests.integration.step_graphs.schedule import Schedule
-    from vllm.overlay.paths.step_graphs import PATH
 
     worker = llm.llm_engine.model_executor.driver_worker.worker
     if setup.get("absent_card"):
@@ -52,10 +52,16 @@ def main(result, model, setup):
     worker.sleep = mock.patch("torch.accelerator.get_memory_info", lambda: (0, 0))(
         worker.sleep
     )
-    runner = worker.model_runner
-    graphs = getattr(runner, "step_graphs", None)
     weights = "other_weights" in setup and (model, setup["other_weights"])
     schedule = Schedule(llm, setup["steps"], setup["longest_prompt"], weights)
+    return worker.model_runner, schedule
+
+
+def main(result, model, setup):
+    runner, schedule = prepare(model, setup)
+    from vllm.overlay.paths.step_graphs import PATH
+
+    graphs = getattr(runner, "step_graphs", None)
 
     def stale(source):
         (mirror,) = (each for each in graphs.inputs._mirrors if each.source is source)

@@ -15,6 +15,17 @@ from vllm_overlay.harness.random_model import write_tokenizer
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 
 _SMALL = {"vocab_size": 320, "quantization_config": None, "moe_intermediate_size": 128}
+_LLAMA = _SMALL | {
+    "architectures": ["LlamaForCausalLM"],
+    "model_type": "llama",
+    "num_hidden_layers": 1,
+    "hidden_size": 128,
+    "intermediate_size": 128,
+    "head_dim": 64,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "eos_token_id": 256,
+}
 _DOWNLOAD = """
 import sys
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -41,18 +52,8 @@ def smollm2(directory, seed=0):
 
 def llama(directory, seed=0):
     """One layer, whose attention outweighs the token. A token is a byte."""
-    width, vocabulary = 128, 320
-    config = {
-        "architectures": ["LlamaForCausalLM"],
-        "model_type": "llama",
-        "num_hidden_layers": 1,
-        "hidden_size": width,
-        "intermediate_size": width,
-        "head_dim": 64,
-        "num_attention_heads": 2,
-        "eos_token_id": 256,
-    }
-    models.write_config(directory, _SMALL | config)
+    width, vocabulary = _LLAMA["hidden_size"], _LLAMA["vocab_size"]
+    models.write_config(directory, _LLAMA)
     write_tokenizer(directory, vocabulary)
     generator, layer = torch.Generator().manual_seed(seed), "model.layers.0"
     matrices = {"model.embed_tokens": vocabulary, "lm_head": vocabulary}
@@ -67,6 +68,16 @@ def llama(directory, seed=0):
     tensors |= {name: torch.ones(width) for name in (*norms, "model.norm")}
     weights = {f"{name}.weight": each.bfloat16() for name, each in tensors.items()}
     save_file(weights, directory / "model.safetensors")
+
+
+def llama_with_drafter(directory, method):
+    """The drafter is in a folder of that name. Neither has weights."""
+    models.write_config(directory, _LLAMA | {"num_hidden_layers": 8})
+    own = {"architectures": ["Eagle3LlamaForCausalLM"], "draft_vocab_size": 320}
+    if method == "dflash":
+        own |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
+        own["dflash_config"] = {"mask_token_id": 300, "target_layer_ids": [1, 3]}
+    models.write_config(directory / "drafter", _LLAMA | own)
 
 
 def v2_lite(directory):
@@ -84,6 +95,26 @@ def _qwen3_5():
 def qwen3_5(directory):
     """With so few tokens, even a random drafter is sometimes right."""
     models.write_config(directory, _qwen3_5() | {"vocab_size": 32})
+
+
+def tiny_qwen3_5(directory):
+    """Dense, and with few enough heads for Triton's interpreter."""
+    sizes = {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "full_attention_interval": 2,
+        "hidden_size": 128,
+        "intermediate_size": 128,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "head_dim": 128,
+        "linear_num_key_heads": 1,
+        "linear_num_value_heads": 1,
+        "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25},
+        "vocab_size": 32,
+    }
+    models.write_config(directory, _qwen3_5() | sizes | {"num_experts": None})
 
 
 def qwen3_5_with_vision(directory):
@@ -116,7 +147,7 @@ def qwen3_5_with_vision(directory):
         (directory / f"{file}_config.json").write_text(json.dumps(settings))
 
 
-def gpt_oss(directory):
+def gpt_oss(directory, experts=8):
     """A sliding and a full layer, both with sinks."""
     config = {
         "architectures": ["GptOssForCausalLM"],
@@ -127,7 +158,7 @@ def gpt_oss(directory):
         "head_dim": 64,
         "num_attention_heads": 64,
         "num_key_value_heads": 8,
-        "num_local_experts": 8,
+        "num_local_experts": experts,
         "num_experts_per_tok": 4,
         "sliding_window": 128,
     }

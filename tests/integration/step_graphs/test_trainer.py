@@ -5,7 +5,8 @@ from dataclasses import replace
 
 import pytest
 
-from tests.integration.step_graphs.test_exact import CASES, play
+from tests.integration.step_graphs.cases import play
+from tests.integration.step_graphs.test_exact import CASES
 from tests.integration.step_graphs.trainer import DRAWS, FIRST_BANNED, TOKENS
 from tests.marks import needs_patch
 
@@ -31,7 +32,9 @@ BANNING = (*ON_THE_MODEL, "the sampler", "a processor")
 )
 def ranks(request, tmp_path_factory):
     return play(
-        tmp_path_factory.mktemp("trainer"), ENGINES[request.param], script="trainer"
+        tmp_path_factory.mktemp("trainer"),
+        ENGINES[request.param],
+        script="step_graphs.trainer",
     )
 
 

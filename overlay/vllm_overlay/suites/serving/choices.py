@@ -16,6 +16,7 @@ WITHOUT = {
     "moe-dispatch": {"VLLM_OVERLAY_MOE_BACKEND": "upstream"},
     "linear-gemv": {"VLLM_OVERLAY_LINEAR_GEMV": "0"},
     "step-graphs": {"VLLM_OVERLAY_STEP_GRAPHS": "off"},
+    "prefill-graphs": {"VLLM_OVERLAY_PREFILL_GRAPHS": "off"},
     "decode-attention": {"VLLM_OVERLAY_DECODE_ATTENTION": "0"},
     "decode-mhc": {"VLLM_OVERLAY_DECODE_MHC": "0"},
 }

@@ -3,20 +3,19 @@
 
 from vllm.config import VllmConfig
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
-from vllm.overlay import reasons
+from vllm.overlay import reasons, steps
 from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS
 from vllm.overlay.reasons import Checks, Reason, predicate, unless
-from vllm.overlay.watch import full_name, why_altered
+from vllm.overlay.steps import name_of, unverified
+from vllm.overlay.watch import why_altered
 from vllm.utils.platform_utils import is_uva_available
 from vllm.v1.attention.backend import AttentionMetadataBuilder
 from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadataBuilder,
     _get_sliding_window_configs,
 )
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 from vllm.v1.sample.ops import topk_topp_triton
-from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.step_graphs.stages import (
     input_stages,
@@ -40,10 +39,6 @@ _BUILDERS = (
     "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
     "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
 )
-_MODEL_STATES = (
-    "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
-    "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
-)
 _MTP = "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator"
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler.Sampler"
 _PROCESSORS = [
@@ -51,20 +46,6 @@ _PROCESSORS = [
     "vllm.v1.worker.gpu.sample.penalties.PenaltiesState",
     "vllm.v1.worker.gpu.sample.bad_words.BadWordsState",
 ]
-# Their embedding of a decode step looks up the tokens and does nothing else.
-_MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
-_ADVICE = {
-    f"{kind} parallelism": reasons.use_tensor_parallelism(kind)
-    for kind in ("pipeline", "data", "context")
-} | {
-    "microbatching": reasons.MICROBATCHING.advice,
-    "expert load balancing": reasons.EPLB.advice,
-    "LoRA": reasons.LORA.advice,
-    "a KV connector": "Leave out --kv-transfer-config and --kv-offloading-size.",
-    "this model's multimodal input": "For text alone, pass --language-model-only.",
-    "adaptive verification": _USE_MTP,
-    "speculation other than MTP": _USE_MTP,
-}
 
 
 @predicate
@@ -72,47 +53,24 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
     """What the configuration and the card decide."""
     yield not MOST_REQUESTS.read(), reasons.setting(MOST_REQUESTS.name, "off")
     yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
-    model, parallel = config.model_config, config.parallel_config
-    cache, speculation = config.cache_config, config.speculative_config
-    features = {
-        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
-        "context parallelism": parallel.decode_context_parallel_size > 1
-        or parallel.prefill_context_parallel_size > 1,
-        "microbatching": parallel.use_ubatching,
-        "expert load balancing": parallel.enable_eplb,
-        "LoRA": config.lora_config,
-        "a KV connector": config.kv_transfer_config,
-        "an encoder cache connector": config.ec_transfer_config,
-        "auxiliary output": config.aux_output_config.enabled,
-        "HiSparse": config.attention_config.hisparse_config,
-        "pooling": model.runner_type != "generate",
-        "prompt embeddings": model.enable_prompt_embeds,
-        "prefix attention": model.is_mm_prefix_lm or model.rswa_window is not None,
-        "this model's multimodal input": model.supports_multimodal_inputs
-        and model.architecture not in _MULTIMODAL,
-        "fast prefill with shared KV": cache.kv_sharing_fast_prefill,
-        "ReplaySSM or RecoverSSM": cache.use_replayssm or cache.use_kda_recoverssm,
-        "adaptive verification": speculation
-        and speculation.enable_adaptive_verification,
-        "speculation other than MTP": speculation and speculation.method != "mtp",
-    }
-    for feature, is_used in features.items():
-        yield is_used, Reason(f"they do not support {feature}", _ADVICE.get(feature))
+    yield unless(steps.why_not_plain(config))
+    speculation = config.speculative_config
+    yield (
+        speculation and speculation.method != "mtp",
+        "they do not support speculation other than MTP",
+        _USE_MTP,
+    )
 
 
 @predicate
 def why_not_steps(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
-    manager = runner.cudagraph_manager
-    yield type(manager) is not ModelCudaGraphManager, _unverified(manager)
     yield unless(why_not_config(runner.vllm_config, current_device()))
-    yield type(runner) is not GPUModelRunner, _unverified(runner)
+    yield unless(steps.why_not_runner(runner))
     yield not is_uva_available(), "the GPU cannot read pinned host memory"
     yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
-    state, speculator = runner.model_state, runner.speculator
-    yield _name(state) not in _MODEL_STATES, _unverified(state)
-    yield speculator and _name(speculator) != _MTP, _unverified(speculator), _USE_MTP
+    manager, speculator = runner.cudagraph_manager, runner.speculator
+    yield speculator and name_of(speculator) != _MTP, unverified(speculator), _USE_MTP
     yield (
         runner.use_aux_hidden_state_outputs,
         "the drafter reads inner hidden states",
@@ -123,29 +81,19 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield not manager.cudagraph_mode.has_full_cudagraphs(), NO_MODEL_GRAPH
     for groups in runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
-            advice = _to_get_another(runner.vllm_config, group.kv_cache_spec)
+            advice = steps.to_get_default_backend(
+                runner.vllm_config, group.kv_cache_spec
+            )
             yield unless(_why_not_builder(group.get_metadata_builder(), advice))
     yield unless(why_altered(input_stages(runner)))
     yield unless(unknown_stage())
-
-
-def _to_get_another(config: VllmConfig, spec: KVCacheSpec) -> str | None:
-    """Advice, if a setting took this layer from the backend that it has by default."""
-    model = config.model_config
-    if not isinstance(spec, AttentionSpec):
-        return None
-    if config.attention_config.backend:
-        return reasons.USE_DEFAULT_ATTENTION
-    if spec.dtype != model.dtype and not model.use_mla:
-        return reasons.use_unquantized_cache(model.dtype)
-    return None
 
 
 @predicate
 def _why_not_builder(
     builder: AttentionMetadataBuilder, advice: str | None = None
 ) -> Checks:
-    yield _name(builder) not in _BUILDERS, Reason(_unverified(builder), advice)
+    yield name_of(builder) not in _BUILDERS, Reason(unverified(builder), advice)
     yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
     # In these cases, FlashAttention 3's schedule depends on the longest sequence.
     yield (
@@ -169,9 +117,9 @@ def _why_not_builder(
 def why_not_sampling(runner: GPUModelRunner) -> Checks:
     """The input graphs serve all the same. A request can add a reason of its own."""
     sampler = runner.sampler
-    yield _name(sampler) != _SAMPLER, _unverified(sampler)
+    yield name_of(sampler) != _SAMPLER, unverified(sampler)
     yield (
-        list(map(_name, sampler.logits_processors)) != _PROCESSORS,
+        list(map(name_of, sampler.logits_processors)) != _PROCESSORS,
         "the engine has a custom logits processor",
     )
     yield sampler.trace_replay_state is not None, "trace replay is on"
@@ -185,11 +133,3 @@ def why_not_sampling(runner: GPUModelRunner) -> Checks:
         "vLLM's top-k kernel does not take this vocabulary",
     )
     yield unless(why_altered(sampling_stages(runner)))
-
-
-def _name(value: object) -> str:
-    return full_name(type(value))
-
-
-def _unverified(value: object) -> str:
-    return f"{type(value).__name__} has not been verified with them"

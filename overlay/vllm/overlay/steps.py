@@ -1,0 +1,92 @@
+# SPDX-License-Identifier: Apache-2.0
+"""What every patch that replays part of a step asks of the engine."""
+
+from typing import TYPE_CHECKING
+
+from vllm.config import VllmConfig
+from vllm.overlay import reasons
+from vllm.overlay.reasons import Checks, Reason, predicate
+from vllm.overlay.watch import full_name
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
+
+if TYPE_CHECKING:
+    from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+
+_RUNNER = "vllm.v1.worker.gpu.model_runner.GPUModelRunner"
+_MANAGER = "vllm.v1.worker.gpu.cudagraph_utils.ModelCudaGraphManager"
+_MODEL_STATES = (
+    "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
+    "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
+)
+# For text, their embedding looks up the tokens and does nothing else.
+_MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
+_ADVICE = {
+    f"{kind} parallelism": reasons.use_tensor_parallelism(kind)
+    for kind in ("pipeline", "data", "context")
+} | {
+    "microbatching": reasons.MICROBATCHING.advice,
+    "expert load balancing": reasons.EPLB.advice,
+    "LoRA": reasons.LORA.advice,
+    "a KV connector": "Leave out --kv-transfer-config and --kv-offloading-size.",
+    "this model's multimodal input": "For text alone, pass --language-model-only.",
+    "adaptive verification": "Leave out enable_adaptive_verification.",
+}
+
+
+@predicate
+def why_not_plain(config: VllmConfig) -> Checks:
+    """Each of these features adds host work of its own to a step."""
+    model, parallel = config.model_config, config.parallel_config
+    cache, speculation = config.cache_config, config.speculative_config
+    features = {
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "data parallelism": parallel.data_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size > 1
+        or parallel.prefill_context_parallel_size > 1,
+        "microbatching": parallel.use_ubatching,
+        "expert load balancing": parallel.enable_eplb,
+        "LoRA": config.lora_config,
+        "a KV connector": config.kv_transfer_config,
+        "an encoder cache connector": config.ec_transfer_config,
+        "auxiliary output": config.aux_output_config.enabled,
+        "HiSparse": config.attention_config.hisparse_config,
+        "pooling": model.runner_type != "generate",
+        "prompt embeddings": model.enable_prompt_embeds,
+        "prefix attention": model.is_mm_prefix_lm or model.rswa_window is not None,
+        "this model's multimodal input": model.supports_multimodal_inputs
+        and model.architecture not in _MULTIMODAL,
+        "fast prefill with shared KV": cache.kv_sharing_fast_prefill,
+        "ReplaySSM or RecoverSSM": cache.use_replayssm or cache.use_kda_recoverssm,
+        "adaptive verification": speculation
+        and speculation.enable_adaptive_verification,
+    }
+    for feature, is_used in features.items():
+        yield is_used, Reason(f"they do not support {feature}", _ADVICE.get(feature))
+
+
+@predicate
+def why_not_runner(runner: "GPUModelRunner") -> Checks:
+    manager, state = runner.cudagraph_manager, runner.model_state
+    yield name_of(manager) != _MANAGER, unverified(manager)
+    yield name_of(runner) != _RUNNER, unverified(runner)
+    yield name_of(state) not in _MODEL_STATES, unverified(state)
+
+
+def to_get_default_backend(config: VllmConfig, spec: KVCacheSpec) -> str | None:
+    """Advice, if a setting took this layer from the backend that it has by default."""
+    model = config.model_config
+    if not isinstance(spec, AttentionSpec):
+        return None
+    if config.attention_config.backend:
+        return reasons.USE_DEFAULT_ATTENTION
+    if spec.dtype != model.dtype and not model.use_mla:
+        return reasons.use_unquantized_cache(model.dtype)
+    return None
+
+
+def name_of(value: object) -> str:
+    return full_name(type(value))
+
+
+def unverified(value: object) -> str:
+    return f"{type(value).__name__} has not been verified with them"

@@ -1,0 +1,172 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Under the random schedule, a replayed prefill gives what stock's eager one does."""
+
+from dataclasses import replace
+from functools import partial
+
+import pytest
+
+from tests.integration.step_graphs import models
+from tests.integration.step_graphs.cases import Case, play, play_selected
+from tests.integration.step_graphs.test_exact import CASES as STEPS
+from tests.integration.step_graphs.test_exact import (
+    CROWDED,
+    TRITON,
+    V4,
+    mtp,
+)
+from tests.marks import needs_patch
+
+pytestmark = needs_patch("prefill-graphs")
+# Rounding to BF16 in other kernels. Every fault below is several times as far off.
+TOLERANCE = 0.05
+FAULTS = ("hooked", "no replay", "padding has slots")
+STATE_FAULTS = ("no initial state", "no checkpoints")
+BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
+
+
+def case(write, options, events=(), variables=None, faults=(), **setup):
+    """As by default, unlike the step graphs' cases: compiled, with graphs in pieces."""
+    options = {"compilation_config": {}, "kv_cache_memory_bytes": 1 << 27} | options
+    variables = {"VLLM_OVERLAY_PREFILL_GRAPHS": "2048"} | (variables or {})
+    return Case(write, options, events, variables, {"steps": 300} | setup, faults)
+
+
+def hybrid(write, backend, more=None, events=(), **others):
+    options = {
+        "gdn_prefill_backend": backend,
+        "enable_prefix_caching": True,
+        "max_num_batched_tokens": 768,
+        "kv_cache_memory_bytes": 1 << 28,
+    }
+    events = ("checkpoint", *events)
+    return case(write, TRITON | options | (more or {}), events, **others)
+
+
+def drafted(method):
+    speculation = {"method": method, "model": "drafter", "num_speculative_tokens": 3}
+    options = {"speculative_config": speculation}
+    return case(
+        partial(models.llama_with_drafter, method=method), options, ("with drafts",)
+    )
+
+
+ON_CPU = STEPS["cpu"].options | {
+    "max_num_batched_tokens": 24,
+    "compilation_config": {
+        "custom_ops": ["none"],
+        "decode_cudagraph_capture_request_sizes": [3],
+    },
+}
+CASES = {
+    "cpu": case(
+        models.llama,
+        ON_CPU,
+        ("reloaded",),
+        BREAKABLE,
+        FAULTS,
+        **STEPS["cpu"].setup | {"steps": 50},
+    ),
+    "cpu-hybrid": hybrid(
+        models.tiny_qwen3_5,
+        "triton",
+        ON_CPU
+        | {
+            "max_num_batched_tokens": 192,
+            "max_model_len": 256,
+            "block_size": None,
+            # The user's own sizes are kept.
+            "compilation_config": ON_CPU["compilation_config"]
+            | {"prefill_cudagraph_capture_token_sizes": [32, 192]},
+            "kv_cache_memory_bytes": 1 << 23,
+        },
+        variables=BREAKABLE,
+        faults=STATE_FAULTS,
+        absent_card=True,
+        steps=36,
+    ),
+    "llama": case(models.llama, CROWDED, ("reloaded", "slept"), faults=FAULTS),
+    # The size is measured, the memory is profiled, and vLLM's warm-up runs.
+    "profiled": case(
+        models.llama,
+        {
+            "kernel_config": {},
+            "kv_cache_memory_bytes": None,
+            "num_gpu_blocks_override": 300,
+            "gpu_memory_utilization": 0.3,
+        },
+        variables={"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"},
+    ),
+    "tensor-parallel": case(models.llama, STEPS["tensor-parallel"].options, steps=150),
+    "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
+    "eagle3": drafted("eagle3"),
+    "dflash": drafted("dflash"),
+    "qwen3.5": hybrid(models.qwen3_5_with_vision, "triton", faults=STATE_FAULTS),
+    "qwen3.5-flashinfer": hybrid(models.qwen3_5, "flashinfer", faults=STATE_FAULTS),
+    "qwen3.5-mtp": hybrid(
+        models.qwen3_5, "flashinfer", mtp(), ("accepted draft", "with drafts")
+    ),
+    "mla": case(models.v2_lite, TRITON),
+    "v4": case(models.v4, V4 | {"kv_cache_memory_bytes": 1 << 29}),
+}
+IN_PIECES = ("mla", "v4")
+_MARKS = {"cpu": (), "cpu-hybrid": pytest.mark.full}
+every_case = pytest.mark.parametrize(
+    "name", [pytest.param(n, marks=_MARKS.get(n, pytest.mark.gpu)) for n in CASES]
+)
+
+
+@pytest.fixture(scope="module")
+def runs(request, tmp_path_factory):
+    def shadowed(work, case):
+        if (drafter := case.options.get("speculative_config", {})).get("model"):
+            own = drafter | {"model": str(work / "model/drafter")}
+            case = replace(case, options=case.options | {"speculative_config": own})
+        return play(work, case, ("on", *case.faults), "prefill_graphs.engine")
+
+    return play_selected(request, tmp_path_factory, CASES, shadowed)
+
+
+def worst(run):
+    """Rounding may give a token another expert, so one in a hundred does not count."""
+    errors = run["output errors"], run["cache errors"]
+    return max(each[-1 - len(each) // 100] for each in errors if each)
+
+
+@every_case
+def test_outputs_and_caches_are_stocks(runs, name):
+    for rank in runs(name):
+        print(f"{name}: {worst(rank['on']):.4f}")
+        assert worst(rank["on"]) < TOLERANCE
+
+
+@every_case
+def test_padding_reaches_no_cache_and_no_output(runs, name):
+    for rank in runs(name):
+        assert rank["on"]["seen"]["padded"] >= 5
+        assert not {"stray write", "padding mattered"} & set(rank["on"]["seen"])
+
+
+@every_case
+def test_the_schedule_met_every_event_and_most_prefills_replayed(runs, name):
+    first, *others = runs(name)
+    seen, calls = first["on"]["seen"], first["on"]["calls"]
+    always = ("mixed", "several prefills", "continued", "preempted", "prefix hit")
+    assert {*always, *CASES[name].events} <= set(seen)
+    replayed = calls["pieces" if name in IN_PIECES else "whole"]
+    assert replayed == seen["step"] > calls.get("stock", 0) / 2
+    assert all(rank["on"]["calls"] == calls for rank in others)
+
+
+@every_case
+def test_each_fault_shows_and_a_hook_leaves_the_step_to_stock(runs, name):
+    first = runs(name)[0]
+    for way in CASES[name].faults:
+        run = first[way]
+        if way == "hooked":
+            assert set(run["calls"]) == {"stock"}
+            assert run["decisions"][-1].endswith("ForCausalLM has a hook.")
+        elif way == "padding has slots":
+            assert run["seen"]["stray write"]
+        else:
+            assert max(run["output errors"] + run["cache errors"]) > 4 * TOLERANCE, way

@@ -1,0 +1,76 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Play the schedule in an engine of its own for each case of a test."""
+
+import json
+import os
+import sys
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from tests.integration.ranks import rank_variables
+from tests.sandbox import ROOT, run
+from tests.targets import absent_card_environment
+from vllm_overlay.core import launch
+
+
+@dataclass(frozen=True)
+class Case:
+    write: Callable
+    options: dict = field(default_factory=dict)
+    # What the schedule must have met, besides what it always does.
+    events: tuple = ()
+    variables: dict = field(default_factory=dict)
+    setup: dict = field(default_factory=dict)
+    faults: tuple = ("stale blocks", "stale seeds")
+
+
+def play(work, case, ways=(), script="step_graphs.engine", **variables):
+    """Each rank's runs, by way."""
+    ways = ways or ("off", "on", *case.faults)
+    setup = {"steps": 500, "longest_prompt": 2048, "ways": ways} | case.setup
+    limit = case.options.get("max_model_len", 2048)
+    setup["longest_prompt"] = min(setup["longest_prompt"], limit * 3 // 4)
+    setup["options"] = case.options
+    case.write(work / "model")
+    if "reloaded" in case.events:
+        case.write(work / "other", seed=1)
+        setup["other_weights"] = str(work / "other")
+    env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0")
+    env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
+    if "absent_card" in setup:
+        env = absent_card_environment(VLLM_DISABLE_PYNCCL="1")
+    env["VLLM_MAX_STOP_STRINGS"] = "32"
+    env["VLLM_OVERLAY_LINEAR_GEMV"] = "always"  # Or timings would choose kernels.
+
+    def rank(number, own):
+        result = work / f"rank-{number}.json"
+        engine = (sys.executable, "-m", f"tests.integration.{script}")
+        command = ("timeout", "800", *engine, result, work / "model", json.dumps(setup))
+        done = run(*command, env=env | case.variables | variables | own, check=False)
+        log = done.stdout + done.stderr
+        result.with_suffix(".log").write_text(log)
+        assert done.returncode == 0, log[-6000:]
+        return json.loads(result.read_text())
+
+    ranks = rank_variables(case.options.get("tensor_parallel_size", 1))
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(rank, range(len(ranks)), ranks))
+
+
+def play_selected(request, directories, cases, play=play):
+    """The selected cases' engines start side by side. It gives their runs by name."""
+    selected = {
+        item.callspec.params["name"]
+        for item in request.session.items
+        if getattr(item, "module", None) is request.module
+        and hasattr(item, "callspec")
+        and not item.get_closest_marker("skip")
+    }
+    played = {}
+    # One that sizes its cache itself would count the others' memory.
+    for names in selected - {"profiled"}, selected & {"profiled"}:
+        with ThreadPoolExecutor(len(cases)) as pool:
+            for name in names:
+                played[name] = pool.submit(play, directories.mktemp(name), cases[name])
+    return lambda name: played[name].result()
