@@ -86,6 +86,7 @@ def install():
         chunk_delta_h,
         chunk_o,
         chunk_scaled_dot_kkt,
+        fused_recurrent,
     )
     from vllm.v1.attention.backends import flash_attn
     from vllm.v1.sample.ops import topk_topp_sampler, topk_topp_triton
@@ -118,7 +119,7 @@ def install():
     _flashinfers_sampler()
     _flashinfers_norms()
     # They took `tl.exp` before the interpreter replaced it.
-    for module in (chunk_delta_h, chunk_o, chunk_scaled_dot_kkt):
+    for module in (chunk_delta_h, chunk_o, chunk_scaled_dot_kkt, fused_recurrent):
         module.exp = lambda x: tl.exp(x)
     # The interpreter's loop counters are Python's integers.
     chunk_delta_h.range = lambda end: (tl.full((), n, tl.int32) for n in range(end))

@@ -69,6 +69,8 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monke
     [
         full("qwen3-30b -tp 2 -- -ep", "moe-dispatch", True),
         full("qwen3-30b -- --enable-sleep-mode", "step-graphs", True),
+        full("qwen3.5-35b", "prefill-graphs", True),
+        full("v4-flash -tp 4", "prefill-graphs", True),
         full("qwen3-30b --gpu L40S", "moe-dispatch", "calibrate"),
         full("v2-lite --gpu B300", "step-graphs", "Hopper"),
         full("qwen3-30b --gpu GB10", "step-graphs", "Hopper"),
@@ -111,9 +113,9 @@ FP8_CACHE = {
     ("option", "checkpoint", "patches"),
     [
         ("--enable-lora", {}, ("moe-dispatch", "linear-gemv", "step-graphs")),
-        ("--enforce-eager", {}, ("step-graphs",)),
+        ("--enforce-eager", {}, ("step-graphs", "prefill-graphs")),
         ("--data-parallel-size=2", {}, ("step-graphs",)),
-        ("--pipeline-parallel-size=2", {}, ("step-graphs",)),
+        ("--pipeline-parallel-size=2", {}, ("step-graphs", "prefill-graphs")),
         ("--attention-backend=TRITON_ATTN", {}, ("step-graphs", "decode-attention")),
         ("--kv-cache-dtype=fp8_e5m2", {}, ("step-graphs", "decode-attention")),
         ("--seed=0", FP8_CACHE, ("decode-attention",)),

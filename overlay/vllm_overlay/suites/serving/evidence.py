@@ -62,7 +62,7 @@ def gpu_load() -> Iterator[list[int]]:
 def experts_touched(server: Server, texts: Texts) -> float:
     """How many experts of a layer a decode step of these texts touches.
 
-    Each text is read again as a prompt, which runs eagerly and routes the same way.
+    Each text is read again as a prompt, which routes the same way.
     """
     requests = []
     for text in texts:

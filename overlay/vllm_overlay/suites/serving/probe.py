@@ -45,7 +45,9 @@ class RoutingProbe:
         return {"floor_us": round(size / bytes_per_microsecond(), 1)}
 
     def record_routing(self) -> None:
-        """Keep the routes of eager calls. Graph replays run no Python."""
+        """Keep the routes. Graph replays run no Python, so they pause meanwhile."""
+        graphs = self.model_runner.cudagraph_manager
+        self._had_graphs, graphs._graphs_captured = graphs._graphs_captured, False
         modules = self.model_runner.get_model().modules()
         self._routes = {each: [] for each in modules if isinstance(each, MoERunner)}
         for layer, calls in self._routes.items():
@@ -55,6 +57,7 @@ class RoutingProbe:
 
     def recorded_routing(self, tokens: str) -> dict[str, Any]:
         """Stop recording, and give each layer's routes for the last `tokens` tokens."""
+        self.model_runner.cudagraph_manager._graphs_captured = self._had_graphs
         routes = []
         for layer, calls in self._routes.items():
             layer.router.set_capture_fn(None)

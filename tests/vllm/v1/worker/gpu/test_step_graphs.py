@@ -20,7 +20,9 @@ from vllm_overlay.suites.context_buckets.graphs import engine_config
 if not is_offered("step-graphs"):
     pytest.skip("this vLLM has no step-graphs", allow_module_level=True)
 
+from vllm.overlay import steps
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS
+from vllm.v1.worker.gpu.prefill_graphs import eligibility as prefill
 from vllm.v1.worker.gpu.step_graphs import eligibility, stages
 
 VARIABLE = "VLLM_OVERLAY_STEP_GRAPHS"
@@ -97,7 +99,8 @@ def test_a_bad_value_is_refused_with_the_choices(monkeypatch, text):
 def test_the_verified_classes_are_where_they_are_named():
     """A class that moved, and left an import behind, would never match."""
     for name in (
-        *(*eligibility._BUILDERS, *eligibility._MODEL_STATES),
+        *(*eligibility._BUILDERS, *steps._MODEL_STATES, steps._RUNNER, steps._MANAGER),
+        *(*prefill._BUILDERS, prefill._FLASH_IMPL, prefill._GDN_LAYER),
         *(*eligibility._PROCESSORS, eligibility._MTP, eligibility._SAMPLER),
     ):
         # Some of the modules need a GPU to be imported.
