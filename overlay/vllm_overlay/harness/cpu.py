@@ -62,6 +62,7 @@ def interpret_triton() -> None:
     interpreter._convert_float = _convert_float
     builder = interpreter.InterpreterBuilder
     builder.create_dot = _widening(builder.create_dot)
+    builder.create_fmul = _rounding(_widening(builder.create_fmul))
     torch.library.impl("aten::bmm.dtype_out", "CPU", _bmm_widened)
     _patch_language_once(interpreter)
 
@@ -95,6 +96,20 @@ def _convert_float(data: Any, source: Any, target: Any, _rounding: Any) -> Any:
         values = values.clamp(-448, 448)
     converted = values.to(_FLOATS[target.name]).view(torch.uint8).numpy()
     return converted.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
+def _rounding(product: Callable[..., Any]) -> Callable[..., Any]:
+    """The product of BF16 operands is one too."""
+
+    def rounded(builder: Any, a: Any, b: Any) -> Any:
+        result = product(builder, a, b)
+        if result.dtype == a.dtype:
+            return result
+        return type(a)(
+            _convert_float(result.data, result.dtype, a.dtype, None), a.dtype
+        )
+
+    return rounded
 
 
 def _widening(dot: Callable[..., Any]) -> Callable[..., Any]:

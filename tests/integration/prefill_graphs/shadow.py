@@ -75,6 +75,7 @@ class Shadow:
             torch.equal(*map(_bytes, pair))
             for pair in zip(ours[0] + ours[1], again[0] + again[1], strict=True)
         )
+        self.seen["not finite"] += not all(each.isfinite().all() for each in ours[0])
         self.output_errors += map(_error, ours[0], stock[0])
         self.cache_errors += map(_error, ours[1], stock[1])
         self._count(batch, step)

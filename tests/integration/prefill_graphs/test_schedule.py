@@ -51,6 +51,9 @@ def drafted(method):
     )
 
 
+# Every token takes every expert, so rounding cannot change its route.
+TEXT = partial(models.qwen3_5, num_experts=8)
+VISION = partial(models.qwen3_5_with_vision, num_experts=8)
 ON_CPU = STEPS["cpu"].options | {
     "max_num_batched_tokens": 24,
     "compilation_config": {
@@ -101,11 +104,9 @@ CASES = {
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
     "eagle3": drafted("eagle3"),
     "dflash": drafted("dflash"),
-    "qwen3.5": hybrid(models.qwen3_5_with_vision, "triton", faults=STATE_FAULTS),
-    "qwen3.5-flashinfer": hybrid(models.qwen3_5, "flashinfer", faults=STATE_FAULTS),
-    "qwen3.5-mtp": hybrid(
-        models.qwen3_5, "flashinfer", mtp(), ("accepted draft", "with drafts")
-    ),
+    "qwen3.5": hybrid(VISION, "triton", faults=STATE_FAULTS),
+    "qwen3.5-flashinfer": hybrid(TEXT, "flashinfer", faults=STATE_FAULTS),
+    "qwen3.5-mtp": hybrid(TEXT, "flashinfer", mtp(), ("accepted draft", "with drafts")),
     "mla": case(models.v2_lite, TRITON),
     "v4": case(models.v4, V4 | {"kv_cache_memory_bytes": 1 << 29}),
 }
@@ -138,6 +139,7 @@ def test_outputs_and_caches_are_stocks(runs, name):
     for rank in runs(name):
         print(f"{name}: {worst(rank['on']):.4f}")
         assert worst(rank["on"]) < TOLERANCE
+        assert "not finite" not in rank["on"]["seen"]
 
 
 @every_case

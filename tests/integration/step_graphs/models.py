@@ -92,9 +92,9 @@ def _qwen3_5():
     return models.DIMENSIONS["qwen3.5-35b"] | _SMALL | sizes | {"rope_parameters": rope}
 
 
-def qwen3_5(directory):
+def qwen3_5(directory, **changes):
     """With so few tokens, even a random drafter is sometimes right."""
-    models.write_config(directory, _qwen3_5() | {"vocab_size": 32})
+    models.write_config(directory, _qwen3_5() | {"vocab_size": 32} | changes)
 
 
 def tiny_qwen3_5(directory):
@@ -117,9 +117,9 @@ def tiny_qwen3_5(directory):
     models.write_config(directory, _qwen3_5() | sizes | {"num_experts": None})
 
 
-def qwen3_5_with_vision(directory):
+def qwen3_5_with_vision(directory, **changes):
     """As the checkpoints are published. The runner then embeds, and has M-RoPE."""
-    text = models.write_config(directory, _qwen3_5())
+    text = models.write_config(directory, _qwen3_5() | changes)
     del text["architectures"]
     vision = {"depth": 1, "hidden_size": 128, "num_heads": 2, "intermediate_size": 128}
     marks = ("vision_start", "vision_end", "image", "video")
