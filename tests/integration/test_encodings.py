@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.integration import encodings
+from tests.integration import int4_encodings
 from tests.integration.moe_block.loading import HAS_CARD, run_module
 from tests.marks import needs_block
 from vllm_overlay.suites.deepseek_v4.model import distance
@@ -27,7 +27,7 @@ TOLERANCE = 0.03
 def play(tmp_path_factory):
     work = tmp_path_factory.mktemp("encodings")
     for seed, (name, narrow) in enumerate(STAGES.items()):
-        encodings.write(work / name, narrow, seed)
+        int4_encodings.write(work / name, narrow, seed)
 
     def start(engine, *stages):
         result = work / f"{engine}-{len(stages)}-{stages[0]}.json"
@@ -36,7 +36,7 @@ def play(tmp_path_factory):
             json.dumps(ENGINES[engine]),
             *(work / name for name in stages),
         )
-        module = "tests.integration.encodings"
+        module = "tests.integration.int4_encodings"
         done = run_module(module, *arguments, **RELOADING, **FORCED)
         found = dict(zip(stages, json.loads(result.read_text()), strict=True))
         return found | {"log": done.stdout + done.stderr}

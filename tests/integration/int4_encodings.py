@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Reload INT4 weights that Humming encodes in another way, and then the first again.
 
-python -m tests.integration.encodings RESULT.json OPTIONS_JSON MODEL [WEIGHTS...]
+python -m tests.integration.int4_encodings RESULT.json OPTIONS_JSON MODEL [WEIGHTS...]
 """
 
 import json
