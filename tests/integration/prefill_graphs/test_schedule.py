@@ -16,9 +16,11 @@ from tests.integration.step_graphs.test_exact import (
     mtp,
 )
 from tests.marks import needs_patch
+from vllm_overlay.suites.dsv4_portable import verdict
 
 pytestmark = needs_patch("prefill-graphs")
 # Rounding to BF16 in other kernels. Every fault below is several times as far off.
+# DeepSeek-V4 rounds its activations to FP8, and has a tolerance of its own.
 TOLERANCE = 0.05
 FAULTS = ("hooked", "no replay", "padding has slots")
 STATE_FAULTS = ("no initial state", "no checkpoints")
@@ -139,7 +141,7 @@ def worst(run):
 def test_outputs_and_caches_are_stocks(runs, name):
     for rank in runs(name):
         print(f"{name}: {worst(rank['on']):.4f}")
-        assert worst(rank["on"]) < TOLERANCE
+        assert worst(rank["on"]) < (verdict.TOLERANCE if name == "v4" else TOLERANCE)
         assert "not finite" not in rank["on"]["seen"]
 
 
