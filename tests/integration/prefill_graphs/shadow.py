@@ -95,12 +95,13 @@ class Shadow:
         """By group, those of the batch's requests."""
         tables = self.runner.block_tables
         found = []
-        for group, table in enumerate(tables.block_tables):
-            counts = tables.num_blocks.np[group]
+        # Unlike the requests' own tables, these lack what a sliding window has freed.
+        for group, table in enumerate(tables.input_block_tables):
+            counts = tables.num_blocks.np[group, batch.idx_mapping_np]
             own = {
                 block
-                for slot in batch.idx_mapping_np
-                for block in table.gpu[slot, : counts[slot]].tolist()
+                for row, count in enumerate(counts)
+                for block in table[row, :count].tolist()
             }
             checkpoints = (step.mamba_prefill_checkpoints or {}).get(group, {})
             found.append((own | {block for _, block in checkpoints.values()}) - {0})

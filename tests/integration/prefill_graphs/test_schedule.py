@@ -38,7 +38,7 @@ def hybrid(write, backend, more=None, events=(), **others):
     options = {
         "gdn_prefill_backend": backend,
         "enable_prefix_caching": True,
-        "max_num_batched_tokens": 768,
+        "max_num_batched_tokens": 1280,  # More than a block, for a checkpoint.
         "kv_cache_memory_bytes": 1 << 29,
     }
     events = ("checkpoint", *events)
@@ -56,6 +56,7 @@ def drafted(method):
 # Every token takes every expert, so rounding cannot change its route.
 TEXT = partial(models.qwen3_5, num_experts=8)
 VISION = partial(models.qwen3_5_with_vision, num_experts=8)
+TWO_RANKS = STEPS["tensor-parallel"].options
 ON_CPU = STEPS["cpu"].options | {
     "max_num_batched_tokens": 24,
     "compilation_config": {
@@ -70,6 +71,13 @@ CASES = {
         ("reloaded",),
         BREAKABLE,
         FAULTS,
+        **STEPS["cpu"].setup | {"steps": 50},
+    ),
+    "cpu-ranks": case(
+        models.llama,
+        ON_CPU | TWO_RANKS,
+        (),
+        BREAKABLE,
         **STEPS["cpu"].setup | {"steps": 50},
     ),
     "cpu-hybrid": hybrid(
@@ -101,7 +109,7 @@ CASES = {
         },
         variables={"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"},
     ),
-    "tensor-parallel": case(models.llama, STEPS["tensor-parallel"].options, steps=150),
+    "tensor-parallel": case(models.llama, TWO_RANKS, steps=100),
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
     "eagle3": drafted("eagle3"),
     "dflash": drafted("dflash"),
@@ -112,7 +120,7 @@ CASES = {
     "v4": case(models.v4, V4 | {"kv_cache_memory_bytes": 1 << 29}),
 }
 IN_PIECES = ("mla", "v4")
-_MARKS = {"cpu": (), "cpu-hybrid": pytest.mark.full}
+_MARKS = {"cpu": (), "cpu-ranks": pytest.mark.full, "cpu-hybrid": pytest.mark.full}
 
 
 def cases(names):

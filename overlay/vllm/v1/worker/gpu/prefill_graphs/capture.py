@@ -51,8 +51,6 @@ def capture_prefill_graphs(runner: GPUModelRunner, profile_only: bool) -> None:
     start = time.perf_counter()
     try:
         plan = _measure(runner, make_plan(runner))
-        torch.accelerator.empty_cache()
-        free, _ = torch.accelerator.get_memory_info()
         runner.cudagraph_manager.prefill_graphs = _capture(runner, plan)
     except Unsupported as refusal:
         PATH.report("none", refusal.reason)
@@ -66,11 +64,7 @@ def capture_prefill_graphs(runner: GPUModelRunner, profile_only: bool) -> None:
         PATH.report("none", cause, warn=True)
     else:
         if not profile_only:
-            torch.accelerator.empty_cache()
-            size = max(0, free - torch.accelerator.get_memory_info()[0]) >> 20
-            plan.report(
-                f", {size} MiB, captured in {time.perf_counter() - start:.1f} s"
-            )
+            plan.report(f", captured in {time.perf_counter() - start:.1f} s")
 
 
 def make_plan(runner: GPUModelRunner) -> Plan:
