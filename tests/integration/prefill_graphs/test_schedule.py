@@ -105,7 +105,7 @@ CASES = {
             "kernel_config": {},
             "kv_cache_memory_bytes": None,
             "num_gpu_blocks_override": 300,
-            "gpu_memory_utilization": 0.3,
+            "gpu_memory_utilization": 0.15,
         },
         variables={"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"},
     ),

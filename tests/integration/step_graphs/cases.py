@@ -3,13 +3,14 @@
 
 import json
 import os
+import subprocess
 import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from tests.integration.ranks import rank_variables
-from tests.sandbox import ROOT, run
+from tests.sandbox import ROOT
 from tests.targets import absent_card_environment
 from vllm_overlay.core import launch
 
@@ -47,10 +48,10 @@ def play(work, case, ways=(), script="step_graphs.engine", **variables):
         result = work / f"rank-{number}.json"
         engine = (sys.executable, "-m", f"tests.integration.{script}")
         command = ("timeout", "800", *engine, result, work / "model", json.dumps(setup))
-        done = run(*command, env=env | case.variables | variables | own, check=False)
-        log = done.stdout + done.stderr
-        result.with_suffix(".log").write_text(log)
-        assert done.returncode == 0, log[-6000:]
+        log, given = result.with_suffix(".log"), env | case.variables | variables | own
+        with log.open("wb") as file:
+            status = subprocess.call(command, env=given, stdout=file, stderr=file)
+        assert status == 0, log.read_text()[-6000:]
         return json.loads(result.read_text())
 
     ranks = rank_variables(case.options.get("tensor_parallel_size", 1))
