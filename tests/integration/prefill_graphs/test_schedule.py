@@ -57,6 +57,8 @@ def drafted(method):
 TEXT = partial(models.qwen3_5, num_experts=8)
 VISION = partial(models.qwen3_5_with_vision, num_experts=8)
 TWO_RANKS = STEPS["tensor-parallel"].options
+# FlashInfer would take minutes to build its fused all-reduce.
+UNFUSED = {"compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
 ON_CPU = STEPS["cpu"].options | {
     "max_num_batched_tokens": 24,
     "compilation_config": {
@@ -109,11 +111,12 @@ CASES = {
         },
         variables={"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"},
     ),
-    "tensor-parallel": case(models.llama, TWO_RANKS, steps=100),
+    "tensor-parallel": case(models.llama, TWO_RANKS | UNFUSED, steps=100),
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
     "eagle3": drafted("eagle3"),
     "dflash": drafted("dflash"),
-    "qwen3.5": hybrid(VISION, "triton", faults=STATE_FAULTS),
+    # Its short schedule continues no prefill, so only one of the faults can show.
+    "qwen3.5": hybrid(VISION, "triton", faults=STATE_FAULTS[1:]),
     "qwen3.5-flashinfer": hybrid(TEXT, "flashinfer", faults=STATE_FAULTS),
     "qwen3.5-mtp": hybrid(TEXT, "flashinfer", mtp(), ("accepted draft", "with drafts")),
     "mla": case(models.v2_lite, TRITON),
