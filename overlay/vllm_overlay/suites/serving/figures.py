@@ -18,12 +18,44 @@ _FORMATS = {
 
 
 def _serve(rows: list[Row]) -> str:
-    def line(row: Row) -> tuple[object, ...]:
-        stock, ours = (row.details[arm]["first_token_us"] / 1000 for arm in ARMS)
-        return *row.case.values(), _token(row), pair(stock, ours, 0)
+    lines = ((*row.case.values(), _token(row)) for row in rows)
+    return format_table(("model", "batch", "ms a token"), lines)
 
-    header = "model", "batch", "ms a token", "first token, ms"
+
+def _requests(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[object, ...]:
+        def figure(field: str, scale: float, digits: int) -> str:
+            stock, ours = (row.details[arm][field] * scale for arm in ARMS)
+            return pair(stock, ours, digits)
+
+        return (
+            *row.case.values(),
+            figure("requests_per_second", 1, 2),
+            *(figure(f"first_token{each}_us", 1e-3, 0) for each in ("", "_p99")),
+            *(figure(f"between_tokens{each}_us", 1e-3, 1) for each in ("", "_p99")),
+        )
+
+    header = "model", "workload", "users", "requests a second"
+    spreads = "first token, ms", "p99", "between tokens, ms", "p99"
+    return format_table((*header, *spreads), map(line, sorted(rows, key=_by_load)))
+
+
+def _request_times(rows: list[Row]) -> str:
+    def line(row: Row) -> tuple[object, ...]:
+        times = row.details.get("tuned", {}).get("request_us"), row.overlay_us
+        others = (
+            f"{us / 1e6:.2f} ({row.stock_us / us:.2f}x)" if us else "not measured"
+            for us in times
+        )
+        return *row.case.values(), f"{row.stock_us / 1e6:.2f}", *others
+
+    rows = sorted(newest_run(select(rows, "requests")), key=_by_load)
+    header = "Model", "Workload", "Users", "Stock", "Tuned stock", "Overlay"
     return format_table(header, map(line, rows))
+
+
+def _by_load(row: Row) -> tuple[object, ...]:
+    return row.case["users"], row.case["workload"] != "chat"
 
 
 def _token(row: Row) -> str:
@@ -78,6 +110,8 @@ def _gains(rows: list[Row]) -> list[Gain]:
 TABLES = {
     "serve": for_each_run(_serve, "serve"),
     "served": _summary,
+    "requests": for_each_run(_requests, "requests"),
+    "request-times": _request_times,
 }
 PLOTS = {"docs/served.png": draw}
 GAINS = {SERVED: _gains}
