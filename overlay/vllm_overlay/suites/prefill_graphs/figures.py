@@ -16,7 +16,7 @@ def _waits(rows: list[Row], **case: int) -> list[Row]:
 
 def headline(rows: list[Row]) -> Headline:
     rows = newest_run(_waits(rows, tokens=_TOKENS))
-    gain = f"{mean_speedup(rows):.2f}x a {_TOKENS}-token prompt's first token ({card(rows)})"
+    gain = f"{mean_speedup(rows):.2f}x the first token, {_TOKENS} in ({card(rows)})"
     return Headline("Most", "Hopper", gain)
 
 

@@ -127,7 +127,7 @@ def test_only_a_server_that_shares_the_gpu_has_a_fixed_cache(tmp_path):
         assert ("--kv-cache-memory-bytes" in words) == shares_gpu
 
 
-@pytest.mark.parametrize(("gib", "sizes"), [(139, [3, 2]), (79, [1] * 5)])
+@pytest.mark.parametrize(("gib", "sizes"), [(139, [3, 3]), (79, [1] * 6)])
 def test_patches_are_measured_as_many_at_once_as_fit(monkeypatch, gib, sizes):
     shifts = []
     monkeypatch.setattr(shares, "require_gpu", lambda: "GPU")

@@ -18,7 +18,9 @@ class SkippedCode:
     def __init__(self, model: torch.nn.Module, attention_layers: list[object]) -> None:
         """The attention layers matter only if a graph holds them."""
         modules = list(_outside_compiled_code(model))
-        self._hooks = [(each, hooks) for each in modules for hooks in hooks_of(each)]
+        tables = (table for each in modules for table in hooks_of(each))
+        self._hooks = list({id(table): table for table in tables}.values())
+        self._owners = {id(t): type(m).__name__ for m in modules for t in hooks_of(m)}
         # As they are now, they are in vLLM's own graphs too.
         self._modules = Watch(Members(each, ["forward"]) for each in modules)
         parts = []
@@ -29,9 +31,9 @@ class SkippedCode:
         self._attention = Verdict(lambda: parts, lambda: why_altered(parts))
 
     def why_needed(self) -> str | None:
-        for module, hooks in self._hooks:
-            if hooks and not all(map(_is_the_models, hooks.values())):
-                return f"{type(module).__name__} has a hook"
+        for hooks in filter(None, self._hooks):
+            if not all(map(_is_the_models, hooks.values())):
+                return f"{self._owners[id(hooks)]} has a hook"
         if not self._modules.holds():
             return "a module's forward has been replaced"
         return self._attention.reason()
