@@ -18,6 +18,13 @@ _MODEL_STATES = (
     "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
 )
+_DRAFTERS = (
+    "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.ngram.speculator.NgramGPUSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator.StandaloneARSpeculator",
+)
 # For text, their embedding looks up the tokens and does nothing else.
 _MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 _ADVICE = {
@@ -70,6 +77,11 @@ def why_not_runner(runner: "GPUModelRunner") -> Checks:
     yield name_of(manager) != _MANAGER, unverified(manager)
     yield name_of(runner) != _RUNNER, unverified(runner)
     yield name_of(state) not in _MODEL_STATES, unverified(state)
+    yield (
+        runner.speculative_config and name_of(runner.speculator) not in _DRAFTERS,
+        unverified(runner.speculator),
+        "Draft with MTP, EAGLE, DFlash, n-grams or a draft model.",
+    )
 
 
 def to_get_default_backend(config: VllmConfig, spec: KVCacheSpec) -> str | None:

@@ -72,6 +72,7 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "architectures": ["Qwen3_5MoeForCausalLM"],
         "model_type": "qwen3_5_moe_text",
         "num_hidden_layers": 40,
+        "mtp_num_hidden_layers": 1,
         "full_attention_interval": 4,
         "num_attention_heads": 16,
         "num_key_value_heads": 2,

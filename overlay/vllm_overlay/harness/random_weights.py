@@ -24,6 +24,9 @@ _SECOND_SCALE = 2.0**-10
 @register_model_loader(LOAD_FORMAT)
 class RandomLoader(DummyModelLoader):
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        # As vLLM notes on loading such a head. Or the drafter would get the target's.
+        if getattr(model, "draft_id_to_target_id", None) is not None:
+            model.has_own_lm_head = True
         unfilled = {id(each) for each in model.parameters() if not each.is_meta}
         for prefix, module in model.named_modules():
             parameters = dict(module.named_parameters(recurse=False))

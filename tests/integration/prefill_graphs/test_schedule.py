@@ -1,18 +1,19 @@
 # SPDX-License-Identifier: Apache-2.0
 """Under the random schedule, a replayed prefill gives what stock's eager one does."""
 
-from dataclasses import replace
 from functools import partial
 
 import pytest
 
 from tests.integration.step_graphs import models
-from tests.integration.step_graphs.cases import Case, play, play_selected
+from tests.integration.step_graphs.cases import Case, each_of, play, play_selected
 from tests.integration.step_graphs.test_exact import CASES as STEPS
 from tests.integration.step_graphs.test_exact import (
     CROWDED,
+    METHODS,
     TRITON,
     V4,
+    drafts,
     mtp,
 )
 from tests.marks import needs_patch
@@ -43,14 +44,6 @@ def hybrid(write, backend, more=None, events=(), **others):
     }
     events = ("checkpoint", *events)
     return case(write, TRITON | options | (more or {}), events, **others)
-
-
-def drafted(method):
-    speculation = {"method": method, "model": "drafter", "num_speculative_tokens": 3}
-    options = {"speculative_config": speculation}
-    return case(
-        partial(models.llama_with_drafter, method=method), options, ("with drafts",)
-    )
 
 
 # Every token takes every expert, so rounding cannot change its route.
@@ -113,8 +106,6 @@ CASES = {
     ),
     "tensor-parallel": case(models.llama, TWO_RANKS | UNFUSED, steps=100),
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
-    "eagle3": drafted("eagle3"),
-    "dflash": drafted("dflash"),
     # Its short schedule continues no prefill, so only one of the faults can show.
     "qwen3.5": hybrid(VISION, "triton", faults=STATE_FAULTS[1:]),
     "qwen3.5-flashinfer": hybrid(TEXT, "flashinfer", faults=STATE_FAULTS),
@@ -122,21 +113,18 @@ CASES = {
     "mla": case(models.v2_lite, TRITON),
     "v4": case(models.v4, V4 | {"kv_cache_memory_bytes": 1 << 29}),
 }
+for method in METHODS:
+    write, events = STEPS[method].write, ("with drafts",)
+    CASES[method] = case(write, drafts(method), events)
+    options = ON_CPU | drafts(method) | {"kv_cache_memory_bytes": 1 << 22}
+    setup = STEPS["cpu"].setup | {"steps": 50}
+    CASES[f"cpu-{method}"] = case(write, options, events, BREAKABLE, **setup)
 IN_PIECES = ("mla", "v4")
-_MARKS = {"cpu": (), "cpu-ranks": pytest.mark.full, "cpu-hybrid": pytest.mark.full}
-
-
-def cases(names):
-    marked = [pytest.param(n, marks=_MARKS.get(n, pytest.mark.gpu)) for n in names]
-    return pytest.mark.parametrize("name", marked)
 
 
 @pytest.fixture(scope="module")
 def runs(request, tmp_path_factory):
     def shadowed(work, case):
-        if (drafter := case.options.get("speculative_config", {})).get("model"):
-            own = drafter | {"model": str(work / "model/drafter")}
-            case = replace(case, options=case.options | {"speculative_config": own})
         return play(work, case, ("on", *case.faults), "prefill_graphs.engine")
 
     return play_selected(request, tmp_path_factory, CASES, shadowed)
@@ -148,7 +136,7 @@ def worst(run):
     return max(each[-1 - len(each) // 100] for each in errors if each)
 
 
-@cases(CASES)
+@each_of(CASES)
 def test_outputs_and_caches_are_stocks(runs, name):
     for rank in runs(name):
         print(f"{name}: {worst(rank['on']):.4f}")
@@ -156,14 +144,14 @@ def test_outputs_and_caches_are_stocks(runs, name):
         assert "not finite" not in rank["on"]["seen"]
 
 
-@cases(CASES)
+@each_of(CASES)
 def test_padding_reaches_no_cache_and_no_output(runs, name):
     for rank in runs(name):
         assert rank["on"]["seen"]["padded"] >= 5
         assert not {"stray write", "padding mattered"} & set(rank["on"]["seen"])
 
 
-@cases(CASES)
+@each_of(CASES)
 def test_the_schedule_met_every_event_and_most_prefills_replayed(runs, name):
     first, *others = runs(name)
     seen, calls = first["on"]["seen"], first["on"]["calls"]
@@ -176,7 +164,7 @@ def test_the_schedule_met_every_event_and_most_prefills_replayed(runs, name):
     assert all(rank["on"]["calls"] == calls for rank in others)
 
 
-@cases([name for name in CASES if CASES[name].faults])
+@each_of([name for name in CASES if CASES[name].faults])
 def test_each_fault_shows_and_a_hook_leaves_the_step_to_stock(runs, name):
     first = runs(name)[0]
     for way in CASES[name].faults:

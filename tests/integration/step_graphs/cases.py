@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """Play the schedule in an engine of its own for each case of a test."""
 
+import copy
 import json
 import os
 import subprocess
@@ -8,6 +9,8 @@ import sys
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+
+import pytest
 
 from tests.integration.ranks import rank_variables
 from tests.sandbox import ROOT
@@ -32,7 +35,9 @@ def play(work, case, ways=(), script="step_graphs.engine", **variables):
     setup = {"steps": 500, "longest_prompt": 2048, "ways": ways} | case.setup
     limit = case.options.get("max_model_len", 2048)
     setup["longest_prompt"] = min(setup["longest_prompt"], limit * 3 // 4)
-    setup["options"] = case.options
+    setup["options"] = options = copy.deepcopy(case.options)
+    if "model" in (speculation := options.get("speculative_config", {})):
+        speculation["model"] = str(work / "model" / speculation["model"])
     case.write(work / "model")
     if "reloaded" in case.events:
         case.write(work / "other", seed=1)
@@ -71,7 +76,20 @@ def play_selected(request, directories, cases, play=play):
     played = {}
     # One that sizes its cache itself would count the others' memory.
     for names in selected - {"profiled"}, selected & {"profiled"}:
-        with ThreadPoolExecutor(len(cases)) as pool:
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
             for name in names:
                 played[name] = pool.submit(play, directories.mktemp(name), cases[name])
     return lambda name: played[name].result()
+
+
+def each_of(names):
+    """A case whose name starts with "cpu-" needs no GPU, but is slow."""
+
+    def marks(name):
+        if name.startswith("cpu"):
+            return () if name == "cpu" else pytest.mark.full
+        return pytest.mark.gpu
+
+    return pytest.mark.parametrize(
+        "name", [pytest.param(n, marks=marks(n)) for n in names]
+    )

@@ -26,6 +26,15 @@ _LLAMA = _SMALL | {
     "num_key_value_heads": 2,
     "eos_token_id": 256,
 }
+_DRAFTERS = {
+    "eagle": {"architectures": ["EagleLlamaForCausalLM"]},
+    "eagle3": {"architectures": ["Eagle3LlamaForCausalLM"], "draft_vocab_size": 320},
+    "dflash": {
+        "architectures": ["DFlashDraftModel"],
+        "model_type": "qwen3",
+        "dflash_config": {"mask_token_id": 300, "target_layer_ids": [0, 2]},
+    },
+}
 _DOWNLOAD = """
 import sys
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
@@ -72,12 +81,9 @@ def llama(directory, seed=0):
 
 def llama_with_drafter(directory, method):
     """The drafter is in a folder of that name. Neither has weights."""
-    models.write_config(directory, _LLAMA | {"num_hidden_layers": 8})
-    own = {"architectures": ["Eagle3LlamaForCausalLM"], "draft_vocab_size": 320}
-    if method == "dflash":
-        own |= {"architectures": ["DFlashDraftModel"], "model_type": "qwen3"}
-        own["dflash_config"] = {"mask_token_id": 300, "target_layer_ids": [1, 3]}
-    models.write_config(directory / "drafter", _LLAMA | own)
+    layers = {"eagle3": 8, "dflash": 4}.get(method, 1)
+    models.write_config(directory, _LLAMA | {"num_hidden_layers": layers})
+    models.write_config(directory / "drafter", _LLAMA | _DRAFTERS.get(method, {}))
 
 
 def v2_lite(directory):
@@ -86,7 +92,7 @@ def v2_lite(directory):
 
 
 def _qwen3_5():
-    sizes = {"num_hidden_layers": 4, "num_experts": 16, "mtp_num_hidden_layers": 1}
+    sizes = {"num_hidden_layers": 4, "num_experts": 16}
     rope = {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25}
     rope |= {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
     return models.DIMENSIONS["qwen3.5-35b"] | _SMALL | sizes | {"rope_parameters": rope}

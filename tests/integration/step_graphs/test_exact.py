@@ -1,11 +1,14 @@
 # SPDX-License-Identifier: Apache-2.0
 """Under a seeded random schedule, step graphs change no token, text or logprob."""
 
+from dataclasses import replace
+from functools import partial
+
 import pytest
 import torch
 
 from tests.integration.step_graphs import models
-from tests.integration.step_graphs.cases import Case, play, play_selected
+from tests.integration.step_graphs.cases import Case, each_of, play, play_selected
 from tests.marks import needs_patch
 
 pytestmark = needs_patch("step-graphs")
@@ -16,6 +19,23 @@ def mtp(**more):
     return {"speculative_config": {"method": "mtp", "num_speculative_tokens": 2} | more}
 
 
+def drafts(method):
+    """Some are accepted whatever they are, so they show in the output."""
+    speculation = {
+        "method": method,
+        "num_speculative_tokens": 3,
+        "rejection_sample_method": "synthetic",
+        "synthetic_acceptance_length": 2,
+    }
+    source = (
+        {"prompt_lookup_max": 2, "prompt_lookup_min": 1}
+        if method == "ngram"
+        else {"model": "drafter"}
+    )
+    return {"speculative_config": speculation | source}
+
+
+METHODS = ("eagle", "eagle3", "dflash", "ngram", "draft_model")
 TRITON = {"moe_backend": "triton"}
 HYBRID = TRITON | {"gdn_prefill_backend": "triton", "enable_prefix_caching": True}
 # With stale block counts, a hybrid model's engine crashes.
@@ -84,10 +104,16 @@ CASES = {
         BUCKET,
     ),
 }
-every_case = pytest.mark.parametrize(
-    "name",
-    [pytest.param(n, marks=() if n == "cpu" else pytest.mark.gpu) for n in CASES],
-)
+for method in METHODS:
+    write, options = partial(models.llama_with_drafter, method=method), drafts(method)
+    CASES[method] = Case(write, options, ("accepted draft",))
+    CASES[f"cpu-{method}"] = replace(
+        CASES[method],
+        options=CASES["cpu"].options | options | {"kv_cache_memory_bytes": 1 << 22},
+        setup=CASES["cpu"].setup | {"steps": 60},
+        faults=SEEDS,
+    )
+every_case = each_of(CASES)
 
 
 @pytest.fixture(scope="module")

@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """How each arm's server is started."""
 
+import json
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,7 @@ from vllm_overlay.harness.server import ARMS, Server
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
 from vllm_overlay.suites.serving.choices import WITHOUT
 from vllm_overlay.suites.serving.client import OUTPUT_TOKENS, PROMPT_TOKENS
+from vllm_overlay.suites.serving.drafters import DRAFTERS
 
 _VARIABLES = {
     **ARMS,
@@ -63,19 +65,24 @@ class Setup:
     tuned: list[str] = field(default_factory=list)
 
     @property
+    def target(self) -> str:
+        """The model without its built-in drafter."""
+        return self.model.partition("+")[0] if self.model in DRAFTERS else self.model
+
+    @property
     def random_weights(self) -> bool:
-        return self.model in _MEMORY
+        return self.target in _MEMORY
 
     @property
     def vocabulary(self) -> int:
         """How many token ids a prompt may use."""
-        if self.model == "v4-flash":
+        if self.target == "v4-flash":
             return int(_V4["vocab_size"])
-        return int(models.DIMENSIONS.get(self.model, {}).get("vocab_size", 256))
+        return int(models.DIMENSIONS.get(self.target, {}).get("vocab_size", 256))
 
     def how_many_fit(self, free_bytes: int) -> int:
         """Of a built-in model's servers."""
-        fixed = _MEMORY[self.model][0] + self.as_deployed * _DEPLOYED_GRAPHS
+        fixed = self._memory()[0] + self.as_deployed * _DEPLOYED_GRAPHS
         return free_bytes // (fixed * _MIB + self._cache_bytes())
 
     def require_room_for_two(self, free_bytes: int) -> None:
@@ -98,7 +105,7 @@ class Setup:
         variables = _VARIABLES[arm] | cache
         model = [self.model]
         if self.random_weights:
-            model = self._random_model(self.work / arm / self.model)
+            model = self._random_model(self.work / arm / self.target, arm == "tuned")
             variables["VLLM_SERVER_DEV_MODE"] = "1"  # For /collective_rpc.
         command = [
             *("vllm", "serve", *model),
@@ -122,29 +129,37 @@ class Setup:
             "--no-enable-prefix-caching",
         ]
 
-    def _random_model(self, directory: Path) -> list[str]:
+    def _random_model(self, directory: Path, tuned: bool = False) -> list[str]:
         options = []
-        if self.model == "v4-flash":
+        if self.target == "v4-flash":
             deepseek_v4.write_config(directory, deepseek_v4.FLASH, **_V4)
             options = ["--kv-cache-dtype=fp8"]
         else:
-            models.write_config(directory, models.DIMENSIONS[self.model])
+            models.write_config(directory, models.DIMENSIONS[self.target])
+        if drafter := DRAFTERS.get(self.model):
+            own = drafter.speculative_config(self.target, directory / "drafter", tuned)
+            options += [f"--speculative-config={json.dumps(own)}", *drafter.options]
         if self.shares_gpu:
             # A fixed size: memory profiling would count the other server's memory.
             options.append(f"--kv-cache-memory-bytes={self._cache_bytes()}")
             options.append("--gpu-memory-utilization=0.05")
         return [
             *(str(directory), *options),
-            f"--load-format={'random' if self.model in _PACKED else 'dummy'}",
+            f"--load-format={'random' if self.target in _PACKED else 'dummy'}",
             "--skip-tokenizer-init",
             "--worker-extension-cls=vllm_overlay.suites.serving.probe.RoutingProbe",
         ]
 
+    def _memory(self) -> tuple[int, int]:
+        weights, cache = _MEMORY[self.target]
+        more = DRAFTERS[self.model].memory if self.model in DRAFTERS else (0, 0)
+        return weights + more[0], cache + more[1]
+
     def _cache_bytes(self) -> int:
         # Nearly all of DeepSeek-V4's is for tokens in prefill, which a step limits.
-        requests = min(self.largest_batch, 10 if self.model == "v4-flash" else 1 << 20)
+        requests = min(self.largest_batch, 10 if self.target == "v4-flash" else 1 << 20)
         own, spare = (
             math.ceil(n / _TOKENS) for n in (self.longest_uncached, self.longest)
         )
-        size = (requests * own + spare) * _MEMORY[self.model][1]
+        size = (requests * own + spare) * self._memory()[1]
         return max(size, self.as_deployed * _DEPLOYED_CACHE) * _MIB

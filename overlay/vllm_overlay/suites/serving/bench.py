@@ -78,8 +78,9 @@ def _time(
     prompts = make_prompts(batch, setup.vocabulary)
     outputs = {arm: warm_up(server, prompts) for arm, server in servers.items()}
     figures = time_in_turns(servers, prompts, rounds)
-    # Afterwards, so that both arms come to their timing in the same state.
-    if setup.random_weights and "overlay" in servers:
+    # Afterwards, so that both arms come to their timing in the same state. With drafts,
+    # a step is not a token.
+    if setup.random_weights and setup.model == setup.target and "overlay" in servers:
         texts = [a + b for a, b in zip(prompts, outputs["overlay"], strict=True)]
         experts = evidence.experts_touched(servers["overlay"], texts)
         floor = evidence.call_probe(servers["overlay"], "floor", str(experts))

@@ -2,8 +2,9 @@
 """What the serving benchmarks' options can name."""
 
 from vllm_overlay.harness.models import DIMENSIONS
+from vllm_overlay.suites.serving.drafters import DRAFTERS
 
-BUILT_IN = (*DIMENSIONS, "v4-flash")
+BUILT_IN = (*DIMENSIONS, "v4-flash", *DRAFTERS)
 ROUNDS = 3
 BATCHES = (1, 4, 16, 64)
 USERS = (1, 4, 16)

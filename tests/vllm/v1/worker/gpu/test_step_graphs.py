@@ -9,11 +9,13 @@ import pytest
 
 import vllm
 from tests.marks import is_offered
-from vllm.config import KVTransferConfig, LoRAConfig, SpeculativeConfig
+from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.overlay.device import Device
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
 from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
+from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm_overlay.harness import models
 from vllm_overlay.suites.context_buckets.graphs import engine_config
 
@@ -62,11 +64,6 @@ def changed(value, path, setting):
         ("lora_config", LoRAConfig(), "LoRA"),
         ("kv_transfer_config", KVTransferConfig(), "a KV connector"),
         ("model_config.enable_prompt_embeds", True, "prompt embeddings"),
-        (
-            "speculative_config",
-            SpeculativeConfig(method="ngram", num_speculative_tokens=2),
-            "speculation other than MTP",
-        ),
     ],
 )
 def test_a_feature_that_they_do_not_support_is_named(config, path, setting, feature):
@@ -101,12 +98,27 @@ def test_the_verified_classes_are_where_they_are_named():
     for name in (
         *(*eligibility._BUILDERS, *steps._MODEL_STATES, steps._RUNNER, steps._MANAGER),
         *(*prefill._BUILDERS, prefill._FLASH_IMPL, prefill._GDN_LAYER),
-        *(*eligibility._PROCESSORS, eligibility._MTP, eligibility._SAMPLER),
+        *(*eligibility._PROCESSORS, *steps._DRAFTERS, eligibility._SAMPLER),
     ):
         # Some of the modules need a GPU to be imported.
         _, *module, defined = name.split(".")
         source = Path(*vllm.__path__, *module).with_suffix(".py").read_text()
         assert re.search(rf"^class {defined}\b", source, re.M), name
+
+
+def test_a_drafter_that_was_not_verified_is_named():
+    from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
+
+    runner = object.__new__(GPUModelRunner)
+    runner.cudagraph_manager = object.__new__(ModelCudaGraphManager)
+    runner.model_state = object.__new__(DefaultModelState)
+    runner.speculative_config = runner.speculator = None
+    assert steps.why_not_runner(runner) is None
+    runner.speculative_config, runner.speculator = (
+        True,
+        object.__new__(DSparkSpeculator),
+    )
+    assert steps.why_not_runner(runner).startswith("DSparkSpeculator has not been")
 
 
 class Derived(FlashAttentionMetadataBuilder):

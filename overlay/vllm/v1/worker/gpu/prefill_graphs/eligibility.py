@@ -43,8 +43,6 @@ _GDN_LAYER = (
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn."
     "QwenGatedDeltaNetAttention"
 )
-# These drafters take a batch whose requests and tokens are padded.
-_DRAFTERS = ("mtp", "eagle", "eagle3", "dflash", "ngram")
 
 
 @predicate
@@ -53,12 +51,6 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
     yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
     yield unless(steps.why_not_plain(config))
     yield envs.VLLM_BATCH_INVARIANT, reasons.BATCH_INVARIANT
-    if speculation := config.speculative_config:
-        yield (
-            speculation.method not in _DRAFTERS,
-            f"they do not support {speculation.method}",
-            "Draft with MTP, EAGLE or DFlash, or leave out --speculative-config.",
-        )
 
 
 @predicate

@@ -14,6 +14,9 @@ from vllm.overlay.watch import Watch
 from vllm.v1.sample.ops import topk_topp_triton
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
+from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
+    TargetDependentARSpeculator,
+)
 from vllm.v1.worker.gpu.step_graphs.eligibility import (
     NO_MODEL_GRAPH,
     why_not_sampling,
@@ -24,6 +27,9 @@ from vllm.v1.worker.gpu.step_graphs.recorder import Recorder
 from vllm.v1.worker.gpu.step_graphs.replay import SizeGraphs, StepGraphs
 from vllm.v1.worker.gpu.step_graphs.sampling import Sampling, kinds_of
 from vllm.v1.worker.gpu.step_graphs.stages import input_stages, sampling_stages
+
+# With more drafts, fewer requests get graphs: each token keeps a row of FP32 logits.
+_TOKENS_A_REQUEST = 6
 
 
 def capture(runner: GPUModelRunner) -> StepGraphs | None:
@@ -63,14 +69,16 @@ def report(requests: int, stock_sampler: str | None, cost: str = "") -> None:
 def model_graphs(runner: GPUModelRunner) -> dict[int, BatchExecutionDescriptor]:
     """By number of requests, largest first, the FULL graph that decodes them."""
     length, found = runner.decode_query_len, {}
-    most = min(cast(int, MOST_REQUESTS.read()), runner.max_num_reqs)
-    for requests in range(min(most, runner.max_num_tokens // length), 0, -1):
+    limit = cast(int, MOST_REQUESTS.read())
+    tokens = min(limit * _TOKENS_A_REQUEST, runner.max_num_tokens)
+    for requests in range(min(limit, runner.max_num_reqs, tokens // length), 0, -1):
         model = runner.cudagraph_manager.dispatch(
             requests, requests * length, length, 0, max_query_len=length
         )
         needed = [model]
-        if runner.speculator is not None:
-            # An eager drafter would read the host's side of the attention metadata.
+        if isinstance(runner.speculator, TargetDependentARSpeculator):
+            # Run eagerly, it would read the host's side of the target's attention
+            # metadata. Other drafters build their own.
             drafter = runner.speculator.prefill_cudagraph_manager.dispatch(
                 requests, model.num_tokens, length, 0, max_query_len=length
             )

@@ -27,7 +27,6 @@ from vllm.v1.worker.utils import groups_with_metadata_builders
 NO_MODEL_GRAPH = Reason(
     "no decode batch has a FULL graph of the model", reasons.USE_GRAPHS
 )
-_USE_MTP = "Draft with plain MTP, or leave out --speculative-config."
 # For a batch of decodes, what these launch depends on its shape alone, and reads the
 # lengths on the GPU. They are named, not imported, since most are another model's.
 _BUILDERS = (
@@ -39,7 +38,6 @@ _BUILDERS = (
     "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
     "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
 )
-_MTP = "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator"
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler.Sampler"
 _PROCESSORS = [
     "vllm.v1.worker.gpu.sample.logit_bias.LogitBiasState",
@@ -54,12 +52,6 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
     yield not MOST_REQUESTS.read(), reasons.setting(MOST_REQUESTS.name, "off")
     yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
     yield unless(steps.why_not_plain(config))
-    speculation = config.speculative_config
-    yield (
-        speculation and speculation.method != "mtp",
-        "they do not support speculation other than MTP",
-        _USE_MTP,
-    )
 
 
 @predicate
@@ -69,16 +61,10 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield unless(steps.why_not_runner(runner))
     yield not is_uva_available(), "the GPU cannot read pinned host memory"
     yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
-    manager, speculator = runner.cudagraph_manager, runner.speculator
-    yield speculator and name_of(speculator) != _MTP, unverified(speculator), _USE_MTP
-    yield (
-        runner.use_aux_hidden_state_outputs,
-        "the drafter reads inner hidden states",
-        _USE_MTP,
-    )
     yield runner.batch_sharder is not None, "sampling is sharded by batch"
     yield runner.req_states.num_reqs, "the engine already holds requests"
-    yield not manager.cudagraph_mode.has_full_cudagraphs(), NO_MODEL_GRAPH
+    mode = runner.cudagraph_manager.cudagraph_mode
+    yield not mode.has_full_cudagraphs(), NO_MODEL_GRAPH
     for groups in runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
             advice = steps.to_get_default_backend(

@@ -97,9 +97,13 @@ class StepGraphs:
         if buckets := getattr(manager, "context_buckets", None):
             model = buckets.select(model, batch)
         drafts = 0 if step.skip_drafts else step.num_spec_tokens_to_schedule
+        hidden_states, inner_states = manager.run_fullgraph(model), None
+        if runner.use_aux_hidden_state_outputs:
+            hidden_states, inner_states = hidden_states
         runner.execute_model_state = run.graphs.state._replace(
             input_batch=batch,
-            hidden_states=manager.run_fullgraph(model),
+            hidden_states=hidden_states,
+            aux_hidden_states=inner_states,
             finished_req_ids=step.finished_req_ids,
             cudagraph_stats=statistics,
             num_spec_tokens_to_schedule=drafts,
