@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.marks import full, needs_block
+from tests.marks import needs_block
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 
@@ -28,8 +28,9 @@ def start(directory, names, **variables):
 
 
 @pytest.mark.timeout(3000)
+@pytest.mark.full
 @pytest.mark.parametrize(
-    ("names", "least"), [(SERVED[:2], 2), full((), 40)], ids=["two", "all"]
+    ("names", "least"), [(SERVED[:2], 2), ((), 40)], ids=["two", "all"]
 )
 def test_each_starts_and_the_block_serves_where_it_is_on(tmp_path, names, least):
     found = start(tmp_path / "overlay", names, VLLM_OVERLAY_MOE_BACKEND="block")

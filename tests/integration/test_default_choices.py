@@ -48,7 +48,7 @@ for options in ([], ["--moe-backend", "triton"]):
 
 def assert_explain_agrees(result, model, variables, *words, gpu="H200"):
     """It gives the engine's states, in lines that the engine has logged."""
-    options = ("--max-num-seqs=2", *words)
+    options = ("--max-num-seqs=2", "-cc.cudagraph_mode=FULL_DECODE_ONLY", *words)
     command = ("-m", "vllm_overlay", "explain", model, "--gpu", gpu, "--json")
     env = absent_card_environment(**own_files(model) | variables)
     found = json.loads(run(sys.executable, *command, "--", *options, env=env).stdout)
@@ -162,7 +162,8 @@ def test_v41_gets_a_short_graph_and_its_first_indexer_is_fused(tmp_path):
     assert result["steps"]["context-buckets"] == 1
 
 
-@pytest.mark.parametrize("name", ["glm-5", full("v3.2")])
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["glm-5", "v3.2"])
 def test_a_first_start_gives_each_context_its_indexer(tmp_path, name):
     dense = {"first_k_dense_replace": 1, "intermediate_size": 256, "hidden_size": 1024}
     models.write_config(tmp_path, MODELS[name].config | ONE_LAYER | dense)
@@ -272,6 +273,7 @@ def test_a_reload_frees_nothing_that_the_portable_graphs_point_at(tmp_path):
     assert result["kept"] and result["freed"] == []
 
 
+@pytest.mark.full
 def test_calibrating_on_blackwell_gains_nothing_unless_triton_is_asked_for(tmp_path):
     env = absent_card_environment(VLLM_OVERLAY_MOE_TABLES=str(tmp_path))
     done = run(sys.executable, "-c", CALIBRATE, env=env, check=False)

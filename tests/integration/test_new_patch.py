@@ -74,7 +74,7 @@ def project(tmp_path_factory):
         ({}, "9 18 1 on on"),
         full({"TOY_RELU2": "off"}, "9 18 0 off off"),
         # vLLM still accepts the variable of a patch that is left out.
-        ({"TOY_RELU2": "on", "DISABLE": f"{OTHERS},toy-relu2"}, "9 18 0 on on"),
+        full({"TOY_RELU2": "on", "DISABLE": f"{OTHERS},toy-relu2"}, "9 18 0 on on"),
     ],
 )
 def test_it_serves_and_its_variable_is_registered(

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.marks import needs_block
+from tests.marks import full, needs_block
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness import models
@@ -34,7 +34,11 @@ COMMANDS = {
 
 
 @needs_block
-@pytest.mark.parametrize(("command", "sign"), COMMANDS.values(), ids=COMMANDS)
+@pytest.mark.parametrize(
+    ("command", "sign"),
+    [COMMANDS["explain"], full(*COMMANDS["a test's engine"])],
+    ids=COMMANDS,
+)
 def test_the_default_backend_for_bf16_downloads_nothing(tmp_path, command, sign):
     model = tmp_path / "model"
     models.write_config(model, models.DIMENSIONS["qwen3-30b-bf16"] | SMALL)

@@ -248,6 +248,7 @@ def shared_releases(project, sdist, *versions):
         os.symlink(sdist(version), project.cache / "releases" / version)
 
 
+@pytest.mark.full
 @pytest.mark.skipif(SERIES.base_version() != RELEASE, reason="once is enough")
 def test_the_real_patches_are_clean_on_an_old_checkout_with_comments(
     project, whole_repo, tmp_path

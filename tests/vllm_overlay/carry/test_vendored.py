@@ -58,6 +58,7 @@ def test_a_release_with_no_wheel_yet_is_not_written(rebase, project):
     assert "not checked: cannot read a wheel of vLLM 9.0.0" in problem["message"]
 
 
+@pytest.mark.full
 def test_a_target_that_holds_the_package_needs_no_wheel(rebase, repo):
     for path in (path for path in INSTALLED_FILES if "third_party" in path):
         append(repo / path, (STOCK.parent / path).read_text())

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, strategies
 
 from tests.marks import is_offered
+from vllm.compilation.breakable_cudagraph import BreakableCUDAGraphCapture
 from vllm.config import CompilationConfig, CUDAGraphMode, VllmConfig
 from vllm.model_executor.layers.fused_moe.config import FusedMoEQuantConfig
 from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
@@ -207,3 +208,17 @@ def test_a_scale_that_padding_would_change_is_recognised(options, expected):
     experts = FusedMoEQuantConfig.make(torch.float8_e4m3fn, **options)
     layer = SimpleNamespace(quant_method=SimpleNamespace(moe_quant_config=experts))
     assert eligibility._scales_by_batch(layer) == expected
+
+
+@pytest.mark.parametrize(("breaks", "expected"), [(2, False), (3, True)])
+def test_eager_code_beside_attention_is_noticed(monkeypatch, breaks, expected):
+    capture = BreakableCUDAGraphCapture()
+    capture._num_eager_breaks = breaks
+    pieces = SimpleNamespace(entries={16: SimpleNamespace(capture=capture)})
+    runner = SimpleNamespace(
+        speculator=SimpleNamespace(draft_attn_layer_names={"c"}),
+        cudagraph_manager=SimpleNamespace(breakable_cg_runner=pieces),
+    )
+    group = SimpleNamespace(layer_names=["a", "b", "c"])
+    monkeypatch.setattr(eligibility, "groups_of", lambda _: [group])
+    assert eligibility._has_other_breaks(runner) == expected

@@ -88,6 +88,7 @@ def why_not_whole(runner: GPUModelRunner) -> Checks:
         yield why_not is None, "its attention plans a prefill on the host"
         for layer in layers_of(runner, group):
             yield unless(why_not and why_not(builder, layer))
+    yield _has_other_breaks(runner), "the model keeps more than attention out of graphs"
 
 
 def has_linear_attention(runner: GPUModelRunner) -> bool:
@@ -136,6 +137,15 @@ def _why_not_gdn(builder: AttentionMetadataBuilder, layer: torch.nn.Module) -> C
         or layer.activation not in ("silu", "swish"),
         "vLLM's fused convolution does not take its linear attention",
     )
+
+
+def _has_other_breaks(runner: GPUModelRunner) -> bool:
+    """In vLLM's own graphs of a model that is not compiled."""
+    layers = {name for group in groups_of(runner) for name in group.layer_names}
+    layers -= set(getattr(runner.speculator, "draft_attn_layer_names", ()))
+    pieces = runner.cudagraph_manager.breakable_cg_runner
+    entries = pieces.entries.values() if pieces else ()
+    return any(each.capture.num_eager_breaks > len(layers) for each in entries)
 
 
 def _scales_by_batch(module: torch.nn.Module) -> bool:

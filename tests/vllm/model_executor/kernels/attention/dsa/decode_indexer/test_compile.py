@@ -18,7 +18,7 @@ from vllm_overlay.harness.gpu import gpu_name
     ("capability", "heads", "top_k"),
     [
         full(80, 64, 512),
-        (86, 64, 512),
+        full(86, 64, 512),
         full(86, 32, 2048),
         full(89, 64, 512),
         full(90, 64, 512),
