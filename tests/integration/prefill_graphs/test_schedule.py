@@ -25,6 +25,7 @@ pytestmark = needs_patch("prefill-graphs")
 TOLERANCE = 0.05
 FAULTS = ("hooked", "no replay", "padding has slots")
 STATE_FAULTS = ("no initial state", "no checkpoints")
+AUTO = {"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"}
 BREAKABLE = {"VLLM_USE_BREAKABLE_CUDAGRAPH": "1"}
 
 
@@ -102,7 +103,7 @@ CASES = {
             "num_gpu_blocks_override": 300,
             "gpu_memory_utilization": 0.15,
         },
-        variables={"VLLM_OVERLAY_PREFILL_GRAPHS": "auto"},
+        variables=AUTO,
     ),
     "tensor-parallel": case(models.llama, TWO_RANKS | UNFUSED, steps=100),
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
@@ -118,7 +119,7 @@ for method in METHODS:
     CASES[method] = case(write, drafts(method), events)
     options = ON_CPU | drafts(method) | {"kv_cache_memory_bytes": 1 << 22}
     setup = STEPS["cpu"].setup | {"steps": 50}
-    CASES[f"cpu-{method}"] = case(write, options, events, BREAKABLE, **setup)
+    CASES[f"cpu-{method}"] = case(write, options, events, BREAKABLE | AUTO, **setup)
 IN_PIECES = ("mla", "v4")
 
 
