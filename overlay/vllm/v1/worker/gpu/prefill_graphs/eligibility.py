@@ -56,13 +56,13 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
 @predicate
 def why_not_graphs(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
+    yield unless(steps.why_not_runner(runner))
     yield unless(why_not_config(runner.vllm_config, current_device()))
     yield (
         runner.cudagraph_manager.cudagraph_mode.mixed_mode() != CUDAGraphMode.PIECEWISE,
         "vLLM captures no prefill in pieces",
         reasons.USE_GRAPHS,
     )
-    yield unless(steps.why_not_runner(runner))
     yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
     for group in groups_of(runner):
         builder = group.get_metadata_builder()

@@ -57,8 +57,8 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
 @predicate
 def why_not_steps(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
-    yield unless(why_not_config(runner.vllm_config, current_device()))
     yield unless(steps.why_not_runner(runner))
+    yield unless(why_not_config(runner.vllm_config, current_device()))
     yield not is_uva_available(), "the GPU cannot read pinned host memory"
     yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
     yield runner.batch_sharder is not None, "sampling is sharded by batch"

@@ -4,7 +4,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -94,7 +94,8 @@ class StepGraphs:
         statistics = None
         if runner.observability_config.cudagraph_metrics:
             statistics = make_cudagraph_stats(model, batch.num_tokens)
-        if buckets := getattr(manager, "context_buckets", None):
+        buckets: Any = getattr(manager, "context_buckets", None)  # Another patch's.
+        if buckets:
             model = buckets.select(model, batch)
         drafts = 0 if step.skip_drafts else step.num_spec_tokens_to_schedule
         hidden_states, inner_states = manager.run_fullgraph(model), None
