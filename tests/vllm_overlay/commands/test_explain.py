@@ -118,7 +118,6 @@ FP8_CACHE = {
         ("--pipeline-parallel-size=2", {}, ("step-graphs", "prefill-graphs")),
         ("--attention-backend=TRITON_ATTN", {}, ("step-graphs", "decode-attention")),
         ("--kv-cache-dtype=fp8_e5m2", {}, ("step-graphs", "decode-attention")),
-        ("--seed=0", FP8_CACHE, ("decode-attention",)),
         ("--gpu=A100", {}, ("moe-dispatch", "step-graphs")),
     ],
 )
@@ -176,17 +175,16 @@ def test_a_served_gain_is_quoted_only_from_the_same_family_format_and_card():
 
 @needs_patch("decode-attention")
 @pytest.mark.full
-@pytest.mark.parametrize(
-    ("drafts", "attention", "served"),
-    [(0, True, True), (1, False, False), (3, True, False)],
-)
-def test_speculation_has_no_served_gain_and_attends_only_for_later_drafts(
-    capsys, drafts, attention, served
+@pytest.mark.parametrize(("drafts", "served"), [(0, True), (1, False), (3, False)])
+def test_speculation_has_no_served_gain_and_attends_for_its_drafts(
+    capsys, drafts, served
 ):
     method = json.dumps({"method": "mtp", "num_speculative_tokens": drafts})
     options = ["--speculative-config", method] if drafts else []
     found, patches = explained(capsys, "vllm", "serve", "qwen3.5-35b", *options)
-    assert patches["decode-attention"]["active"] == attention
+    attention = patches["decode-attention"]
+    assert attention["active"]
+    assert (f"{drafts + 1} queries: wherever" in attention["reason"]) == bool(drafts)
     assert (found["served_gain"] or {}).get("model") == (
         "qwen3.5-35b" if served else None
     )

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Attention for a few requests with one query each."""
+"""Attention for a few requests with a few queries each."""
 
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.variables import choice
@@ -17,6 +17,6 @@ PATH = FastPath(
     serves="models with multi-head or grouped-query attention",
     offer=(
         "before_warm_up",
-        "vllm.model_executor.kernels.attention.single_query.tuning.offer",
+        "vllm.model_executor.kernels.attention.decode.tuning.offer",
     ),
 )

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <numeric>
+#include <vector>
 
 #include "cta.h"
 #include "early.h"
@@ -151,6 +152,51 @@ Value& dynamic_shared() {
 inline float from_e4m3(u8 bits) {
   if (bits % 128 == 127) return NAN;
   return __uint_as_float((bits & 0x80) << 24 | (bits & 0x7f) << 20) * 0x1p120f;
+}
+
+inline u32 cvt_f16x2_e4m3x2(u32 pair) { return Fp16::pack(from_e4m3(pair), from_e4m3(pair >> 8)); }
+
+inline u8 to_e4m3(float value) {
+  if (value != value) return 0x7f;
+  const float size = min(fabsf(value), 448.f), unit = ldexpf(1, max(ilogbf(size), -6) - 3);
+  return std::signbit(value) << 7 | __float_as_uint(rintf(size / unit) * unit * 0x1p-120f) >> 20;
+}
+inline u16 cvt_satfinite_e4m3x2(float low, float high) { return to_e4m3(low) | to_e4m3(high) << 8; }
+
+// A copy spoils its target at once, and arrives only when a wait demands it.
+struct Copies {
+  struct Each {
+    Words<4>*to, words;
+    int group;
+  };
+  std::vector<Each> pending;
+  int group;
+};
+inline Copies copies[cta::kMaxThreads];
+
+inline void cp_async(Words<4>* to, const Words<4>* from) {
+  Copies& own = copies[threadIdx.x];
+  own.pending.push_back({to, ld_no_allocate(from), own.group});
+  *to = {~0u, ~0u, ~0u, ~0u};
+}
+inline void cp_async_commit_group() { ++copies[threadIdx.x].group; }
+template <int kPending>
+void cp_async_wait_group() {
+  Copies& own = copies[threadIdx.x];
+  std::erase_if(own.pending, [&](const Copies::Each& each) {
+    return each.group < own.group - kPending && (*each.to = each.words, true);
+  });
+}
+
+// As the PTX manual says for ldmatrix.m8n8.x4.trans.
+UNCHECKED inline Words<4> ldmatrix_trans(const Words<4>* row) {
+  const int offset = reinterpret_cast<const u8*>(row) - dynamic_bytes;
+  if (offset % 16 || offset + 16u > dynamic_size) std::abort();
+  const int* rows = of_all_lanes(offset) + threadIdx.x % 4 * 2;
+  const auto column = [&](int n) { return reinterpret_cast<u16*>(dynamic_bytes + rows[n])[threadIdx.x % 32 / 4]; };
+  Words<4> to;
+  for (int n = 0; n < 4; ++n) to.at[n] = column(8 * n) | u32(column(8 * n + 1)) << 16;
+  return to;
 }
 
 // The fragments and the swizzle are as the PTX manual says for wgmma.m64n64k32.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import torch
 
-from vllm.model_executor.kernels.attention.single_query.trial import Trial
+from vllm.model_executor.kernels.attention.decode.trial import Trial
 from vllm.overlay.paths.decode_attention import PATH
 from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.decode_attention.inputs import (
@@ -20,8 +20,13 @@ def findings(device: str = "cpu") -> Iterator[Finding]:
     if device == "cpu" and not shutil.which("g++"):
         yield Finding("decode attention: needs g++", "", "", None)
         return
-    with attention_layer(Heads(8, 2, 128), torch.bfloat16, device, sms=16) as layer:
-        trial = Trial.make(layer, torch.bfloat16, device, (700, 21))
-        error = trial.error(trial.run())
-    passed = error < TOLERANCE and PATH.calls["attend"] > 0
-    yield Finding("decode attention", "-", f"error {error:.4f}", passed)
+    for route, heads, queries in (
+        ("attend", Heads(8, 2, 128), 1),
+        ("tiled", Heads(8, 1, 64, is_fp8=True), 4),
+    ):
+        with attention_layer(heads, torch.bfloat16, device, 16, queries) as layer:
+            trial = Trial.make(layer, torch.bfloat16, device, (700, 21), [queries] * 2)
+            error = trial.error(trial.run())
+        passed = error < TOLERANCE and PATH.calls[route] > 0
+        name = "decode attention" + " for drafts" * (queries > 1)
+        yield Finding(name, "-", f"error {error:.4f}", passed)

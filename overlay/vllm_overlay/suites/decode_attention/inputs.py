@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import torch
 
-from vllm.model_executor.kernels.attention.single_query import tuning
+from vllm.model_executor.kernels.attention.decode import tuning
+from vllm.model_executor.kernels.attention.decode.launch import MOST_REQUESTS, Chosen
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 from vllm_overlay.harness.cpu_cuda import kernels_on
 
@@ -22,11 +23,16 @@ class Heads(NamedTuple):
     size: int
     window: int | None = None
     has_sinks: bool = False
+    is_fp8: bool = False
 
 
 @contextmanager
 def attention_layer(
-    heads: Heads, dtype: torch.dtype, device: str, sms: int | None = None
+    heads: Heads,
+    dtype: torch.dtype,
+    device: str,
+    sms: int | None = None,
+    queries: int = 1,
 ) -> Iterator[FlashAttentionImpl]:
     """With fewer `sms` than the card has, the CPU runs fewer blocks."""
     sinks = None
@@ -35,7 +41,10 @@ def attention_layer(
     shape = heads.for_queries, heads.size, heads.size**-0.5, heads.for_keys
     layer = FlashAttentionImpl(*shape, None, heads.window, "auto")
     layer.sinks, layer.vllm_flash_attn_version = sinks, 3
+    if heads.is_fp8:  # On Hopper, vLLM then prefers FlashAttention 4.
+        layer.kv_cache_dtype, layer.vllm_flash_attn_version = "fp8", 4
     with kernels_on(device) as card:
         card = replace(card, sms=sms or card.sms)
-        layer.single_query = tuning.kernels_for(layer, dtype, card)
+        kernels = tuning.kernels_for(tuning.heads_of(layer, dtype), card, queries)
+        layer.decode_attention = Chosen({kernels: MOST_REQUESTS})
         yield layer

@@ -70,7 +70,8 @@ def _program(kernels: Kernels) -> "Program":
 @functools.cache
 def _structs(kind: type[Kernels]) -> dict[str, Struct]:
     headers = (d / f"{name}.cuh" for d in kind.directories() for name in kind.headers)
-    text = "".join(f.read_text("utf-8") for f in (kind.file, *headers) if f.exists())
+    files = kind.file, *headers, *sorted(kind.file.parent.glob("*.cuh"))
+    text = "".join(f.read_text("utf-8") for f in files if f.exists())
     return {name: Struct(name, text) for name in kind.structs}
 
 

@@ -69,6 +69,19 @@ inline u32 lop3_and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
+// The two E4M3 values of the low half, exactly.
+inline u32 cvt_f16x2_e4m3x2(u32 pair) {
+  u32 wide;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(u16(pair)));
+  return wide;
+}
+
+inline u16 cvt_satfinite_e4m3x2(float low, float high) {
+  u16 pair;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(pair) : "f"(high), "f"(low));
+  return pair;
+}
+
 // Unlike sqrtf it has no branch, so several can overlap.
 inline float sqrt_approx(float value) {
   asm("sqrt.approx.f32 %0, %0;" : "+f"(value));
@@ -118,6 +131,27 @@ inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%
 
 inline void prefetch_to_l2(const void* at, u32 bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+}
+
+// Copy to shared memory, while the thread goes on. Its copies end group by group.
+inline void cp_async(Words<4>* to, const Words<4>* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(u32(__cvta_generic_to_shared(to))), "l"(from) : "memory");
+}
+inline void cp_async_commit_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kPending>
+void cp_async_wait_group() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// Four 8 x 8 matrices of 16 bits from shared memory. Lane 8m + r points at row r of matrix m.
+// Lane 4g + t gets column g of the rows 2t and 2t + 1, of each.
+inline Words<4> ldmatrix_trans(const Words<4>* row) {
+  Words<4> to;
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to.at[0]), "=r"(to.at[1]), "=r"(to.at[2]), "=r"(to.at[3])
+               : "r"(u32(__cvta_generic_to_shared(row)))
+               : "memory");
+  return to;
 }
 
 // A barrier for that many of the block's threads, in whole warps.

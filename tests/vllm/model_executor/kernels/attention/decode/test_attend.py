@@ -12,9 +12,12 @@ if not is_offered("decode-attention"):
     pytest.skip("this vLLM has no decode-attention", allow_module_level=True)
 
 from tests.cards import beside_a_rank
+from tests.vllm.model_executor.kernels.attention.decode.slots import poison_unused_slots
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.attention.single_query import launch, tuning
-from vllm.model_executor.kernels.attention.single_query.trial import Trial
+from vllm.model_executor.kernels.attention.decode import launch, tuning
+from vllm.model_executor.kernels.attention.decode.single import Single
+from vllm.model_executor.kernels.attention.decode.tiled import Tiled
+from vllm.model_executor.kernels.attention.decode.trial import Trial
 from vllm.model_executor.kernels.jit import nvrtc
 from vllm.overlay import tuner
 from vllm.overlay.paths.decode_attention import PATH
@@ -27,18 +30,6 @@ from vllm_overlay.suites.decode_attention.inputs import (
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PLAIN = Heads(8, 2, 128)
-
-
-def poison_unused_slots(trial):
-    """What lies past a request's end or before its window may be any bits."""
-    size, window = trial.cache.shape[2], trial.layer.sliding_window[0] + 1
-    is_used = torch.zeros(len(trial.cache), size, dtype=torch.bool)
-    for pages, length in zip(
-        trial.batch.block_table.cpu(), trial.batch.seq_lens.tolist(), strict=True
-    ):
-        keys = torch.arange(max(length - window, 0) if window else 0, length - 1)
-        is_used[pages[keys // size], keys % size] = True
-    trial.cache.transpose(1, 2)[~is_used] = torch.nan
 
 
 @pytest.mark.parametrize(
@@ -55,7 +46,7 @@ def test_it_is_fp32s_attention_but_for_rounding(
     device, heads, dtype, sms, lengths, page_size
 ):
     with attention_layer(heads, dtype, device, sms) as layer:
-        trial = Trial.make(layer, dtype, device, lengths, page_size)
+        trial = Trial.make(layer, dtype, device, lengths, None, page_size)
         poison_unused_slots(trial)
         before, output = PATH.calls["attend"], trial.run()
         assert PATH.calls["attend"] == before + 1
@@ -112,12 +103,19 @@ def test_other_calls_are_left_to_stock(device, change):
         trial, change = Trial.make(layer, BF16, device, (20, 20)), dict(change)
         query = change.pop("query", lambda same: same)(trial.query)
         cache = change.pop("cache", lambda same: same)(trial.cache)
-        call = query, cache, replace(trial.batch, **change), trial.query.clone()
-        assert not layer.single_query.attend(layer, *call)
+        call = (
+            trial.module,
+            query,
+            cache,
+            replace(trial.batch, **change),
+            trial.query.clone(),
+        )
+        assert not layer.decode_attention.attend(layer, *call)
 
 
 def start(layer, device):
-    offered = [tuning.Attentions(layer.single_query, [layer], device)]
+    (kernels,) = layer.decode_attention.most_requests
+    offered = [tuning.Attentions(kernels, [layer], device)]
     tuner.tune(PATH, lambda *_: offered, VllmConfig(), None)
 
 
@@ -129,15 +127,15 @@ def test_a_start_checks_the_kernels(device, monkeypatch, log, fault, reason):
     right = Trial.run
 
     def run(trial):
-        if trial.layer.single_query:
+        if trial.layer.decode_attention:
             return right(trial) * fault
         return trial.expected().to(BF16)  # Stock needs a GPU.
 
     with attention_layer(PLAIN, BF16, device, 32) as layer:
-        kernels, before = layer.single_query, +PATH.calls
+        (kernels,), before = layer.decode_attention.most_requests, +PATH.calls
         monkeypatch.setattr(Trial, "run", run)
         start(layer, device)
-    assert layer.single_query == (None if reason else kernels)
+    assert layer.decode_attention == (None if reason else launch.Chosen({kernels: 4}))
     assert (reason or "up to 4 requests") in log.text
     assert +PATH.calls == before
 
@@ -147,7 +145,7 @@ def test_a_rank_that_fails_keeps_all_on_stock(device, monkeypatch):
     monkeypatch.setattr(tuner, "check", lambda _: None)
     with attention_layer(PLAIN, BF16, device, 32) as layer:
         start(layer, device)
-    assert layer.single_query is None
+    assert layer.decode_attention is None
 
 
 @pytest.mark.parametrize(
@@ -161,19 +159,26 @@ def test_a_rank_that_fails_keeps_all_on_stock(device, monkeypatch):
 def test_a_setting_that_changes_after_the_start_is_left_to_stock(device, name, value):
     with attention_layer(PLAIN, BF16, device, 32) as layer:
         trial = Trial.make(layer, BF16, device, (20,))
-        call = layer, trial.query, trial.cache, trial.batch, trial.query.clone()
-        assert layer.single_query.attend(*call)
+        call = (
+            layer,
+            trial.module,
+            trial.query,
+            trial.cache,
+            trial.batch,
+            trial.query.clone(),
+        )
+        assert layer.decode_attention.attend(*call)
         setattr(layer, name, value)
-        assert not layer.single_query.attend(*call)
+        assert not layer.decode_attention.attend(*call)
 
 
 @pytest.mark.parametrize("size", launch.SIZES)
 def test_it_compiles_for_hopper(size):
-    own = launch.SingleQuery(BF16, 8, 1, size, torch.float32, 132)
-    assert (
-        b"decode_attention"
-        in nvrtc.Program(own.source(), own.directories(), h200()).binary
-    )
+    heads = launch.Heads(BF16, 8, 1, size, torch.float32)
+    for own in (Single(heads, 132), Tiled(replace(heads, is_fp8=size == 64), 132, 4)):
+        binary = nvrtc.Program(own.source(), own.directories(), h200()).binary
+        assert b"decode_attention" in binary
+        assert own.shared_bytes <= h200().shared_bytes
 
 
 @pytest.mark.gpu

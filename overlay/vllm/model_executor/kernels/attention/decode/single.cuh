@@ -1,61 +1,20 @@
 // SPDX-License-Identifier: Apache-2.0
-// Causal attention for up to eight tokens over a paged cache, in three kernels that overlap.
+// Causal attention for up to eight tokens, each with its own pass over a 16-bit cache.
 //
-// `write` stores the new keys and values. `attend` gives each KV head kBlocks blocks, which
-// the tokens share in proportion to their keys. A warp takes 16 keys at a time, for all the
-// query heads of its KV head. `combine` merges the blocks' results.
+// `attend` gives each KV head kBlocks blocks, which the tokens share in proportion to their keys.
+// A warp takes 16 keys at a time, straight from global memory, for all the query heads of its KV head.
 #pragma once
 
-constexpr int kTile = 16, kMostTokens = 8, kMmaHeads = 8;
+#include <paged.cuh>
+
+constexpr int kMostTokens = 8, kMmaHeads = 8;
 constexpr int kChunks = kSize / 64;
-constexpr float kLog2e = 1.44269504f, kLowest = -1e30f;
-
-// A slot has a key and then its value. All strides count elements.
-struct Cache {
-  T* data;
-  i64 page_stride, head_stride, slot_stride, page_size;
-
-  T* slot(i64 page, int head, u32 index) const {
-    return data + page * page_stride + head * head_stride + index * slot_stride;
-  }
-};
-
-struct WriteArguments {
-  Cache cache;
-  const T *keys, *values;
-  i64 key_stride, value_stride;
-  const i64* slots;
-};
-
-extern "C" __global__ void decode_attention_write(const WriteArguments arguments) {
-  constexpr int kPieces = kSize / 8;
-  griddepcontrol_wait();
-  griddepcontrol_launch_dependents();
-  const int token = blockIdx.x, head = blockIdx.y, piece = threadIdx.x;
-  if (piece >= 2 * kPieces) return;
-  const T* from = piece < kPieces ? arguments.keys + token * arguments.key_stride
-                                  : arguments.values + token * arguments.value_stride;
-  const Words<4> words = ld_no_allocate(
-      reinterpret_cast<const Words<4>*>(from + head * kSize) + piece % kPieces);
-  const i64 slot = arguments.slots[token], size = arguments.cache.page_size;
-  if (slot < 0) return;
-  reinterpret_cast<Words<4>*>(arguments.cache.slot(slot / size, head, slot % size))[piece] = words;
-}
-
-struct alignas(16) Four {
-  float at[4];
-};
-
-// Online softmax's running maximum, in units of log 2, and its denominator.
-struct alignas(8) Norm {
-  float largest, total;
-};
 
 struct Arguments {
   Cache cache;
   const T* queries;
   T* output;
-  const int *query_ends, *lengths, *pages;
+  const int *query_starts, *lengths, *pages;
   i64 query_stride, output_stride, pages_stride, tokens, requests, window;
   double scale;
   const Sink* sinks;
@@ -71,7 +30,7 @@ struct Share {
   // Lane n computes the share of token n.
   static Share of_lane(const Arguments& arguments) {
     const int requests = arguments.requests, at = min(lane(), requests - 1);
-    const int query_end = arguments.query_ends[at], length = arguments.lengths[at];
+    const int query_end = arguments.query_starts[at + 1], length = arguments.lengths[at];
     int request = 0;
     NO_UNROLL for (int n = 0; n < requests; ++n) request += __shfl_sync(kAllLanes, query_end, n) <= lane();
     const int later = __shfl_sync(kAllLanes, query_end, request) - 1 - lane();
@@ -230,58 +189,13 @@ extern "C" __global__ void __launch_bounds__(kBoundThreads, 1) decode_attention_
   store_block(running, arguments);
 }
 
-// Four columns of one head.
-struct Part {
-  Four sums = {};
-  Norm norm = {kLowest, 0};
-
-  template <int kCount>
-  void add(const Part (&parts)[kCount]) {
-    float largest = norm.largest;
-    UNROLL for (int n = 0; n < kCount; ++n) largest = fmaxf(largest, parts[n].norm.largest);
-    Part sum = {{}, {largest, 0}};
-    UNROLL for (int n = 0; n <= kCount; ++n) {
-      const Part& part = n < kCount ? parts[n] : *this;
-      const float factor = exp2f(part.norm.largest - largest);
-      sum.norm.total += factor * part.norm.total;
-      UNROLL for (int i = 0; i < 4; ++i) sum.sums.at[i] += factor * part.sums.at[i];
-    }
-    *this = sum;
-  }
-};
-
-// A block has one head of one token. Eight teams of threads share the results to merge.
 extern "C" __global__ void __launch_bounds__(2 * kSize) decode_attention_combine(const Arguments arguments) {
-  constexpr int kTeams = 8, kAtOnce = kBlocks <= 16 ? 2 : 5;
-  __shared__ Four sums[kTeams][kSize / 4];
-  __shared__ Norm norms[kTeams];
   griddepcontrol_launch_dependents();
   const int head = blockIdx.x, token = blockIdx.y;
-  const int team = threadIdx.x / (kSize / 4), piece = threadIdx.x % (kSize / 4);
   const Share share = Share::of_lane(arguments).of_token(token);
-  Part own;
-  if (arguments.sinks && team == 0) own.norm = {fmaxf(float(arguments.sinks[head]) * kLog2e, 2 * kLowest), 1};
-  griddepcontrol_wait();
-
-  NO_UNROLL for (int first = team; first < share.blocks; first += kTeams * kAtOnce) {
-    Part parts[kAtOnce];
-    UNROLL for (int n = 0; n < kAtOnce; ++n) {
-      const int index = first + n * kTeams, block = share.first_block + index;
-      if (index < share.blocks)
-        parts[n] = {arguments.sums[head / kGroup][block][head % kGroup][piece],
-                    arguments.norms[head / kGroup][block][head % kGroup]};
-    }
-    own.add(parts);
-  }
-  sums[team][piece] = own.sums;
-  if (piece == 0) norms[team] = own.norm;
-  __syncthreads();
-  if (team) return;
-  Part others[kTeams - 1];
-  UNROLL for (int n = 1; n < kTeams; ++n) others[n - 1] = {sums[n][piece], norms[n]};
-  own.add(others);
-  const float factor = share.blocks ? __fdividef(1, own.norm.total) : 0;
-  const float* at = own.sums.at;
-  reinterpret_cast<Words<2>*>(arguments.output + token * arguments.output_stride + head * kSize)[piece] = {
-      T::pack(at[0] * factor, at[1] * factor), T::pack(at[2] * factor, at[3] * factor)};
+  combine<kBlocks <= 16 ? 2 : 5>(arguments, token, head, share.blocks, [&](int index, int piece) {
+    const int block = share.first_block + index;
+    return Part{arguments.sums[head / kGroup][block][head % kGroup][piece],
+                arguments.norms[head / kGroup][block][head % kGroup]};
+  });
 }

@@ -1,2 +1,0 @@
-# SPDX-License-Identifier: Apache-2.0
-"""Paged attention for a few requests with one query each."""
