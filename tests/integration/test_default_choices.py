@@ -12,6 +12,7 @@ import sys
 import pytest
 
 from tests import v41
+from tests.integration.step_graphs.models import llama_with_drafter
 from tests.marks import full, is_offered, needs_block, needs_patch
 from tests.sandbox import run
 from tests.targets import absent_card_environment, own_files
@@ -205,6 +206,36 @@ def test_decode_graphs_hold_the_linear_gemv_where_it_wins(tmp_path, name, format
     for kernel in ("write", "attend", "combine"):
         assert result["captured"][f"decode_attention_{kernel}"] == 2
     assert result["steps"]["decode-attention"] == 1
+
+
+@needs_patch("draft-head")
+@pytest.mark.parametrize(
+    ("method", "cache", "heads"),
+    [
+        ("eagle3", "fp8", 3),
+        full("eagle", "auto", 3),
+        full("dflash", "auto", 0),
+        full("draft_model", "auto", 3),
+    ],
+)
+def test_a_drafter_and_its_verification_get_the_kernels(tmp_path, method, cache, heads):
+    """Each wins for one request. DFlash's head has three tokens even then."""
+    llama_with_drafter(model := tmp_path / "model", method)
+    drafter = {
+        "method": method,
+        "model": str(model / "drafter"),
+        "num_speculative_tokens": 3,
+    }
+    variables = {"VLLM_OVERLAY_LINEAR_GEMV": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
+    # FlashAttention 4 needs the card.
+    options = {"kv_cache_dtype": cache, "attention_config": {"flash_attn_version": 3}}
+    result = serve(model, variables, speculative_config=drafter, **options)
+    assert "4 queries: up to 1 requests" in result["log"]
+    assert result["steps"]["decode-attention"] >= 1
+    assert "a 4-bit shortlist for up to 1 tokens" in result["log"]
+    assert result["captured"].get("draft_head_rescore", 0) == heads
+    if method == "eagle3":  # Only its first projection has this shape.
+        assert "Linear GEMV for bf16 N=384 K=256: M=1." in result["log"]
 
 
 @pytest.mark.full

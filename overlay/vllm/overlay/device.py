@@ -14,6 +14,7 @@ class Device:
     # The most shared memory that a block may have.
     shared_bytes: int = 0
     l2_bytes: int = 0
+    memory_bytes: int = 0
 
     @property
     def is_hopper(self) -> bool:
@@ -59,4 +60,5 @@ def _ask_the_driver() -> Device:
         facts.multi_processor_count,
         facts.shared_memory_per_block_optin,
         facts.L2_cache_size,
+        facts.total_memory,
     )

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, get_args
 
 from vllm.overlay.fast_path import FastPath, Stage
 from vllm.overlay.paths import fast_paths
-from vllm.overlay.reloads import guard_graphs
+from vllm.overlay.reloads import guard_graphs, models_of
 from vllm.overlay.tuner import Offer, tune
 
 if TYPE_CHECKING:
@@ -20,7 +20,9 @@ def prepare_fast_paths(worker: "Worker", stage: Stage) -> None:
     if not hasattr(getattr(worker, "model_runner", None), "model"):
         return
     for path, offer in offers(stage):
-        if layouts := tune(path, offer, worker.vllm_config, worker.get_model()):
+        if layouts := tune(
+            path, offer, worker.vllm_config, models_of(worker.model_runner)
+        ):
             guard_graphs(worker.model_runner, path.name, layouts)
 
 

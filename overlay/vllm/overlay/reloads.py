@@ -36,6 +36,15 @@ class _Engine:
 _engines: weakref.WeakKeyDictionary[torch.nn.Module, _Engine] = (
     weakref.WeakKeyDictionary()
 )
+_refreshers: weakref.WeakKeyDictionary[torch.nn.Module, list[Callable[[], None]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def after_reloads(models: torch.nn.Module, refresh: Callable[[], None]) -> None:
+    """For what is derived from weights. `models` is what an offer is given."""
+    for model in models.children():
+        _refreshers.setdefault(model, []).append(refresh)
 
 
 def guard_graphs(
@@ -44,11 +53,13 @@ def guard_graphs(
     """They replay only while `describe` gives what it does now. All ranks call this."""
     engine = _engines.get(runner.get_model()) or _Engine(weakref.ref(runner))
     engine.layouts[path] = describe, describe()
-    _engines.update(dict.fromkeys(_models(runner), engine))
+    _engines.update(dict.fromkeys(models_of(runner).values(), engine))
 
 
 def check_graphs(model: torch.nn.Module) -> None:
     """vLLM calls this at the end of every load, on every rank."""
+    for refresh in _refreshers.get(model, ()):
+        refresh()
     engine = _engines.get(model)
     if engine is None or (runner := engine.runner()) is None:
         return
@@ -71,9 +82,12 @@ def check_graphs(model: torch.nn.Module) -> None:
             )
 
 
-def _models(runner: "GPUModelRunner") -> list[torch.nn.Module]:
-    models = runner.get_model(), runner.get_draft_model()
-    return [each for each in models if each is not None]
+def models_of(runner: "GPUModelRunner") -> torch.nn.ModuleDict:
+    """The "target", and its "drafter" if it has one with weights."""
+    models = {"target": runner.get_model(), "drafter": runner.get_draft_model()}
+    return torch.nn.ModuleDict(
+        {n: each for n, each in models.items() if each is not None}
+    )
 
 
 def _switches(runner: "GPUModelRunner") -> Iterator[tuple[Any, str, bool]]:
@@ -84,7 +98,7 @@ def _switches(runner: "GPUModelRunner") -> Iterator[tuple[Any, str, bool]]:
         for value in vars(owner).values():
             if isinstance(value, CudaGraphManager):
                 yield value, "_graphs_captured", False
-    for model in _models(runner):
+    for model in models_of(runner).values():
         for module in model.modules():
             if "do_not_compile" in vars(module):
                 yield module, "do_not_compile", True

@@ -20,7 +20,8 @@ from vllm.overlay.ranks import of_all_ranks
 from vllm.overlay.reasons import Unsupported, failure, predicate, refuse_for
 from vllm.overlay.tunable import LOSES, Speedups, Tunable, winner
 
-# It raises `Unsupported` if the engine rules the fast path out.
+# The module holds the model and its drafter. It raises `Unsupported` if the engine
+# rules the fast path out.
 Offer = Callable[[VllmConfig, torch.nn.Module, Device], Sequence[Tunable]]
 # One rank's, by member. None means that it has to run stock.
 Results = dict[Hashable, Speedups | None]

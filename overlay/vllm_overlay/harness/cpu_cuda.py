@@ -93,7 +93,7 @@ _compiled = functools.cache(CpuProgram)
 def h200() -> "Device":
     from vllm.overlay.device import Device
 
-    return Device("NVIDIA H200", 90, 132, 227 << 10, 50 << 20)
+    return Device("NVIDIA H200", 90, 132, 227 << 10, 50 << 20, 139 << 30)
 
 
 @contextmanager

@@ -34,9 +34,10 @@ def foresee(path: "FastPath", runner: "GPUModelRunner") -> dict[Any, bool]:
     """Decide as the tuner would, without the card. By tunable: will it be timed?"""
     from vllm.overlay import lifecycle, tuner
     from vllm.overlay.reasons import Unsupported
+    from vllm.overlay.reloads import models_of
 
     found = {}
-    offer, engine = lifecycle.offer_of(path), (runner.vllm_config, runner.get_model())
+    offer, engine = lifecycle.offer_of(path), (runner.vllm_config, models_of(runner))
     for tunable in (offer and tuner.offered(path, offer, *engine)) or ():
         try:
             speedups = tuner.known(path, tunable)

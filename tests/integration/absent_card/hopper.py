@@ -71,7 +71,7 @@ def alive():
 
 
 def skip_trials(options):
-    """Nothing is checked. Three made-up clocks say where each fast path wins."""
+    """Nothing is checked. Made-up clocks say where each fast path wins."""
     from vllm.model_executor.kernels.attention.dsa.decode_indexer import trial
     from vllm.model_executor.kernels.jit.kernels import Kernels
     from vllm.model_executor.layers import sparse_attn_indexer
@@ -85,10 +85,13 @@ def skip_trials(options):
         "Blocks": lambda tokens: tokens in winning,
         "Indexers": lambda size: size[2] > least_keys,
         "Linears": lambda tokens: tokens == 1,
+        "Attentions": lambda requests: requests == 1,
+        "Heads": lambda tokens: tokens == 1,
     }
 
     def microseconds(tunable, size, _):
-        if (name := type(tunable).__name__) != "Linears":
+        name = type(tunable).__name__
+        if name != "Linears" and (name != "Attentions" or size == 1):
             for calls in tunable.arms(size):
                 calls[0]()
         return [2, *[1 if clocks[name](size) else 3] * len(tunable.candidates)]

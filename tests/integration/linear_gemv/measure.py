@@ -9,6 +9,7 @@ import os
 import sys
 import traceback
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -17,7 +18,7 @@ import torch
 from tests.integration.linear_gemv import cases
 from tests.integration.moe_block import checkpoint, loading
 
-FEW, MANY = (1, 3, 8), 9
+FEW, MANY = (1, 3, 8, 13, 40), 65
 # With no card, stock's kernels only note what they were given.
 stock_calls = []
 
@@ -39,7 +40,7 @@ def measure(case):
             _as_the_kernel_sees(module, kernel, x).float().cpu() @ weight.T + bias
         )
         PATH.decisions.clear()
-        result = _install(module, dtype, x[: FEW[-1]], bias)
+        result = _install(module, dtype, x[:8], bias)
         # Stock's own way through Humming cannot be traced without the card.
         runs = (module, _traced(module, x)) if result else (module,)
         before = PATH.calls["gemv"]
@@ -62,10 +63,11 @@ def _install(module, dtype, x, bias):
     from vllm.model_executor.kernels.gemv.dense import kinds
     from vllm.model_executor.kernels.gemv.dense.tuning import Linears
     from vllm.model_executor.kernels.gemv.linear import linear_weights
+    from vllm.model_executor.kernels.gemv.linear_kernel import SIZES
     from vllm.overlay.device import current_device
     from vllm.overlay.reasons import predicate
 
-    result, wins = {}, {m: [2] for m in Linears.sizes}
+    result, wins = {}, {m: [2] for m in range(65)}
     for kind, (layer,) in kinds.find_kinds(module, dtype).items():
         linears = Linears(kind, [layer], current_device())
         del linears.candidates[1:]
@@ -78,7 +80,9 @@ def _install(module, dtype, x, bias):
             result["checks of the bias"] = [
                 _check_if_stock_adds(each, linears) for each in (bias, bias.roll(2))
             ]
-        linears.attach(kind, wins)
+        for most in SIZES:
+            own = replace(kind, most_tokens=most)
+            Linears(own, [layer], current_device()).attach(own, wins)
     if not result:  # Another layer may have the shape that this one is padded to.
         kind = kinds.Kind(linear_weights(module, dtype, False).stored, dtype)
         Linears(kind, [], current_device()).attach(kind, wins)

@@ -8,8 +8,9 @@ from unittest import mock
 
 import torch
 
+from vllm.model_executor.kernels.gemv import linear_kernel
 from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.dense import hooks, kernel
+from vllm.model_executor.kernels.gemv.dense import hooks
 from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.utils.math_utils import cdiv
 from vllm_overlay.harness.cpu_cuda import kernels_on
@@ -49,21 +50,27 @@ def make_weights(rows: int, columns: int, dtype: torch.dtype, device: str) -> We
 
 
 def installed(
-    weights: Weights, dtype: torch.dtype, candidate: int = 0
+    weights: Weights, dtype: torch.dtype, candidate: int = 0, most: int = 8
 ) -> AbstractContextManager[None]:
     block = [weights.block] * 2 if weights.block else None
     matrix = row_major(weights.values, dtype, weights.scales, block)
-    return installed_for(matrix, dtype, candidate)
+    return installed_for(matrix, dtype, candidate, most=most)
 
 
 @contextmanager
 def installed_for(
-    matrix: Matrix, dtype: torch.dtype, candidate: int = 0, takes_fp8: bool = False
+    matrix: Matrix,
+    dtype: torch.dtype,
+    candidate: int = 0,
+    takes_fp8: bool = False,
+    most: int = 8,
 ) -> Iterator[None]:
-    stored, sizes = matrix.stored, range(1, hooks.MAX_TOKENS + 1)
+    stored, sizes = matrix.stored, linear_kernel.served_tokens(most)
     given = torch.float8_e4m3fn if takes_fp8 else dtype
     with kernels_on(matrix.tensors.values.device.type) as device:
-        chosen = kernel.candidates(stored, dtype, device, takes_fp8)[candidate]
+        chosen = linear_kernel.candidates(stored, dtype, device, takes_fp8, most)[
+            candidate
+        ]
         served = {(stored, given, m): chosen for m in sizes}
         with mock.patch.dict(hooks.kernels, served):
             yield

@@ -19,5 +19,6 @@ WITHOUT = {
     "step-graphs": {"VLLM_OVERLAY_STEP_GRAPHS": "off"},
     "prefill-graphs": {"VLLM_OVERLAY_PREFILL_GRAPHS": "off"},
     "decode-attention": {"VLLM_OVERLAY_DECODE_ATTENTION": "0"},
+    "draft-head": {"VLLM_OVERLAY_DRAFT_HEAD": "0"},
     "decode-mhc": {"VLLM_OVERLAY_DECODE_MHC": "0"},
 }

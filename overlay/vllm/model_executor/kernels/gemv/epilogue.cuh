@@ -51,18 +51,25 @@ struct CallBias : Operation {
   float apply(float sum, int) const { return sum + float(bias); }
 };
 
-// `arguments.token_scales`, for up to eight tokens. With a stride of 0, they share one.
+// `arguments.token_scales`, for up to kMost tokens. With a stride of 0, they share one.
+template <int kMost>
 struct TokenScale : Operation {
-  float own = 0;
+  // A block may have only one warp.
+  static constexpr int kThreads = kMost < 32 ? kMost : 32;
+  float own[kMost / kThreads] = {};
   static float* all() {
-    __shared__ float scales[8];
+    __shared__ float scales[kMost];
     return scales;
   }
   void load(const auto& arguments, int) {
-    if (threadIdx.x < arguments.tokens) own = arguments.token_scales[threadIdx.x * arguments.token_scale_stride];
+    UNROLL for (int n = 0; n < kMost / kThreads; ++n) {
+      const u32 token = threadIdx.x + n * kThreads;
+      if (token < arguments.tokens) own[n] = arguments.token_scales[token * arguments.token_scale_stride];
+    }
   }
   void share() const {
-    if (threadIdx.x < 8) all()[threadIdx.x] = own;
+    UNROLL for (int n = 0; n < kMost / kThreads; ++n)
+      if (threadIdx.x < kThreads) all()[threadIdx.x + n * kThreads] = own[n];
   }
   float apply(float sum, int token) const { return sum * all()[token]; }
 };

@@ -212,6 +212,30 @@ u32 integer_pair(u32 word, u32 zero) {
   return T::subtract(lop3_and_or(word, twice(15), kBase), kBase + twice(zero));
 }
 
+// INT4 as we store it ourselves: by tile, step and lane, with a scale for each row of a step.
+template <class T, int kColumns>
+struct TiledInt4 : AdjacentRows {
+  static constexpr int kRun = 8, kGroups = 1;
+  struct Step {
+    Words<4> words;
+    Pair<Bf16> scales;
+  };
+
+  static Step fetch(const Matrix& matrix, int, int tile, int first, int n) {
+    const i64 step = i64(tile) * (kColumns / kStepColumns) + first;
+    return {ld_no_allocate(pinned(pointer<Words<4>>(matrix.values, 32 * step + lane())) + 32 * n),
+            pinned(pointer<Pair<Bf16>>(matrix.scales, 8 * step + lane_row()))[8 * n]};
+  }
+
+  static Words<4> operand(const Step& step, int mma) {
+    Words<4> pairs;
+    UNROLL for (int n = 0; n < 4; ++n) pairs.at[n] = integer_pair<T>(step.words.at[mma] >> 4 * n, 8);
+    return pairs;
+  }
+
+  static float scale(const Step& step, int, int half) { return float(step.scales.of(half)); }
+};
+
 // Humming turns symmetric INT4 into a sign and a size if no weight is -8.
 enum class Nibbles { kE2m1, kSignAndSize, kOffsetBy8, kZeroPoints };
 

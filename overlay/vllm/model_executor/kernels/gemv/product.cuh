@@ -138,3 +138,43 @@ struct Rows {
     return total;
   }
 };
+
+// As `Rows`, for one tile and up to kMost tokens. A step's weights are decoded once for all of them.
+template <class Layout, int kColumns, int kWarps, int kSteps, int kMost>
+struct WideRows {
+  // Padded, so that a warp's stores meet no bank twice.
+  float parts[kWarps][kMost][20];
+
+  // `x` is the first token. There are at most kTokens.
+  template <int kTokens, class Prologue, class Ready>
+  void multiply(const Matrix& matrix, int tile, int count, const Prologue& prologue,
+                const typename Prologue::Input* x, int stride, Ready ready) {
+    constexpr int kGroups = kTokens / kMmaTokens;
+    const int warp = threadIdx.x / 32;
+    float sums[kGroups][4] = {};
+    const auto fetch = [&](int index) {
+      Burst<Layout, kSteps> burst;
+      burst.fetch(matrix, 0, tile, index);
+      return burst;
+    };
+    const auto use = [&](const Burst<Layout, kSteps>& burst, int index) {
+      UNROLL for (int step = 0; step < kSteps; ++step)
+        UNROLL for (int n = 0; n < kGroups; ++n) {
+          const int token = min(n * kMmaTokens + lane_row(), count - 1);
+          Words<8> values;
+          prologue.template read<Layout::kRun>(values, x + token * stride + index * kSteps * kStepColumns, step);
+          burst.template multiply<typename Prologue::Operand>(step, values, true, sums[n]);
+        }
+    };
+    stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
+    UNROLL for (int n = 0; n < 4 * kGroups; ++n)
+      parts[warp][n / 4 * kMmaTokens + 2 * lane_run() + n % 2][lane_row() + n / 2 % 2 * 8] = sums[n / 4][n % 4];
+  }
+
+  // Call this after a barrier.
+  float sum(int, int index, int token) const {
+    float total = 0;
+    UNROLL for (int warp = 0; warp < kWarps; ++warp) total += parts[warp][token][index];
+    return total;
+  }
+};

@@ -11,8 +11,9 @@ from tests.marks import is_offered
 if not is_offered("linear-gemv"):
     pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
 
+from vllm.model_executor.kernels.gemv import linear_kernel
 from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.dense import cutlass, hooks, kernel
+from vllm.model_executor.kernels.gemv.dense import cutlass, hooks
 from vllm.model_executor.kernels.jit import nvrtc
 from vllm.overlay.paths.linear_gemv import PATH
 from vllm_overlay.harness.cpu_cuda import h200
@@ -40,19 +41,25 @@ def layer(rows, columns, dtype, device):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "dtype", "candidate"),
-    [(2048, 64, BF16, 0), (48, 1280, FP16, -1)],
+    ("rows", "columns", "dtype", "candidate", "counts"),
+    [
+        (2048, 64, BF16, 0, (1, 2, 8)),
+        (48, 1280, FP16, -1, (1, 2, 8)),
+        (48, 64, BF16, 0, (17, 40, 64)),
+    ],
 )
 def test_the_product_is_that_of_the_quantised_tokens(
-    device, rows, columns, dtype, candidate
+    device, rows, columns, dtype, candidate, counts
 ):
     weight, scales, matrix, exact = layer(rows, columns, dtype, device)
     bias = make_weights(1, rows, dtype, device).values[0]
-    codes = torch.arange(8 * columns, device=device) * 37 % 256
+    codes = torch.arange(counts[-1] * columns, device=device) * 37 % 256
     # Every value of E4M3 but its NaNs.
-    tokens = (codes - (codes % 128 == 127).int()).to(torch.uint8).view(8, -1).view(FP8)
-    with installed_for(matrix, dtype, candidate, takes_fp8=True):
-        for count, added in ((1, bias), (2, None), (8, bias)):
+    tokens = (
+        (codes - (codes % 128 == 127).int()).to(torch.uint8).view(-1, columns).view(FP8)
+    )
+    with installed_for(matrix, dtype, candidate, True, counts[-1]):
+        for count, added in zip(counts, (bias, None, bias), strict=True):
             x = tokens[:count]
             for own in (column(count, device), torch.tensor(0.03, device=device)):
                 before = PATH.calls["gemv"]
@@ -112,7 +119,7 @@ def test_inductor_keeps_the_quantisation_and_calls_it_without_the_dispatcher(dev
 
 def test_every_candidate_compiles_for_hopper():
     *_, matrix, _ = layer(1536, 7168, BF16, "cpu")
-    for each in kernel.candidates(matrix.stored, BF16, h200(), takes_fp8=True):
+    for each in linear_kernel.candidates(matrix.stored, BF16, h200(), takes_fp8=True):
         assert (
             b"linear_gemv"
             in nvrtc.Program(each.source(), each.directories(), h200()).binary

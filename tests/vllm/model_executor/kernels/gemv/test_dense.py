@@ -21,9 +21,9 @@ import vllm._custom_ops as ops
 from tests.cards import beside_a_rank, set_clock
 from tests.integration.absent_card import machete
 from vllm.config import VllmConfig
-from vllm.model_executor.kernels.gemv import backends
+from vllm.model_executor.kernels.gemv import backends, linear_kernel
 from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.dense import hooks, kernel, tuning
+from vllm.model_executor.kernels.gemv.dense import hooks, tuning
 from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.jit import nvrtc
@@ -96,6 +96,22 @@ def test_the_product_is_fp64s_but_for_the_last_rounding(
             assert torch.equal(output, hooks.try_gemv(x, *weights, added))
 
 
+@pytest.mark.parametrize(
+    ("rows", "columns", "stored", "most", "candidate"),
+    [(48, 2880, BF16, 16, 0), (2064, 128, FP8, 16, -1), (3, 1280, BF16, 64, -1)],
+)
+def test_so_is_that_of_up_to_64_tokens(device, rows, columns, stored, most, candidate):
+    weights = make_weights(rows, columns, stored, device)
+    bias = 9 * make_weights(1, rows, BF16, device).values[0]
+    with installed(weights, BF16, candidate, most):
+        for count in (9, 16) if most == 16 else (17, 32, 33, 64):
+            x, before = tokens(count, columns, BF16, device), PATH.calls["gemv"]
+            output = hooks.try_gemv(x, *weights, bias)
+            assert PATH.calls["gemv"] == before + 1
+            assert weights.error(output, x, bias) < TOLERANCE
+            assert torch.equal(output, hooks.try_gemv(x, *weights, bias))
+
+
 @pytest.mark.parametrize("has_zero_points", [False, True])
 def test_machetes_weights_give_the_checkpoints_product(
     device, monkeypatch, has_zero_points
@@ -145,7 +161,7 @@ def test_machetes_weights_give_the_checkpoints_product(
             output = run(x.contiguous() if run is compiled else x)
             assert weights.error(output, x) < TOLERANCE
             assert PATH.calls["gemv"] == before + 1
-        x = tokens(9, columns, BF16, device).contiguous()
+        x = tokens(65, columns, BF16, device).contiguous()
         output, entered = hooks_called(compiled, x)
         assert not entered
         assert torch.equal(output, model(x, ops.machete_mm))
@@ -158,7 +174,7 @@ def test_it_adds_a_bias_that_the_kernel_before_it_writes():
     large, x = make_weights(2048, 65536, BF16, "cuda"), tokens(1, 65536, BF16, "cuda")
     small = make_weights(2048, 64, BF16, "cuda")
     first, second = (
-        (kernel.candidates(matrix.stored, BF16, h200())[0], matrix)
+        (linear_kernel.candidates(matrix.stored, BF16, h200())[0], matrix)
         for matrix in (row_major(each.values, BF16) for each in (large, small))
     )
 
@@ -236,7 +252,7 @@ def test_an_eager_prefill_takes_the_short_way_unless_vllm_has_a_plan(
     layer = torch.nn.Linear(128, 32, False, device, BF16).requires_grad_(False)
     monkeypatch.setattr(skinny_gemm_plans, "get_skinny_gemm_plan", lambda *_: plan)
     maybe_use_skinny_gemm(layer)
-    x = tokens(9, 128, BF16, device)
+    x = tokens(65, 128, BF16, device)
     output, entered = hooks_called(hooks.unquantized, layer, x, None)
     assert torch.equal(output, layer(x))
     assert (entered == {"unquantized"}) == (plan is None)
@@ -276,8 +292,8 @@ def test_inductors_code_calls_it_without_the_dispatcher(device):
     hooks.bypass_the_dispatcher()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     with installed(weights, BF16), config.patch(fx_graph_cache=False):
-        _, (code,) = run_and_get_code(compiled, tokens(64, 128, BF16, device))
-        for count, calls in ((8, 2), (9, 0)):
+        _, (code,) = run_and_get_code(compiled, tokens(99, 128, BF16, device))
+        for count, calls in ((8, 2), (65, 0)):
             x, before = tokens(count, 128, BF16, device), PATH.calls["gemv"]
             (first, second), entered = hooks_called(compiled, x)
             assert bool(entered) == bool(calls)
@@ -310,11 +326,11 @@ def test_inductors_code_needs_no_symbol_for_the_number_of_tokens(device):
         assert torch.equal(compiled(x), torch.nn.functional.linear(x, weight))
 
 
-@pytest.mark.parametrize(("shape", "skinny"), [((9, 2), False), ((18,), True)])
+@pytest.mark.parametrize(("shape", "skinny"), [((65, 2), False), ((130,), True)])
 def test_inductor_leaves_other_products_to_the_function(device, shape, skinny):
     weights = make_weights(32, 128, BF16, device)
     layer = SimpleNamespace(weight=weights.values, use_skinny_gemm=skinny)
-    x = tokens(18, 128, BF16, device).contiguous().view(*shape, 128)
+    x = tokens(130, 128, BF16, device).contiguous().view(*shape, 128)
     hooks.bypass_the_dispatcher()
     compiled = torch.compile(lambda x: hooks.unquantized(layer, x, None))
     with config.patch(fx_graph_cache=False):
@@ -329,7 +345,11 @@ def test_every_candidate_compiles_for_hopper(stored):
     weights = make_weights(1536, 7168, stored, "cpu")
     block = [128, 128] if weights.block else None
     matrix = row_major(weights.values, BF16, weights.scales, block)
-    for each in kernel.candidates(matrix.stored, BF16, h200()):
+    ranges = (
+        linear_kernel.candidates(matrix.stored, BF16, h200(), False, n)
+        for n in linear_kernel.SIZES
+    )
+    for each in (each for own in ranges for each in own):
         assert (
             b"linear_gemv"
             in nvrtc.Program(each.source(), each.directories(), h200()).binary
@@ -337,7 +357,7 @@ def test_every_candidate_compiles_for_hopper(stored):
 
 
 def test_prologues_and_epilogues_compose(device):
-    class Composed(kernel.Kernel):
+    class Composed(linear_kernel.Kernel):
         def constants(self):
             own = super().constants()
             finish = own["Finish"].removesuffix(">") + ", Relu>"
@@ -349,7 +369,7 @@ def test_prologues_and_epilogues_compose(device):
     weights, x = make_weights(32, 128, BF16, device), tokens(3, 128, BF16, device)
     matrix, bias = row_major(weights.values, BF16), weights.values[0, :32].clone()
     with kernels_on(device) as card:
-        plain = kernel.candidates(matrix.stored, BF16, card)[0]
+        plain = linear_kernel.candidates(matrix.stored, BF16, card)[0]
         output = Composed(**vars(plain))(matrix, x, bias)
         assert torch.equal(output, plain(matrix, -x, bias).relu()) and output.any()
 
@@ -399,6 +419,17 @@ def test_a_time_of_zero_or_less_neither_wins_nor_is_saved(
     assert not list(tmp_path.glob("overlay/*.json"))
 
 
+def test_each_wider_kernel_serves_the_tokens_up_to_a_size_that_it_wins():
+    stored = row_major(make_weights(32, 128, BF16, "cpu").values, BF16).stored
+    with mock.patch.dict(hooks.kernels, clear=True):
+        for most, speedups in ((16, {16: [2]}), (64, {32: [1], 64: [2]})):
+            linears = tuning.Linears(Kind(stored, BF16, most_tokens=most), [], h200())
+            said = linears.attach(None, speedups)
+        served = {m: each.most_tokens for (*_, m), each in hooks.kernels.items()}
+    assert served == dict.fromkeys(range(9, 17), 16) | dict.fromkeys(range(33, 65), 64)
+    assert said == "M=33 to 64"
+
+
 def test_always_takes_every_size_with_no_timing(start, monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY_LINEAR_GEMV", "always")
     assert (start(), start.timed) == ([*range(1, 9)], 0)
@@ -413,8 +444,10 @@ def test_every_start_checks_the_layout(start, log):
 
 
 def test_a_kernel_that_is_wrong_is_not_used(start, monkeypatch, log):
-    right = kernel.Kernel.__call__
-    monkeypatch.setattr(kernel.Kernel, "__call__", lambda *call: right(*call) * 1.02)
+    right = linear_kernel.Kernel.__call__
+    monkeypatch.setattr(
+        linear_kernel.Kernel, "__call__", lambda *call: right(*call) * 1.02
+    )
     assert start() == []
     assert "further from FP32" in log.text
 

@@ -39,7 +39,7 @@ def layer(request, device, monkeypatch):
     layer.weight_scale_inv = weights.scales.unflatten(0, (groups, -1))
     monkeypatch.setattr(grouped, "kernels", {})
     with installed(weights, BF16):
-        offered(layer).attach(None, {m: [2] for m in Linears.sizes})
+        offered(layer).attach(None, {m: [2] for m in (1, 2, 4, 8)})
         yield layer
 
 

@@ -18,7 +18,7 @@ from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.utils.torch_utils import direct_register_custom_op
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
+    from vllm.model_executor.kernels.gemv.linear_kernel import Kernel
 
 FP8 = torch.float8_e4m3fn
 

@@ -13,7 +13,7 @@ from vllm.overlay.paths.linear_gemv import PATH
 from vllm.overlay.reasons import Unsupported, refuse_if
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
+    from vllm.model_executor.kernels.gemv.linear_kernel import Kernel
     from vllm.models.deepseek_v4.common.grouped_wo_a import DeepseekV4GroupedWoA
 
 _BLOCK = 128

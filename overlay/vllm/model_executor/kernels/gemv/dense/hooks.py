@@ -22,9 +22,9 @@ from vllm.scalar_type import ScalarType, scalar_types
 from vllm.utils.torch_utils import direct_register_custom_op
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
+    from vllm.model_executor.kernels.gemv.linear_kernel import Kernel
 
-MAX_TOKENS = 8
+MAX_TOKENS = 64
 _UINT4B8, _UINT4 = scalar_types.uint4b8.id, scalar_types.uint4.id
 # By layout, activations' dtype and number of tokens. The tuner fills it.
 kernels: dict[tuple[Stored, torch.dtype, int], "Kernel"] = {}

@@ -8,7 +8,6 @@ import torch
 
 from vllm.model_executor.kernels.gemv.dense.cutlass import FP8, Fp8Layer
 from vllm.model_executor.kernels.gemv.dense.grouped import GroupedLayer
-from vllm.model_executor.kernels.gemv.dense.kernel import Kernel
 from vllm.model_executor.kernels.gemv.layouts import STEP, Humming
 from vllm.model_executor.kernels.gemv.linear import (
     HUMMING,
@@ -16,6 +15,7 @@ from vllm.model_executor.kernels.gemv.linear import (
     linear_kernel,
     linear_weights,
 )
+from vllm.model_executor.kernels.gemv.linear_kernel import Kernel
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.model_executor.kernels.linear import (
     CutlassFp8LinearKernel,
@@ -38,6 +38,7 @@ class Kind:
     groups: int = 0
     # Of an `Fp8Layer`.
     takes_fp8: bool = False
+    most_tokens: int = 8
 
     @property
     def input_dtype(self) -> torch.dtype:
@@ -46,7 +47,8 @@ class Kind:
     def __str__(self) -> str:
         layout = self.stored.layout
         groups = f" in {self.groups} groups" if self.groups else ""
-        return f"{layout.format} N={layout.rows} K={layout.columns}{groups}"
+        wide = f" to {self.most_tokens} tokens" if self.most_tokens > 8 else ""
+        return f"{layout.format} N={layout.rows} K={layout.columns}{groups}{wide}"
 
 
 class Layer(NamedTuple):

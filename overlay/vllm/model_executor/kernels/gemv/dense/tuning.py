@@ -2,14 +2,19 @@
 """Offer the tuner each kind of linear layer, with a few tilings of the GEMV."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
 
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv.dense import grouped, hooks, kinds
-from vllm.model_executor.kernels.gemv.dense.kernel import candidates
 from vllm.model_executor.kernels.gemv.linear import linear_kernel
+from vllm.model_executor.kernels.gemv.linear_kernel import (
+    SIZES,
+    candidates,
+    served_tokens,
+)
 from vllm.overlay.device import Device
 from vllm.overlay.paths.linear_gemv import ENABLED
 from vllm.overlay.reasons import Checks, refuse_for
@@ -33,18 +38,27 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     grouped.kernels.clear()
     refuse_for(hooks.why_not_engine(config, device))
     found = kinds.find_kinds(model, config.model_config.dtype)
-    return [Linears(kind, layers, device) for kind, layers in found.items()]
+    largest = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
+    if ENABLED.read() == "always":  # Only timing tells whether a wider kernel wins.
+        largest = 1
+    return [
+        Linears(replace(kind, most_tokens=most), layers, device)
+        for most in SIZES
+        if min(served_tokens(most)) <= largest
+        for kind, layers in found.items()
+    ]
 
 
 class Linears(Tunable):
     kind: kinds.Kind
-    sizes = (1, 2, 4, hooks.MAX_TOKENS)
 
     def __init__(
         self, kind: kinds.Kind, layers: list[kinds.AnyLayer], device: Device
     ) -> None:
-        self.kind, self.layers = kind, layers
-        self.candidates = candidates(kind.stored, kind.dtype, device, kind.takes_fp8)
+        self.kind, self.layers, self.sizes = kind, layers, SIZES[kind.most_tokens]
+        self.candidates = candidates(
+            kind.stored, kind.dtype, device, kind.takes_fp8, kind.most_tokens
+        )
         self.route = "grouped" if kind.groups else "gemv"
         # Not the layers themselves, whose weights a reload frees.
         self.layout = partial(_kinds_of, [each.module for each in layers], kind.dtype)
@@ -59,9 +73,11 @@ class Linears(Tunable):
 
     def outputs(self) -> Iterator[Outputs]:
         """As one vector each, since a layer may have a single row."""
-        layer, x = self.layers[0], self.random_tokens(hooks.MAX_TOKENS)
-        ours = (layer.gemv(each, x).flatten() for each in self.candidates)
-        yield Outputs(layer.exact(x).flatten(), layer.stock(x).flatten(), ours)
+        layer = self.layers[0]
+        # A layer of one row has too few outputs at a few tokens to compare errors.
+        for x in (self.random_tokens(n) for n in self.sizes if n >= 8):
+            ours = [layer.gemv(each, x).flatten() for each in self.candidates]
+            yield Outputs(layer.exact(x).flatten(), layer.stock(x).flatten(), ours)
 
     def checks(self) -> Checks:
         yield from super().checks()
@@ -95,13 +111,14 @@ class Linears(Tunable):
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
         kind, served = self.kind, []
         table: dict = grouped.kernels if kind.groups else hooks.kernels
-        for tokens in range(1, hooks.MAX_TOKENS + 1):
-            timed = min(size for size in self.sizes if size >= tokens)
+        for tokens, timed in served_tokens(kind.most_tokens).items():
             if speedups and (best := winner(speedups[timed])) is not None:
                 key = kind.stored, kind.groups or kind.input_dtype, tokens
                 table[key] = self.candidates[best]
-                served.append(str(tokens))
-        return f"M={', '.join(served)}" if served else None
+                served.append(tokens)
+        if kind.most_tokens > 8 and served:
+            return f"M={served[0]} to {served[-1]}"
+        return f"M={', '.join(map(str, served))}" if served else None
 
     def random_tokens(self, count: int) -> torch.Tensor:
         kind, device = self.kind, self.layers[0].matrix.tensors.values.device

@@ -18,8 +18,14 @@ from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv, round_down
 
-# The most warps of a block, and the bytes of weights that each fetches at once.
-_SHAPES = ((16, 2048), (16, 4096), (8, 4096), (16, 1024))
+# By the most tokens that a kernel takes: those at which it is timed.
+SIZES = {8: (1, 2, 4, 8), 16: (16,), 64: (32, 64)}
+# Likewise: the most warps of a block, and the bytes that each fetches at once.
+_SHAPES = {
+    8: ((16, 2048), (16, 4096), (8, 4096), (16, 1024)),
+    16: ((16, 2048), (8, 2048)),
+    64: ((8, 2048), (4, 2048)),
+}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class Kernel(Kernels):
     steps: int
     # Then `dtype` is only that of the output and of the bias.
     takes_fp8: bool = False
+    most_tokens: int = 8
 
     def __call__(
         self,
@@ -68,10 +75,11 @@ class Kernel(Kernels):
         layout = self.stored.layout
         if isinstance(layout, Unquantized | Fp8):
             layout = replace(layout, tile_rows=self.tile_rows)
-        scales = "RowScale<Weights>" + ", TokenScale" * self.takes_fp8
+        scales = "RowScale<Weights>" + ", TokenScale<kMostTokens>" * self.takes_fp8
         bias = f"CallBias<T, {int(isinstance(layout, Humming))}>"
         return {
             "T": self.dtype,
+            "kMostTokens": self.most_tokens,
             "Weights": replace(self.stored, layout=layout).cpp(),
             "Prologue": "FromE4m3<T>" if self.takes_fp8 else "Plain<T>",
             "Input": "Prologue::Input",
@@ -82,7 +90,11 @@ class Kernel(Kernels):
 
 
 def candidates(
-    stored: Stored, dtype: torch.dtype, device: Device, takes_fp8: bool = False
+    stored: Stored,
+    dtype: torch.dtype,
+    device: Device,
+    takes_fp8: bool = False,
+    most_tokens: int = 8,
 ) -> list[Kernel]:
     """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
     layout = stored.layout
@@ -92,10 +104,21 @@ def candidates(
     enough = round_down(device.sms, 16)
     height = next((n for n in heights if layout.rows // n >= enough), heights[-1])
     kernels = []
-    for most, burst in _SHAPES:
+    for most, burst in _SHAPES[most_tokens]:
         count = steps(layout.columns, layout.bits, burst)
         bursts = layout.columns // STEP // count
         # No more warps than get an equal number of bursts.
         warps = cdiv(bursts, cdiv(bursts, most))
-        kernels.append(Kernel(stored, dtype, height, warps, count, takes_fp8))
+        kernels.append(
+            Kernel(stored, dtype, height, warps, count, takes_fp8, most_tokens)
+        )
     return list(dict.fromkeys(kernels))
+
+
+def served_tokens(most_tokens: int) -> dict[int, int]:
+    """Each number of tokens that such a kernel is for, and the size that decides it."""
+    first = max((each for each in SIZES if each < most_tokens), default=0) + 1
+    return {
+        tokens: min(size for size in SIZES[most_tokens] if size >= tokens)
+        for tokens in range(first, most_tokens + 1)
+    }

@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`draft-head`: a drafter's LM head."""
