@@ -42,7 +42,8 @@ with set_current_vllm_config(config := VllmConfig()), kernels_on("cpu") as card:
     for _ in range(2):
         layer = ReLUSquaredActivation()
         layer.op = lambda out, x: out.copy_(layer.forward_native(x))
-        runner = SimpleNamespace(model=layer)
+        runner = SimpleNamespace(model=layer, get_model=lambda: layer)
+        runner.get_draft_model = lambda: None
         worker = SimpleNamespace(vllm_config=config, model_runner=runner)
         worker.get_model = lambda: layer
         lifecycle.prepare_fast_paths(worker, "before_capture")

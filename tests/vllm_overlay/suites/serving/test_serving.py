@@ -127,13 +127,13 @@ def test_only_a_server_that_shares_the_gpu_has_a_fixed_cache(tmp_path):
         assert ("--kv-cache-memory-bytes" in words) == shares_gpu
 
 
-@pytest.mark.parametrize(("gib", "sizes"), [(139, [3, 3]), (79, [1] * 6)])
+@pytest.mark.parametrize(("gib", "sizes"), [(139, [3, 2]), (79, [1] * 5)])
 def test_patches_are_measured_as_many_at_once_as_fit(monkeypatch, gib, sizes):
     shifts = []
     monkeypatch.setattr(shares, "require_gpu", lambda: "GPU")
     monkeypatch.setattr(shares, "free_memory", lambda: gib << 30)
     monkeypatch.setattr(shares, "measure", lambda *call: shifts.append(call[2]) or [])
-    shares.bench("qwen3-30b", [], None)
+    shares.bench("qwen3-30b", [], None, list(shares.WITHOUT)[:5])
     assert list(map(len, shifts)) == sizes
     monkeypatch.setattr(shares, "free_memory", lambda: 79 << 30)
     with pytest.raises(OverlayError, match="two servers of qwen3-30b-bf16 do not fit"):
