@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Configurations of MoE models that need no download."""
+"""Configurations of models that need no download."""
 
 import json
 from pathlib import Path
@@ -55,6 +55,8 @@ FP8_ROWS = _compressed(
     },
 )
 
+_SMALL_PROJECTIONS = "linear_attn.in_proj_a", "linear_attn.in_proj_b"
+
 # Published models, by their dimensions alone. Routers stay in BF16.
 DIMENSIONS: dict[str, dict[str, Any]] = {
     "qwen3-30b": {
@@ -86,9 +88,7 @@ DIMENSIONS: dict[str, dict[str, Any]] = {
         "shared_expert_intermediate_size": 512,
         "vocab_size": 248320,
         "max_position_embeddings": 262144,
-        "quantization_config": fp8_except(
-            40, "linear_attn.in_proj_a", "linear_attn.in_proj_b"
-        ),
+        "quantization_config": fp8_except(40, *_SMALL_PROJECTIONS),
     },
     "v2-lite": {
         "architectures": ["DeepseekV2ForCausalLM"],
@@ -134,6 +134,81 @@ DIMENSIONS |= {
         "vocab_size": 201088,
         "quantization_config": {"quant_method": "mxfp4"},
     },
+    # Dense, and the language model alone.
+    "qwen3.6-27b": DIMENSIONS["qwen3.5-35b"]
+    | {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 64,
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_attention_heads": 24,
+        "num_key_value_heads": 4,
+        "linear_num_value_heads": 48,
+        "num_experts": None,
+        "num_experts_per_tok": None,
+        "quantization_config": fp8_except(64, *_SMALL_PROJECTIONS),
+    },
+    # A stand-in: Transformers' defaults, with Qwen3.5-35B's experts.
+    "qwen4-35b": DIMENSIONS["qwen3.5-35b"]
+    | {
+        "architectures": ["Qwen4ExpForCausalLM"],
+        "model_type": "qwen4_exp_text",
+        "num_mtp_layers": 1,
+        "mtp_layer_types": ["indexed_attention"],
+        "indexer_n_heads": 4,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 128,
+        "indexer_budget": 2048,
+        "indexer_compress_ratio": 4,
+        "output_gate_type": "sigmoid",
+        "ple_layer_ids": [2],
+        "number_of_conv_states": 3,
+        "ngram_vocab_size_base": 200000,
+        "eos_token_id": 0,
+    },
+    # The language model alone.
+    "gemma-4-26b": {
+        "architectures": ["Gemma4ForCausalLM"],
+        "model_type": "gemma4_text",
+        "num_hidden_layers": 30,
+        "hidden_size": 2816,
+        "intermediate_size": 2112,
+        "hidden_size_per_layer_input": 0,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "num_global_key_value_heads": 2,
+        "head_dim": 256,
+        "global_head_dim": 512,
+        "attention_k_eq_v": True,
+        "sliding_window": 1024,
+        "enable_moe_block": True,
+        "num_experts": 128,
+        "top_k_experts": 8,
+        "moe_intermediate_size": 704,
+        "final_logit_softcapping": 30.0,
+        "tie_word_embeddings": True,
+        "vocab_size": 262144,
+        "quantization_config": None,
+    },
+    "nemotron-3-nano": {
+        "architectures": ["NemotronHForCausalLM"],
+        "model_type": "nemotron_h",
+        "hybrid_override_pattern": "MEMEM*" + "EMEMEM*" * 4 + "EMEMEMEM*EMEMEMEME",
+        "num_hidden_layers": 52,
+        "hidden_size": 2688,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 2,
+        "mamba_num_heads": 64,
+        "n_routed_experts": 128,
+        "num_experts_per_tok": 6,
+        "moe_intermediate_size": 1856,
+        "moe_shared_expert_intermediate_size": 3712,
+        "routed_scaling_factor": 2.5,
+        "vocab_size": 131072,
+        "max_position_embeddings": 262144,
+        "quantization_config": None,
+    },
 }
 
 # Two layers whose experts have the smallest calibrated shape. A token is a byte.
@@ -154,10 +229,12 @@ SMALL: dict[str, Any] = {
 
 
 def expert_shape(name: str) -> tuple[int, ...]:
-    """A benchmarked model's number of experts, N, K and top-k."""
+    """A benchmarked model's number of experts, N, K and top-k. A dense one has none."""
     if name == "v4-flash":
         return 256, 2048, 4096, 6
     own = full_config(DIMENSIONS[name])
+    if "num_experts_per_tok" not in own:
+        return ()
     counts = ("num_experts", "n_routed_experts", "num_local_experts")
     return (
         next(own[each] for each in counts if each in own),

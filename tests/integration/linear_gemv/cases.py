@@ -67,6 +67,13 @@ CASES = {
         "HummingLinearKernel",
         {"dtype": "float16"},
     ),
+    "auto-round": Case(
+        {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True}
+        | {"packing_format": "auto_round:auto_gptq"},
+        "int4",
+        "HummingLinearKernel",
+        changes={"attention_bias": False},
+    ),
     "nvfp4": Case(
         {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
         | {"ignore": ["lm_head"]},

@@ -177,10 +177,6 @@ def _note_stocks_calls():
             len(given["inputs"]), rows["shape_n"] - rows["pad_shape_n"]
         )
 
-    def requantise(output, values, scale, *_):
-        output.copy_((values.float() / scale).clamp(-448, 448))
-
-    compilers.RESULTS["_C::static_scaled_fp8_quant"] = requantise
     for name in ("_C::cutlass_scaled_mm", "_C::marlin_gemm"):
         compilers.RESULTS[name] = noted(name)
     gemm._prepare_kernels_op, gemm.launch_kernel = lambda _, *configs: configs, launch

@@ -20,6 +20,11 @@ GROUPED = {
     "n_group": 4,
     "topk_group": 2,
 }
+NEMOTRON = SMALL | {"hybrid_override_pattern": "E", "n_routed_experts": 16}
+NEMOTRON |= {"moe_intermediate_size": 192, "moe_shared_expert_intermediate_size": 320}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+NVFP4 |= {"ignore": ["lm_head", "*gate", "*self_attn*"]}
+FP8_TENSORS = NVFP4 | {"quant_algo": "FP8"}
 FP8 = models.DIMENSIONS["qwen3-30b"]["quantization_config"]
 NOT_QUANTIZED = ["lm_head", "re:.*gate$", "re:.*self_attn.*"]
 
@@ -103,6 +108,12 @@ CASES = {
         "fp8-block",
         "FlashInferExperts",
         options={"moe_backend": "flashinfer_cutlass"},
+    ),
+    "fp8-tensor": Case(
+        "qwen3-30b",
+        quantized(QWEN, FP8_TENSORS),
+        "fp8-channel",
+        "FlashInferExperts",
     ),
     "bf16": Case("qwen3-30b-bf16", QWEN, "bf16", "FlashInferCuteDSLSm90Experts"),
     "fp16": Case(
@@ -220,15 +231,52 @@ CASES = {
         HUMMING,
         options={"dtype": "float16"},
     ),
-    "nvfp4": Case(
+    "nvfp4": Case("qwen3-30b", quantized(QWEN, NVFP4), "nvfp4", HUMMING),
+    "auto-round": Case(
         "qwen3-30b",
         quantized(
-            QWEN,
-            {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
-            | {"ignore": ["lm_head", "*gate", "*self_attn*"]},
+            WITH_SHARED,
+            {"quant_method": "auto-round", "bits": 4, "group_size": 128, "sym": True}
+            | {"packing_format": "auto_round:auto_gptq"}
+            | {
+                "extra_config": {".*gate$": {"bits": 16}, ".*self_attn.*": {"bits": 16}}
+            },
         ),
-        "nvfp4",
+        "int4",
         HUMMING,
+        "gate top-k shared shared-gate",
+    ),
+    # GELU, and a router of the model's own.
+    "gemma-4": Case(
+        "gemma-4-26b",
+        SMALL | {"num_experts": 12, "layer_types": ["full_attention"]},
+        "bf16",
+        "FlashInferCuteDSLSm90Experts",
+        "",
+    ),
+    # Squared ReLU, and no gate projection.
+    "nemotron": Case(
+        "nemotron-3-nano",
+        NEMOTRON,
+        "bf16",
+        "FlashInferCuteDSLSm90Experts",
+        "top-k shared",
+    ),
+    "nemotron-nvfp4": Case(
+        "nemotron-3-nano", quantized(NEMOTRON, NVFP4), "nvfp4", HUMMING, "top-k shared"
+    ),
+    # The experts see a narrower input, and the plan outgrows shared memory.
+    "latent": Case(
+        "nemotron-3-nano",
+        quantized(
+            NEMOTRON
+            | {"moe_latent_size": 128, "moe_intermediate_size": 128}
+            | {"n_routed_experts": 512, "num_experts_per_tok": 22},
+            FP8_TENSORS,
+        ),
+        "fp8-channel",
+        "FlashInferExperts",
+        "top-k",
     ),
 }
 
@@ -257,6 +305,7 @@ CASES |= {
     "awq-marlin": on_marlin("awq"),
     "gpt-oss-marlin": on_marlin("gpt-oss"),
     "v4-marlin": on_marlin("v4", backend="DeferringMarlinExperts"),
+    "nemotron-marlin": on_marlin("nemotron-nvfp4"),
     "nvfp4-marlin": on_marlin("nvfp4"),
     "nvfp4-marlin-fp16": on_marlin("nvfp4", {"dtype": "float16"}),
 }

@@ -55,6 +55,8 @@ def weights(checkpoint, prefix):
         values = own["weight"]
     values = values.float()
     if scales is not None:
+        if values.ndim == 3 and scales.ndim < 3:  # One for each projection.
+            scales = scales.view(len(values), -1, 1)
         values = values * _spread(scales, values)
     if "weight_scale_2" in own:
         second = own["weight_scale_2"].view(*values.shape[:-2], -1, 1)
@@ -70,6 +72,11 @@ def _mlp(x, up, down, text_config):
     if text_config.model_type == "gpt_oss":
         gate, rest = both[..., ::2].clamp(max=7), both[..., 1::2].clamp(-7, 7)
         inner = gate * (1.702 * gate).sigmoid() * (rest + 1)
+    elif text_config.model_type == "nemotron_h":
+        inner = both.relu() ** 2
+    elif text_config.model_type == "gemma4_text":
+        gate, rest = both.chunk(2, -1)
+        inner = torch.nn.functional.gelu(gate, approximate="tanh") * rest
     else:
         gate, rest = both.chunk(2, -1)
         inner = torch.nn.functional.silu(gate.clamp(max=limit)) * rest.clamp(
@@ -83,9 +90,10 @@ def expected(checkpoint, text_config, x, shares):
     x = x.float().cpu()
     each = _mlp(x, *(weights(checkpoint, n) for n in (".w13_", ".w2_")), text_config)
     routed = torch.einsum("te,eth->th", shares.cpu(), each)
-    if not any("shared_expert" in name for name in checkpoint):
+    is_latent = getattr(text_config, "moe_latent_size", None)
+    if is_latent or not any("shared_expert" in name for name in checkpoint):
         return routed[None]
-    parts = (weights(checkpoint, n) for n in (".gate_up_proj.", ".down_proj."))
+    parts = (weights(checkpoint, n) for n in ("up_proj.", ".down_proj."))
     shared = _mlp(x, *parts, text_config)
     for name, gate in checkpoint.items():
         if name.endswith("expert_gate.weight"):

@@ -37,7 +37,13 @@ def prepare_card():
 
 
 def _install_absent_card():
-    from tests.integration.absent_card import hopper, humming, marlin, routers
+    from tests.integration.absent_card import (
+        compilers,
+        hopper,
+        humming,
+        marlin,
+        routers,
+    )
     from vllm_overlay.harness.cpu_cuda import CpuProgram
 
     hopper.install(90)
@@ -47,6 +53,10 @@ def _install_absent_card():
     from vllm.model_executor.kernels.jit import nvrtc
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16
 
+    def requantise(output, values, scale, *_):
+        output.copy_((values.float() / scale).clamp(-448, 448))
+
+    compilers.RESULTS["_C::static_scaled_fp8_quant"] = requantise
     for_the_card = nvrtc.Program
     nvrtc.Program = lambda *given: for_the_card(*given) and CpuProgram(*given[:2])
     ll_bf16.ll_bf16_gemm = lambda x, weight: x.float() @ weight.float().T
@@ -72,6 +82,9 @@ def load_with_model(case, keep):
             if "shared" in name and name.endswith("scale_inv"):
                 # vLLM would requantise a linear layer to such scales, for DeepGEMM.
                 parameter.data.copy_(parameter.data.float().log2().round().exp2())
+            if name.endswith("w13_weight_scale") and parameter.ndim == 2:
+                # Or vLLM would requantise the gate or the up rows to the other's scale.
+                parameter.data.copy_(parameter.data[:, :1].clone())
             if keep in name:
                 checkpoint[name] = parameter.data.clone()
 

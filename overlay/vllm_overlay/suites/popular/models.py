@@ -108,6 +108,10 @@ MODELS = {
             shared_expert_intermediate_size=1024,
         ),
     ),
+    "qwen3.6-27b": Model("Qwen3.6-27B, FP8", 1, _benchmarked("qwen3.6-27b")),
+    "qwen4-35b": Model("Qwen4, a stand-in, FP8", 1, _benchmarked("qwen4-35b")),
+    "gemma-4-26b": Model("Gemma-4-26B-A4B, text", 1, _benchmarked("gemma-4-26b")),
+    "nemotron-3-nano": Model("Nemotron-3-Nano", 1, _benchmarked("nemotron-3-nano")),
     "gpt-oss-20b": Model("gpt-oss-20b", 1, _benchmarked("gpt-oss-20b")),
     "gpt-oss-120b": Model(
         "gpt-oss-120b",

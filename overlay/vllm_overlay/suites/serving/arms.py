@@ -37,6 +37,10 @@ _MEMORY = {
     "qwen3-30b-bf16": (61500, 485),
     "gpt-oss-20b": (17000, 250),
     "v4-flash": (49000, 1100),
+    "qwen3.6-27b": (33000, 600),
+    "qwen4-35b": (41000, 240),
+    "gemma-4-26b": (52000, 1100),
+    "nemotron-3-nano": (64000, 150),
 }
 # vLLM's dummy loader leaves packed integers as it finds them.
 _PACKED = ("qwen3-30b-int4", "gpt-oss-20b", "v4-flash")
@@ -114,9 +118,9 @@ class Setup:
             *self.options,
             *(self.tuned if arm == "tuned" else ()),
         ]
-        return Server(
-            command, launch.environment(**variables), self.work / f"{arm}.log"
-        )
+        environment = launch.environment(**variables)
+        environment.pop("VLLM_OVERLAY_METRICS_ADDRESS", None)  # It is your server's.
+        return Server(command, environment, self.work / f"{arm}.log")
 
     def _limits(self) -> list[str]:
         length = [f"--max-model-len={self.longest}"] if self.longest else []

@@ -39,8 +39,10 @@ MARLIN = (
 
 
 def linear_kernel(layer: LinearBase) -> Any:
-    """What multiplies for the layer. compressed-tensors keeps it one level down."""
+    """What multiplies for the layer. Some methods keep it further down."""
     method = getattr(layer, "scheme", layer.quant_method)
+    # AutoRound's scheme holds GPTQ's, AWQ's or FP8's method.
+    method = getattr(getattr(method, "scheme", None), "linear_method", method)
     return getattr(method, "fp8_linear", None) or getattr(method, "kernel", method)
 
 

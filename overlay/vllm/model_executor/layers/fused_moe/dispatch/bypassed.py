@@ -12,7 +12,7 @@ from vllm.overlay.watch import defined_by, why_altered
 
 # The attributes by which a layer, its method or its backend passes a call on.
 _DELEGATES = (
-    *("quant_method", "scheme", "fmt", "fp8_linear", "kernel"),
+    *("quant_method", "scheme", "linear_method", "fmt", "fp8_linear", "kernel"),
     *("prepare_finalize", "fused_experts", "experts", "fallback_experts"),
 )
 # A linear layer, method or scheme of these passes a call on to its kernel, and does
@@ -47,6 +47,11 @@ _PLAIN = {
     ),
     "vllm.model_executor.layers.quantization.fbgemm_fp8.FBGEMMFp8LinearMethod",
     "vllm.model_executor.layers.quantization.fp8.Fp8LinearMethod",
+    "vllm.model_executor.layers.quantization.inc.inc_linear.INCLinearMethod",
+    (
+        "vllm.model_executor.layers.quantization.inc.schemes.inc_wna16_linear"
+        ".INCWNA16LinearScheme"
+    ),
     "vllm.model_executor.layers.quantization.modelopt.FormatScheme",
     "vllm.model_executor.layers.quantization.modelopt.ModelOptLinearMethod",
     "vllm.model_executor.layers.quantization.modelopt._Fp8PbWoPartialBlock",
@@ -94,11 +99,13 @@ def why_not_plain(module: torch.nn.Module) -> Checks:
     yield unless(why_altered(module_parts(module)))
     for layer in (each for each in module.modules() if isinstance(each, LinearBase)):
         method = layer.quant_method
+        scheme = getattr(layer, "scheme", getattr(method, "scheme", None))
         classes = (
             defined_by(layer, "forward")
             | defined_by(method, "apply")
             | defined_by(getattr(method, "fmt", None), "apply")
-            | defined_by(getattr(layer, "scheme", None), "apply_weights")
+            | defined_by(scheme, "apply_weights")
+            | defined_by(getattr(scheme, "linear_method", None), "apply")
         )
         for name in sorted(classes - _PLAIN):
             yield True, f"a linear layer runs {name.rpartition('.')[2]}"

@@ -6,7 +6,9 @@
 enum class Scoring { kGiven, kSoftmax, kLogit, kSigmoid, kSigmoidByTanh, kSqrtSoftplus };
 
 // Where the gate and up rows of the first projection are. kUpFirstBy32 alternates them.
-enum class Pairing { kGateFirst, kUpFirst, kUpFirstBy32, kInterleaved };
+enum class Pairing { kGateFirst, kUpFirst, kUpFirstBy32, kInterleaved, kNoGate };
+
+enum class Function { kSilu, kGelu, kGeluTanh, kRelu2 };
 
 struct Mlp {
   Matrix up, down;

@@ -14,9 +14,10 @@ from vllm.model_executor.layers.fused_moe.activation import (
     MoEActivation,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    Activation,
+    Function,
     Mlp,
     Pairing,
-    SwiGlu,
 )
 from vllm.model_executor.layers.fused_moe.experts.cutlass_moe import CutlassExpertsFp8
 from vllm.model_executor.layers.fused_moe.experts.flashinfer_cutedsl_sm90_moe import (
@@ -46,7 +47,15 @@ from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.overlay.reasons import Unsupported, refuse_if
 from vllm.overlay.watch import full_name
 
-_GPT_OSS = SwiGlu(limit=7.0, alpha=1.702, beta=1.0)
+_GPT_OSS = Activation(limit=7.0, alpha=1.702, beta=1.0)
+_UNCLAMPED = {
+    MoEActivation.GELU: Function.GELU,
+    MoEActivation.GELU_TANH: Function.GELU_TANH,
+    MoEActivation.SILU_NO_MUL: Function.SILU,
+    MoEActivation.GELU_NO_MUL: Function.GELU,
+    MoEActivation.GELU_TANH_NO_MUL: Function.GELU_TANH,
+    MoEActivation.RELU2_NO_MUL: Function.RELU2,
+}
 # It is Marlin, unless the model sums the experts. By name, since its import is slow.
 _V4_MARLIN = "vllm.models.deepseek_v41.nvidia.quantization.DeferringMarlinExperts"
 # They hand a call to their `moe_kernel`, with the layer's weights, and do nothing else.
@@ -104,11 +113,7 @@ def _row_major(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
 
 
 def _flashinfer(layer: RoutedExperts, experts: Any, n: int) -> Matrix:
-    quant = experts.quant_config
-    refuse_if(
-        quant.w1_bias is not None or (quant.is_quantized and not quant.block_shape),
-        "FlashInfer has biases, or scales that are not for blocks",
-    )
+    refuse_if(experts.quant_config.w1_bias is not None, "FlashInfer has biases")
     return _row_major(layer, experts, n)
 
 
@@ -177,6 +182,8 @@ def routed_mlp(layer: RoutedExperts, experts: Any) -> Mlp:
     if layer.activation == MoEActivation.SWIGLUOAI:
         refuse_if(pairing != Pairing.GATE_FIRST, "FlashInfer reorders gpt-oss's rows")
         pairing = Pairing.INTERLEAVED
+    elif not layer.activation.is_gated:
+        pairing = Pairing.NO_GATE
     width = experts.moe_config.intermediate_size_per_partition
     up, down = read(layer, experts, 1), read(layer, experts, 2)
     if read is _marlin:
@@ -185,7 +192,7 @@ def routed_mlp(layer: RoutedExperts, experts: Any) -> Mlp:
     return Mlp(width, up, down, pairing, _activation(layer, experts))
 
 
-def _activation(layer: RoutedExperts, experts: Any) -> SwiGlu:
+def _activation(layer: RoutedExperts, experts: Any) -> Activation:
     if layer.activation == MoEActivation.SWIGLUOAI:
         return _GPT_OSS
     config = ApplyMoEActivationConfig.from_configs(
@@ -199,7 +206,11 @@ def _activation(layer: RoutedExperts, experts: Any) -> SwiGlu:
         "vLLM's backends disagree on the SwiGLU clamp",
     )
     if layer.activation == MoEActivation.SWIGLUOAI_UNINTERLEAVE:
-        return SwiGlu(limit or 0.0, config.alpha, config.beta)
+        return Activation(Function.SILU, limit or 0.0, config.alpha, config.beta)
     if layer.activation == MoEActivation.SILU and (config.alpha, config.beta) == (1, 0):
-        return SwiGlu(limit or 0.0)
-    raise Unsupported(f"the activation is {layer.activation.value}, and not SwiGLU")
+        return Activation(Function.SILU, limit or 0.0)
+    is_plain = (limit, config.alpha, config.beta) == (None, 1, 0)
+    if layer.activation in _UNCLAMPED and is_plain:
+        return Activation(_UNCLAMPED[layer.activation])
+    variant = "" if is_plain else "a variant of "
+    raise Unsupported(f"the activation is {variant}{layer.activation.value}")

@@ -4,7 +4,7 @@
 //
 //   gate  The router's logits. A block takes four experts' rows for eight tokens.
 //   plan  Top-k, and the list of visits. One block, with a warp for each token.
-//   up    Gate and up projections, and SwiGLU. A block takes 16 channels of one visit.
+//   up    Gate and up projections, and the activation. A block takes 32 rows for one visit.
 //   down  The down projection. A block takes 16 output columns, and its warps share the visits.
 //
 // They overlap through programmatic dependent launch. None calls launch_dependents before all that
@@ -74,6 +74,16 @@ moe_block_plan(const Arguments arguments) {
 }
 
 template <class Expert>
+float function(float x) {
+  constexpr Function kFunction = Expert::kFunction;
+  if constexpr (kFunction == Function::kSilu) return __fdividef(x, 1 + __expf(-Expert::kAlpha * x));
+  else if constexpr (kFunction == Function::kGelu) return 0.5f * x * (1 + erff(0.70710678f * x));
+  else if constexpr (kFunction == Function::kGeluTanh)
+    return 0.5f * x * (1 + tanhf(0.79788456f * (x + 0.044715f * x * x * x)));
+  else return x < 0 ? 0 : x * x;
+}
+
+template <class Expert>
 float activate(float gate, float up) {
   if constexpr (Expert::kLimit > 0) {
     // Not fminf, which would hide a NaN.
@@ -81,22 +91,22 @@ float activate(float gate, float up) {
     gate = gate > kLimit ? kLimit : gate;
     up = up > kLimit ? kLimit : up < -kLimit ? -kLimit : up;
   }
-  return __fdividef(gate, 1 + __expf(-Expert::kAlpha * gate)) * (up + Expert::kBeta);
+  return function<Expert>(gate) * (up + Expert::kBeta);
 }
 
-// Sixteen activations for each token of a visit, from two tiles of the first projection.
+// From two tiles of the first projection, 16 activations for each token of a visit, or with no gate 32.
 template <class Expert>
 void project_up(const Mlp& mlp, int number, int slice, int expert, int count, const T* x, void* memory) {
   using Up = typename Expert::Up;
   using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps>;
   constexpr Pairing kPairing = Expert::kPairing;
-  constexpr int kSlices = Expert::kWidth / 16, kNext = Up::kNextRow;
+  constexpr int kSlices = Expert::kBlocks, kNext = Up::kNextRow;
   int tiles[2] = {slice, slice + kSlices};
   if (kPairing == Pairing::kUpFirst) tiles[0] = slice + kSlices, tiles[1] = slice;
   if (kPairing == Pairing::kUpFirstBy32) tiles[1] = slice / 2 * 2 + slice, tiles[0] = tiles[1] + 2;
   if (kPairing == Pairing::kInterleaved) tiles[0] = 2 * slice, tiles[1] = 2 * slice + 1;
 
-  // The gate and the up row that this thread will finish.
+  // The two rows that this thread will finish.
   const int own = threadIdx.x % 16;
   int tile[2] = {0, 1}, index[2] = {own, own}, channel = Up::row(slice, own);
   if (kPairing == Pairing::kInterleaved) {
@@ -111,12 +121,15 @@ void project_up(const Mlp& mlp, int number, int slice, int expert, int count, co
   rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, Plain<T>{}, x, [] {});
   __syncthreads();
 
-  T* inner = reinterpret_cast<T*>(mlp.inner) + Merged<typename Expert::Down>::position(channel);
+  const auto position = [](int channel) { return Merged<typename Expert::Down>::position(channel); };
+  T* inner = reinterpret_cast<T*>(mlp.inner);
   NO_UNROLL for (int column = threadIdx.x / 16; column < count; column += 2 * Block::kUpWarps) {
     float values[2];
     UNROLL for (int n = 0; n < 2; ++n) values[n] = finish[n].apply(rows.sum(tile[n], index[n], column), column);
-    inner[(number * kVisitTokens + column) * Expert::kWidth] =
-        T::round(activate<Expert>(values[0], values[1]));
+    T* to = inner + (number * kVisitTokens + column) * Expert::kWidth;
+    if constexpr (kPairing == Pairing::kNoGate)
+      UNROLL for (int n = 0; n < 2; ++n) to[position(Up::row(tiles[n], own))] = T::round(function<Expert>(values[n]));
+    else to[position(channel)] = T::round(activate<Expert>(values[0], values[1]));
   }
 }
 
@@ -125,16 +138,16 @@ extern "C" __global__ void __launch_bounds__(32 * Block::kUpWarps, Block::kUpBlo
 moe_block_up(const Arguments arguments) {
   __shared__ float memory[Block::kUpWarps][2][16][kMmaTokens];
   if (!kHasGateKernel && !kHasPlanKernel) griddepcontrol_wait();
-  const int block = blockIdx.x - token_groups(arguments) * (Shared::kWidth / 16);
+  const int block = blockIdx.x - token_groups(arguments) * Shared::kBlocks;
   if (kHasShared && block < 0) {
-    constexpr int kSlices = kHasShared ? Shared::kWidth / 16 : 1;
+    constexpr int kSlices = kHasShared ? Shared::kBlocks : 1;
     griddepcontrol_launch_dependents();
     const int group = blockIdx.x / kSlices, count = min(int(arguments.tokens) - 8 * group, 8);
     const T* x = token_row(arguments.shared_x, 8 * group + VisitTokens{count}.own());
     return project_up<Shared>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory);
   }
 
-  constexpr u32 kSlices = Routed::kWidth / 16;
+  constexpr u32 kSlices = Routed::kBlocks;
   const int number = block / kSlices;
   // The activations' first use would otherwise wait for the L2.
   if (!kHasPlanKernel)
@@ -224,13 +237,17 @@ constexpr int kDownWarps = Routed::kDownWarps + Shared::kDownWarps;
 extern "C" __global__ void __launch_bounds__(32 * kDownWarps, Block::kDownBlocks)
 moe_block_down(const Arguments arguments) {
   __shared__ TokenSums sums[kDownWarps];
-  __shared__ Plan plan;
   __shared__ Visit shared_visits[(Block::kTokens + 7) / 8];
+  // With a large top-k, the plan stays in global memory.
+  constexpr bool kPlanFits = sizeof(sums) + sizeof(shared_visits) + sizeof(Plan) <= 48 * 1024;
+  static_assert(kPlanFits || kHasPlanKernel);
+  __shared__ Words<4> copy[kPlanFits ? sizeof(Plan) / 16 : 1];
+  Plan& plan = *(kPlanFits ? reinterpret_cast<Plan*>(copy) : reinterpret_cast<Plan*>(arguments.plan));
   const int warp = threadIdx.x / 32, outputs = (kHasPlanKernel ? int(arguments.tokens) : 1) * 16;
   NO_UNROLL for (int n = lane(); n < outputs; n += 32) sums[warp][n / 16][n % 16] = 0;
   if constexpr (kHasPlanKernel) {
-    NO_UNROLL for (int n = threadIdx.x; n < 1 + 3 * int(arguments.visits); n += 32 * kDownWarps)
-      reinterpret_cast<Words<4>*>(&plan)[n] = *pointer<Words<4>>(arguments.plan, n);
+    NO_UNROLL for (int n = threadIdx.x; kPlanFits && n < 1 + 3 * int(arguments.visits); n += 32 * kDownWarps)
+      copy[n] = *pointer<Words<4>>(arguments.plan, n);
   } else if (warp == 0) {
     const int count = Routing<Router>::plan_one(arguments, plan.visits);
     if (lane() == 0) plan.count = count;

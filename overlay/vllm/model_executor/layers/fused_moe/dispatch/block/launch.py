@@ -10,6 +10,7 @@ from vllm.model_executor.kernels.gemv.matrix import Matrix
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, Mlp, Parts
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
     GATE_ROWS,
+    UP_ROWS,
     Source,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
@@ -101,12 +102,10 @@ def run_block(
         launch("moe_block_plan", (1, 1), 32 * tokens, arguments, early=early)
     if gates or plan is not None:
         early += (x, call.shared_x, shared[0])
-    widths = visits * kind.routed.width + groups * (
-        kind.shared.width if kind.shared else 0
-    )
-    launch(
-        "moe_block_up", (widths // 16, 1), 32 * source.up_warps, arguments, early=early
-    )
+    rows = visits * kind.routed.up_rows
+    rows += groups * kind.shared.up_rows if kind.shared else 0
+    grid = rows // UP_ROWS, 1
+    launch("moe_block_up", grid, 32 * source.up_warps, arguments, early=early)
     # `up` has waited for the routing.
     early += (logits, shared_logits, plan, call.is_padding, call.token_ids)
     early += (call.expert_ids, call.expert_weights)

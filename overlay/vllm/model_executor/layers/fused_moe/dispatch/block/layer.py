@@ -7,7 +7,6 @@ from typing import TypeAlias
 
 import torch
 
-from vllm.model_executor.kernels.gemv.linear import linear_weights
 from vllm.model_executor.kernels.gemv.matrix import Stored
 from vllm.model_executor.layers.fused_moe.dispatch.block.experts import routed_mlp
 from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
@@ -24,6 +23,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import (
     bypassed,
     recognise,
 )
+from vllm.model_executor.layers.fused_moe.dispatch.block.shared import projections
 from vllm.model_executor.layers.fused_moe.router.base_router import (
     get_moe_padding_mask,
 )
@@ -91,9 +91,7 @@ class MoEBlock:
             routed = routed_mlp(layer, layer.quant_method.moe_kernel.fused_experts)
             matrices = [routed.up, routed.down]
             if self.kind.shared:
-                mlp = self.runner.shared_experts._layer
-                matrices.append(linear_weights(mlp.gate_up_proj, dtype))
-                matrices.append(linear_weights(mlp.down_proj, dtype))
+                matrices += projections(self.runner.shared_experts._layer, dtype)
         # Whatever it is, a reload has to end as it does on stock.
         except Exception:
             return None

@@ -20,6 +20,14 @@ class Pairing(Enum):
     UP_FIRST = "kUpFirst"
     UP_FIRST_BY_32 = "kUpFirstBy32"
     INTERLEAVED = "kInterleaved"
+    NO_GATE = "kNoGate"
+
+
+class Function(Enum):
+    SILU = "kSilu"
+    GELU = "kGelu"
+    GELU_TANH = "kGeluTanh"
+    RELU2 = "kRelu2"
 
 
 class Scoring(Enum):
@@ -32,9 +40,13 @@ class Scoring(Enum):
 
 
 @dataclass(frozen=True)
-class SwiGlu:
-    """gate * sigmoid(alpha * gate) * (up + beta), after a clamp unless `limit` is 0."""
+class Activation:
+    """function(gate) * (up + beta), or with no gate function(up).
 
+    A `limit` that is not 0 clamps both first. SiLU is x * sigmoid(alpha * x).
+    """
+
+    function: Function = Function.SILU
     limit: float = 0.0
     alpha: float = 1.0
     beta: float = 0.0
@@ -46,7 +58,11 @@ class MlpKind:
     up: Stored
     down: Stored
     pairing: Pairing
-    activation: SwiGlu
+    activation: Activation
+
+    @property
+    def up_rows(self) -> int:
+        return self.width if self.pairing == Pairing.NO_GATE else 2 * self.width
 
 
 @dataclass(frozen=True)
@@ -97,7 +113,7 @@ class Mlp:
     up: Matrix
     down: Matrix
     pairing: Pairing = Pairing.GATE_FIRST
-    activation: SwiGlu = SwiGlu()
+    activation: Activation = Activation()
 
     @property
     def kind(self) -> MlpKind:

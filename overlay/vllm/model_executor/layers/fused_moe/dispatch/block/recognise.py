@@ -57,8 +57,8 @@ from vllm.overlay.watch import Members, defined_by, why_altered
 _Part = TypeVar("_Part")
 _LOCAL = (MoEPrepareAndFinalizeNoDPEPModular, MoEPrepareAndFinalizeNoDPEPMonolithic)
 _CALLS_OF_A_METHOD = "apply", "apply_monolithic", "forward_native", "forward_cuda"
-# What the kernels' shared memory holds.
-_MAX_EXPERTS, _MAX_TOP_K = 1024, 10
+# A warp holds all of a token's scores, and a lane one of its choices.
+_MAX_EXPERTS, _MAX_TOP_K = 1024, 32
 # What `MoERunner._forward_impl` calls after it has offered a call to the block.
 _STAGES = (
     *("_sequence_parallel_context", "_maybe_dispatch", "_apply_quant_method"),
@@ -204,10 +204,10 @@ def _check_sizes(mlp: Mlp, hidden: int) -> None:
     # Humming pads the ends of rows and columns, and Marlin's padding is in the width.
     # Other padding moves the up rows.
     refuse_if(
-        up.rows < 2 * mlp.width
+        up.rows < mlp.kind.up_rows
         or up.columns < hidden
         or down.rows < hidden
         or down.columns < mlp.width
-        or (up.bits > 4 and (up.rows, up.columns) != (2 * mlp.width, hidden)),
+        or (up.bits > 4 and (up.rows, up.columns) != (mlp.kind.up_rows, hidden)),
         "the weights are padded",
     )

@@ -3,7 +3,12 @@
 
 import torch
 
-from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Mlp, Pairing
+from vllm.model_executor.layers.fused_moe.dispatch.block.parts import (
+    Activation,
+    Function,
+    Mlp,
+    Pairing,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
 
 
@@ -27,15 +32,25 @@ def reference(trial: Trial) -> torch.Tensor:
 
 
 def _mlp(mlp: Mlp, x: torch.Tensor, expert: int) -> torch.Tensor:
-    both = mlp.up.apply(x, expert)[:, : 2 * mlp.width]
+    both = mlp.up.apply(x, expert)[:, : mlp.kind.up_rows]
+    if mlp.pairing == Pairing.NO_GATE:
+        return mlp.down.apply(_function(mlp.activation, both), expert)
     run = {Pairing.INTERLEAVED: 1, Pairing.UP_FIRST_BY_32: 32}.get(
         mlp.pairing, mlp.width
     )
     gate, up = both.unflatten(1, (-1, 2, run)).movedim(2, 0).flatten(2)
     if mlp.pairing in (Pairing.UP_FIRST, Pairing.UP_FIRST_BY_32):
         gate, up = up, gate
-    swiglu = mlp.activation
-    if limit := swiglu.limit:
+    if limit := mlp.activation.limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
-    inner = gate * (swiglu.alpha * gate).sigmoid() * (up + swiglu.beta)
+    inner = _function(mlp.activation, gate) * (up + mlp.activation.beta)
     return mlp.down.apply(inner, expert)
+
+
+def _function(activation: Activation, x: torch.Tensor) -> torch.Tensor:
+    if activation.function == Function.SILU:
+        return x * (activation.alpha * x).sigmoid()
+    if activation.function == Function.RELU2:
+        return x.relu().square()
+    is_exact = activation.function == Function.GELU
+    return torch.nn.functional.gelu(x, approximate="none" if is_exact else "tanh")

@@ -16,6 +16,8 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
 
 # A router is too small to fill the card with tiles of 16 rows.
 GATE_ROWS = 4
+# A block of the first projection takes two tiles.
+UP_ROWS = 32
 _REGISTERS = 65536
 
 
@@ -102,6 +104,8 @@ class Source(Kernels):
             Up=mlp.up.cpp(),
             Down=mlp.down.cpp(),
             kWidth=mlp.width,
+            kBlocks=mlp.up_rows // UP_ROWS,
+            kFunction=f"Function::{mlp.activation.function.value}",
             kPairing=f"Pairing::{mlp.pairing.value}",
             kLimit=float(mlp.activation.limit),
             kAlpha=float(mlp.activation.alpha),
@@ -112,7 +116,7 @@ class Source(Kernels):
         )
 
     def _up_steps(self, mlp: MlpKind) -> int:
-        # A burst has a gate tile and an up tile.
+        # A burst has two tiles.
         return steps(self.kind.hidden, mlp.up.layout.bits, self.tiling.up.burst // 2)
 
 
