@@ -29,6 +29,8 @@ overlay_variables: dict[str, Callable[[], object]] = {
     "VLLM_OVERLAY_DISABLE": lambda: None,
     "VLLM_OVERLAY_PATCHES": lambda: None,
     "VLLM_OVERLAY_REQUIRE": lambda: None,
+    # It changes nothing that is compiled.
+    "VLLM_OVERLAY_METRICS_ADDRESS": lambda: None,
 } | {
     name: read
     for variable in all_variables()

@@ -31,7 +31,7 @@ _SHARED = [variable for variable in all_variables() if variable.ranks_must_agree
 _DIRECTORIES = [variable.name for variable in _SHARED if variable.is_directory]
 _ALWAYS_FROM_DRIVER = [
     *("VLLM_OVERLAY_ALLOW_UNTESTED", "VLLM_OVERLAY_DISABLE", "VLLM_OVERLAY_PATCHES"),
-    "VLLM_OVERLAY_REQUIRE",
+    *("VLLM_OVERLAY_METRICS_ADDRESS", "VLLM_OVERLAY_REQUIRE"),
     *(variable.name for variable in _SHARED if not variable.is_directory),
 ]
 # What a process runs, and its settings by name.

@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """What every patch that replays part of a step asks of the engine."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vllm.config import VllmConfig
+from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.overlay import reasons
 from vllm.overlay.reasons import Checks, Reason, predicate
 from vllm.overlay.watch import full_name
+from vllm.v1.attention.backend import AttentionMetadataBuilder
+from vllm.v1.attention.backends import composite
 from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheSpec
 
 if TYPE_CHECKING:
@@ -17,25 +20,46 @@ _MANAGER = "vllm.v1.worker.gpu.cudagraph_utils.ModelCudaGraphManager"
 _MODEL_STATES = (
     "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
+    "vllm.models.qwen4_exp.nvidia.model_state.Qwen4ExpModelState",
+)
+# For a batch of decodes, what these launch depends on its shape alone, and reads the
+# lengths on the GPU. None sizes a buffer, or takes a branch, by vLLM's largest prefill
+# graph. They are named, not imported, since most are another model's.
+BUILDERS = (
+    "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.mamba2_attn.Mamba2AttentionMetadataBuilder",
+    "vllm.v1.attention.backends.short_conv_attn.PleShortConvAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.triton_attn.TritonAttentionMetadataBuilder",
+    "vllm.v1.attention.backends.mla.flashmla_sparse.FlashMLASparseMetadataBuilder",
+    (
+        "vllm.v1.attention.backends.mla.flashattn_mla_sparse"
+        ".FlashAttnMLASparseMetadataBuilder"
+    ),
+    "vllm.models.qwen4_exp.common.qsa_indexer.QSAIndexerMetadataBuilder",
+    "vllm.models.qwen4_exp.nvidia.qsa.Qwen4ExpQSANvidiaMetadataBuilder",
+    "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
+    "vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder",
+    "vllm.models.deepseek_v4.compressor.CompressorMetadataBuilder",
+    "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
+    "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
 )
 _DRAFTERS = (
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
     "vllm.v1.worker.gpu.spec_decode.dflash.speculator.DFlashSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.dspark.speculator.DSparkSpeculator",
+    "vllm.v1.worker.gpu.spec_decode.gemma4.speculator.Gemma4Speculator",
     "vllm.v1.worker.gpu.spec_decode.ngram.speculator.NgramGPUSpeculator",
     "vllm.v1.worker.gpu.spec_decode.standalone_ar.speculator.StandaloneARSpeculator",
 )
-# For text, their embedding looks up the tokens and does nothing else.
-_MULTIMODAL = ("Qwen3_5ForConditionalGeneration", "Qwen3_5MoeForConditionalGeneration")
 _ADVICE = {
     f"{kind} parallelism": reasons.use_tensor_parallelism(kind)
-    for kind in ("pipeline", "data", "context")
+    for kind in ("pipeline", "context")
 } | {
     "microbatching": reasons.MICROBATCHING.advice,
     "expert load balancing": reasons.EPLB.advice,
     "LoRA": reasons.LORA.advice,
-    "a KV connector": "Leave out --kv-transfer-config and --kv-offloading-size.",
-    "this model's multimodal input": "For text alone, pass --language-model-only.",
     "adaptive verification": "Leave out enable_adaptive_verification.",
 }
 
@@ -47,21 +71,18 @@ def why_not_plain(config: VllmConfig) -> Checks:
     cache, speculation = config.cache_config, config.speculative_config
     features = {
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
-        "data parallelism": parallel.data_parallel_size > 1,
         "context parallelism": parallel.decode_context_parallel_size > 1
         or parallel.prefill_context_parallel_size > 1,
         "microbatching": parallel.use_ubatching,
         "expert load balancing": parallel.enable_eplb,
         "LoRA": config.lora_config,
-        "a KV connector": config.kv_transfer_config,
+        "fault tolerance": parallel.enable_fault_tolerance,
         "an encoder cache connector": config.ec_transfer_config,
         "auxiliary output": config.aux_output_config.enabled,
         "HiSparse": config.attention_config.hisparse_config,
         "pooling": model.runner_type != "generate",
         "prompt embeddings": model.enable_prompt_embeds,
-        "prefix attention": model.is_mm_prefix_lm or model.rswa_window is not None,
-        "this model's multimodal input": model.supports_multimodal_inputs
-        and model.architecture not in _MULTIMODAL,
+        "a window that spares the prompt": model.rswa_window is not None,
         "fast prefill with shared KV": cache.kv_sharing_fast_prefill,
         "ReplaySSM or RecoverSSM": cache.use_replayssm or cache.use_kda_recoverssm,
         "adaptive verification": speculation
@@ -77,10 +98,12 @@ def why_not_runner(runner: "GPUModelRunner") -> Checks:
     yield name_of(manager) != _MANAGER, unverified(manager)
     yield name_of(runner) != _RUNNER, unverified(runner)
     yield name_of(state) not in _MODEL_STATES, unverified(state)
+    yield getattr(state, "host_staged_modules", ()), "embeddings are kept on the host"
+    yield supports_realtime(runner.get_model()), "media may come with any token"
     yield (
         runner.speculative_config and name_of(runner.speculator) not in _DRAFTERS,
         unverified(runner.speculator),
-        "Draft with MTP, EAGLE, DFlash, n-grams or a draft model.",
+        "Draft with MTP, EAGLE, DFlash, DSpark, n-grams or a draft model.",
     )
 
 
@@ -94,6 +117,14 @@ def to_get_default_backend(config: VllmConfig, spec: KVCacheSpec) -> str | None:
     if spec.dtype != model.dtype and not model.use_mla:
         return reasons.use_unquantized_cache(model.dtype)
     return None
+
+
+def for_text(builder: AttentionMetadataBuilder) -> AttentionMetadataBuilder:
+    """vLLM pairs two backends where images attend in both directions."""
+    if type(builder).__module__ != composite.__name__:
+        return builder
+    pair: Any = builder
+    return pair._builders[pair.routing.capture_variant]
 
 
 def name_of(value: object) -> str:

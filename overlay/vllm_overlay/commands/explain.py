@@ -37,6 +37,7 @@ def explain(
     variables: Mapping[str, str] | None = None,
 ) -> None:
     os.environ.update(variables or {})
+    os.environ.pop("VLLM_OVERLAY_METRICS_ADDRESS", None)  # It is your server's.
     card = (local_card() or CARDS["H200"]) if gpu is None else find_card(gpu)
     found = explanation(model, card, tensor_parallel_size, options)
     if as_json:

@@ -22,7 +22,7 @@ def _attend(q, _keys, values, *_):
     return q.new_zeros(*q.shape[:-1], values.shape[-1]), *q.new_zeros(3, 1)
 
 
-_DEEP_GEMM = {
+DEEP_GEMM = {
     "get_paged_mqa_logits_metadata": lambda _, __, sms, **___: _zeros(sms + 1, 2),
     "fp8_fp4_paged_mqa_logits": lambda q, *_, **__: torch.zeros(
         q[0].shape[:2].numel(), 4096
@@ -44,7 +44,7 @@ def install():
     from vllm.model_executor.kernels.linear.cute_dsl import ll_bf16, ll_fp32w
     from vllm.third_party.flashmla import flash_mla_interface
 
-    launches.skip_deep_gemm(card.small(90), **_DEEP_GEMM)
+    launches.skip_deep_gemm(card.small(90), **DEEP_GEMM)
     launches.skip_flashinfer(card.small(90))
     flashinfer.gemm.fp8_blockscale_gemm_sm90 = _product
     flash_mla_interface.flash_mla_cuda = _FlashMla

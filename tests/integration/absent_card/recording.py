@@ -35,7 +35,8 @@ class Graph(TorchDispatchMode):
             with self:
                 key = torch._C.DispatchKey.CPU
                 return operator._op_dk(key, *arguments, **options or {})
-        return self.record(partial(operator, *arguments, **options or {}))
+        # Not always this one: an operator may have ended a piece, and begun the next.
+        return Graph.current.record(partial(operator, *arguments, **options or {}))
 
     def record(self, launch):
         self.launches.append((launch, result := launch()))

@@ -9,6 +9,7 @@ from tests.integration.step_graphs import models
 from tests.integration.step_graphs.cases import Case, each_of, play, play_selected
 from tests.integration.step_graphs.test_exact import CASES as STEPS
 from tests.integration.step_graphs.test_exact import (
+    CONNECTOR,
     CROWDED,
     METHODS,
     TRITON,
@@ -76,6 +77,15 @@ CASES = {
         BREAKABLE,
         **STEPS["cpu"].setup | {"steps": 50},
     ),
+    # It saves and loads each layer's KV cache from the layer's own Python.
+    "cpu-connector": case(
+        models.llama,
+        ON_CPU
+        | {"kv_transfer_config": CONNECTOR | {"kv_connector": "ExampleConnector"}},
+        (),
+        BREAKABLE,
+        **STEPS["cpu"].setup | {"steps": 50},
+    ),
     "cpu-hybrid": hybrid(
         models.tiny_qwen3_5,
         "triton",
@@ -120,7 +130,7 @@ for method in METHODS:
     options = ON_CPU | drafts(method) | {"kv_cache_memory_bytes": 1 << 22}
     setup = STEPS["cpu"].setup | {"steps": 50}
     CASES[f"cpu-{method}"] = case(write, options, events, BREAKABLE | AUTO, **setup)
-IN_PIECES = ("mla", "v4")
+IN_PIECES = ("mla", "v4", "cpu-connector")
 
 
 @pytest.fixture(scope="module")

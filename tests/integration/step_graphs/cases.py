@@ -3,6 +3,7 @@
 
 import copy
 import json
+import math
 import os
 import subprocess
 import sys
@@ -38,6 +39,8 @@ def play(work, case, ways=(), script="step_graphs.engine", **variables):
     setup["options"] = options = copy.deepcopy(case.options)
     if "model" in (speculation := options.get("speculative_config", {})):
         speculation["model"] = str(work / "model" / speculation["model"])
+    if connector := options.get("kv_transfer_config"):
+        connector["kv_connector_extra_config"] = {"shared_storage_path": str(work)}
     case.write(work / "model")
     if "reloaded" in case.events:
         case.write(work / "other", seed=1)
@@ -59,7 +62,8 @@ def play(work, case, ways=(), script="step_graphs.engine", **variables):
         assert status == 0, log.read_text()[-6000:]
         return json.loads(result.read_text())
 
-    ranks = rank_variables(case.options.get("tensor_parallel_size", 1))
+    sizes = (options.get(f"{kind}_parallel_size", 1) for kind in ("tensor", "data"))
+    ranks = rank_variables(math.prod(sizes))
     with ThreadPoolExecutor() as pool:
         return list(pool.map(rank, range(len(ranks)), ranks))
 

@@ -7,9 +7,11 @@ python -m tests.integration.step_graphs.engine RESULT.json MODEL SETUP_JSON
 import json
 import os
 import sys
-from contextlib import nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from unittest import mock
+
+import torch
 
 
 def start(model, setup):
@@ -17,6 +19,10 @@ def start(model, setup):
         from tests.integration.absent_card import recording
 
         recording.install()
+    if setup.get("digest"):
+        from tests.integration.absent_card import digest
+
+        digest.install()
     import vllm
     from vllm_overlay.suites.deepseek_v4.weights import LOAD_FORMAT
 
@@ -57,28 +63,67 @@ def prepare(model, setup):
     return worker.model_runner, schedule
 
 
+@contextmanager
+def connector_calls(runner):
+    """What a KV connector is told of each step, in order."""
+    connector, calls = getattr(runner.kv_connector, "kv_connector", None), []
+    names = (
+        "bind_connector_metadata",
+        "start_load_kv",
+        "finish_forward",
+        "wait_for_save",
+    )
+
+    def noted(name, method):
+        def call(*arguments, **options):
+            requests = [
+                each.split("/")[1][0] for each in options.get("request_ids", ())
+            ]
+            calls.append([name, requests, options.get("num_tokens")])
+            return method(*arguments, **options)
+
+        return mock.patch.object(connector, name, call)
+
+    with ExitStack() as patches:
+        for name in names if connector else ():
+            patches.enter_context(noted(name, getattr(connector, name)))
+        yield calls
+
+
 def main(result, model, setup):
     runner, schedule = prepare(model, setup)
     from vllm.overlay.paths.step_graphs import PATH
 
     graphs = getattr(runner, "step_graphs", None)
 
+    @contextmanager
     def stale(source):
+        """As it was at the start. What the last run left might happen to be right."""
         (mirror,) = (each for each in graphs.inputs._mirrors if each.source is source)
-        return mock.patch.object(mirror, "refresh", lambda: None)
+        with torch.inference_mode():
+            mirror.tensor.zero_()
+        with mock.patch.object(mirror, "refresh", lambda: None):
+            yield
+        mirror._uploaded = b""
 
     ways = {
         "off": lambda: mock.patch.object(runner, "step_graphs", None, create=True),
         "on": nullcontext,
         "stale blocks": lambda: stale(runner.block_tables.num_blocks),
         "stale seeds": lambda: stale(runner.sampler.sampling_states.seeds),
+        "stale penalties": lambda: stale(
+            runner.sampler.penalties_state.presence_penalty
+        ),
     }
     runs = {}
     for way in setup["ways"]:
         PATH.calls.clear()
-        with ways[way]():
-            outcomes, seen = schedule.play()
+        # Data-parallel engines have to take the same number of steps.
+        may_stop = way.startswith("stale") and "off" in runs and runner.dp_size == 1
+        with ways[way](), connector_calls(runner) as connector:
+            outcomes, seen = schedule.play(may_stop and runs["off"]["outcomes"])
         runs[way] = {"outcomes": outcomes, "seen": +seen, "calls": dict(PATH.calls)}
+        runs[way]["connector"] = connector
         Path(result).write_text(json.dumps(runs))
     sys.stdout.flush()
     os._exit(0)  # On the absent card, vLLM's shutdown would ask the driver.

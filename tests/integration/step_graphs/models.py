@@ -13,6 +13,7 @@ from vllm_overlay.core import launch
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_tokenizer
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
+from vllm_overlay.suites.popular.models import MODELS
 
 _SMALL = {"vocab_size": 320, "quantization_config": None, "moe_intermediate_size": 128}
 _LLAMA = _SMALL | {
@@ -34,6 +35,12 @@ _DRAFTERS = {
         "model_type": "qwen3",
         "dflash_config": {"mask_token_id": 300, "target_layer_ids": [0, 2]},
     },
+}
+_DRAFTERS["dspark"] = _DRAFTERS["dflash"] | {"architectures": ["Qwen3DSparkModel"]}
+_DRAFTERS["dspark"] |= {
+    "markov_rank": 16,
+    "mask_token_id": 300,
+    "target_layer_ids": [0, 2],
 }
 _DOWNLOAD = """
 import sys
@@ -81,7 +88,7 @@ def llama(directory, seed=0):
 
 def llama_with_drafter(directory, method):
     """The drafter is in a folder of that name. Neither has weights."""
-    layers = {"eagle3": 8, "dflash": 4}.get(method, 1)
+    layers = {"eagle3": 8, "dflash": 4, "dspark": 4}.get(method, 1)
     models.write_config(directory, _LLAMA | {"num_hidden_layers": layers})
     models.write_config(directory / "drafter", _LLAMA | _DRAFTERS.get(method, {}))
 
@@ -127,14 +134,43 @@ def qwen3_5_with_vision(directory, **changes):
     """As the checkpoints are published. The runner then embeds, and has M-RoPE."""
     text = models.write_config(directory, _qwen3_5() | changes)
     del text["architectures"]
+    _with_vision(directory, text, "Qwen3_5Moe", "qwen3_5_moe")
+
+
+def qwen3_vl(directory):
+    """Its vision tower also feeds the first layer, through a buffer of the model's."""
+    rope = _qwen3_5()["rope_parameters"] | {
+        "partial_rotary_factor": 1,
+        "mrope_section": [24, 20, 20],
+    }
+    sizes = {
+        "num_hidden_layers": 2,
+        "hidden_size": 256,
+        "num_experts": 8,
+        "rope_parameters": rope,
+    }
+    own = (
+        models.DIMENSIONS["qwen3-30b"]
+        | _SMALL
+        | sizes
+        | {"model_type": "qwen3_vl_moe_text"}
+    )
+    text = models.write_config(directory, own)
+    del text["architectures"]
+    _with_vision(
+        directory, text, "Qwen3VLMoe", "qwen3_vl_moe", deepstack_visual_indexes=[0]
+    )
+
+
+def _with_vision(directory, text, architecture, model_type, **more):
     vision = {"depth": 1, "hidden_size": 128, "num_heads": 2, "intermediate_size": 128}
     marks = ("vision_start", "vision_end", "image", "video")
     whole = {
-        "architectures": ["Qwen3_5MoeForConditionalGeneration"],
-        "model_type": "qwen3_5_moe",
+        "architectures": [f"{architecture}ForConditionalGeneration"],
+        "model_type": model_type,
         "quantization_config": None,
         "text_config": text,
-        "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        "vision_config": vision | more | {"out_hidden_size": text["hidden_size"]},
         **{f"{mark}_token_id": 257 + n for n, mark in enumerate(marks)},
     }
     (directory / "config.json").write_text(json.dumps(whole))
@@ -174,3 +210,71 @@ def gpt_oss(directory, experts=8):
 def v4(directory):
     """With FP8 experts, whose kernels give the same bits in every run."""
     deepseek_v4.write_config(directory, (0, 4, 128))
+
+
+def sparse_mla(directory, name):
+    """`name` is "v3.2" or "glm-5"."""
+    sizes = {"num_hidden_layers": 1, "first_k_dense_replace": 0, "hidden_size": 256}
+    sizes |= {"n_routed_experts": 16, "n_group": 1, "topk_group": 1, "q_lora_rank": 128}
+    sizes |= {
+        "num_attention_heads": 16,
+        "num_key_value_heads": 16,
+        "num_nextn_predict_layers": 1,
+    }
+    directory.mkdir()
+    (directory / "config.json").write_text(
+        json.dumps(MODELS[name].config | _SMALL | sizes)
+    )
+
+
+def qwen4(directory):
+    sizes = {"num_hidden_layers": 4, "num_experts": 16, "ngram_vocab_size_base": 1000}
+    models.write_config(directory, models.DIMENSIONS["qwen4-35b"] | _SMALL | sizes)
+
+
+def nemotron(directory):
+    sizes = {
+        "num_hidden_layers": 3,
+        "hybrid_override_pattern": "M*E",
+        "hidden_size": 256,
+    }
+    sizes |= {
+        "mamba_num_heads": 8,
+        "n_routed_experts": 8,
+        "num_nextn_predict_layers": 1,
+    }
+    sizes |= {
+        "moe_shared_expert_intermediate_size": 256,
+        "mtp_hybrid_override_pattern": "*E",
+    }
+    models.write_config(
+        directory, models.DIMENSIONS["nemotron-3-nano"] | _SMALL | sizes
+    )
+
+
+def gemma4(directory, both_ways="vision"):
+    """Images would attend in both directions. Its assistant is in `drafter`."""
+    sizes = {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 128}
+    sizes |= {
+        "num_experts": 8,
+        "sliding_window": 32,
+        "use_bidirectional_attention": both_ways,
+    }
+    sizes |= {"layer_types": ["sliding_attention", "full_attention"]}
+    text = models.write_config(
+        directory, models.DIMENSIONS["gemma-4-26b"] | _SMALL | sizes
+    )
+    dense = {
+        "enable_moe_block": False,
+        "num_kv_shared_layers": 2,
+        "vocab_size_per_layer_input": 0,
+    }
+    assistant = {
+        "architectures": ["Gemma4AssistantForCausalLM"],
+        "model_type": "gemma4_assistant",
+        "dtype": "bfloat16",
+        "backbone_hidden_size": text["hidden_size"],
+        "text_config": text | dense,
+    }
+    (directory / "drafter").mkdir()
+    (directory / "drafter" / "config.json").write_text(json.dumps(assistant))

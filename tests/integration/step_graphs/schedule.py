@@ -8,10 +8,10 @@ from collections import Counter
 
 from vllm import SamplingParams
 from vllm.sampling_params import RequestOutputKind, StructuredOutputsParams
+from vllm.v1.core.sched.interface import PauseState
 
 TOPICS = ("the sea", "a slow train", "prime numbers", "bread", "a lighthouse", "bees")
-# A graph samples for the first ones. Each of the others needs the stock sampler.
-IN_GRAPH = (
+COMMON = (
     {"temperature": 0},
     {"temperature": 0},
     {"temperature": 1},
@@ -19,8 +19,9 @@ IN_GRAPH = (
     {"temperature": 1.3, "top_k": 20},
     {"temperature": 1, "top_p": 0.8},
     {"temperature": 0.9, "top_k": 50, "top_p": 0.9},
+    {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5},
 )
-ON_STOCK = (
+RARE = (
     {"temperature": 0, "logprobs": 2},
     {"temperature": 0.8, "repetition_penalty": 1.3, "frequency_penalty": 0.5},
     {"temperature": 0, "min_tokens": 6},
@@ -40,9 +41,14 @@ class Schedule:
         self.vocabulary = self.config.model_config.get_vocab_size()
         self.scheduler = self.engine.engine_core.engine_core.scheduler
 
-    def play(self):
-        """Returns each request's outcome, and how often each kind of event came."""
-        self.random, self.run = random.Random(0), next(_runs)
+    def play(self, until_unlike=None):
+        """Returns each request's outcome, and how often each kind of event came.
+
+        Given another run's outcomes, it ends soon after the first token that differs.
+        """
+        # Data-parallel engines get other requests, and one often has none.
+        replica = self.config.parallel_config.data_parallel_rank
+        self.random, self.run = random.Random(replica), next(_runs)
         self.outcomes, self.seen, self.live = {}, Counter(), []
         assert self.engine.reset_prefix_cache()
         rare = {self.steps // 3: self.preempt, self.steps // 5: self.abort}
@@ -51,18 +57,30 @@ class Schedule:
         for step in range(self.steps):
             # The load rises and falls, so that the batch takes every size.
             most = 1 + step // 8 % (self.config.scheduler_config.max_num_seqs + 1)
+            most *= not (replica and step // 20 % 2)
             if len(self.live) < most and self.random.random() < 0.4:
                 self.arrive()
             if self.random.random() < 0.03:
                 self.abort()
             rare.get(step, lambda: None)()
             self.step()
+            if until_unlike and self.differs_from(until_unlike):
+                while self.live:
+                    self.abort()
+                break
         while self.engine.has_unfinished_requests():
             self.step()
         self.step()  # The one that was scheduled ahead.
         if self.weights:
             self.load(self.weights[0])
         return self.outcomes, self.seen
+
+    def differs_from(self, outcomes):
+        return any(
+            own["tokens"]
+            != outcomes.get(number, {}).get("tokens", [])[: len(own["tokens"])]
+            for number, own in self.outcomes.items()
+        )
 
     def step(self):
         for output in self.engine.step():
@@ -110,15 +128,15 @@ class Schedule:
         return source.choices(vocabulary, k=length - self.random.randrange(8))
 
     def sampling(self, number):
-        others = ON_STOCK
+        others = RARE
         if self.config.speculative_config is None:
             others += WITHOUT_DRAFTS
         if self.has_text:
             words = StructuredOutputsParams(regex="[a-z]{2,9}( [a-z]{2,9}){3}")
             others += ({"structured_outputs": words},)
-        # One such request puts its whole batch on the stock sampler, so they are few.
+        # Logprobs or a grammar put a whole batch on the stock sampler, so they are few.
         turn, place = divmod(number, 5)
-        choices, index = (others, turn) if place == 2 else (IN_GRAPH, 3 * number)
+        choices, index = (others, turn) if place == 2 else (COMMON, 3 * number)
         options = dict(choices[index % len(choices)])
         if self.has_text and number % 3 == 0:
             options["stop"] = [" the ", *"()[]{}<>0123456789"]
@@ -138,6 +156,12 @@ class Schedule:
             self.seen["aborted"] += 1
 
     def preempt(self):
+        # With a connector, vLLM frees no block while a step is in flight.
+        if self.config.kv_transfer_config and self.live:
+            self.scheduler.set_pause_state(PauseState.PAUSED_ALL)
+            self.step()
+            self.step()
+            self.scheduler.set_pause_state(PauseState.UNPAUSED)
         assert self.engine.reset_prefix_cache(reset_running_requests=True)
 
     def reload(self):

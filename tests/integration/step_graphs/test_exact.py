@@ -35,9 +35,10 @@ def drafts(method):
     return {"speculative_config": speculation | source}
 
 
-METHODS = ("eagle", "eagle3", "dflash", "ngram", "draft_model")
+METHODS = ("eagle", "eagle3", "dflash", "dspark", "ngram", "draft_model")
 TRITON = {"moe_backend": "triton"}
 HYBRID = TRITON | {"gdn_prefill_backend": "triton", "enable_prefix_caching": True}
+SOME_DRAFTS = mtp(rejection_sample_method="synthetic", synthetic_acceptance_length=2)
 # With stale block counts, a hybrid model's engine crashes.
 SEEDS = ("stale seeds",)
 V4 = TRITON | {"kv_cache_dtype": "fp8"}
@@ -69,6 +70,7 @@ CASES = {
         },
         TEXT,
         setup={"absent_card": True, "steps": 100, "longest_prompt": 32},
+        faults=(*Case.faults, "stale penalties"),
     ),
     "smollm2": Case(models.smollm2, CROWDED, TEXT),
     # With torch.compile, both kinds of model graph, and vLLM's own warm-up.
@@ -99,11 +101,49 @@ CASES = {
     "v4": Case(models.v4, V4, (), BUCKET),
     "v4-mtp": Case(
         models.v4,
-        V4 | mtp(rejection_sample_method="synthetic", synthetic_acceptance_length=2),
+        V4 | SOME_DRAFTS,
         ("accepted draft",),
         BUCKET,
     ),
 }
+# It fills the prompt's KV cache with a constant, as if another engine had sent it.
+CONNECTOR = {"kv_connector": "DecodeBenchConnector", "kv_role": "kv_both"}
+CASES["connector"] = Case(models.llama, {"kv_transfer_config": CONNECTOR})
+CASES["cpu-connector"] = replace(
+    CASES["cpu"],
+    options=CASES["cpu"].options | CASES["connector"].options,
+    events=(),
+    setup=CASES["cpu"].setup | {"steps": 120},
+    faults=SEEDS,
+)
+DATA_PARALLEL = {
+    "data_parallel_size": 2,
+    "enable_expert_parallel": True,
+    "distributed_executor_backend": "external_launcher",
+}
+# test_families.py plays these without a GPU.
+FAMILIES = {
+    "triton-attention": Case(models.llama, {"attention_backend": "TRITON_ATTN"}),
+    "qwen3-vl": Case(models.qwen3_vl, TRITON | {"skip_mm_profiling": True}),
+    "v3.2-two-ranks": Case(
+        partial(models.sparse_mla, name="v3.2"),
+        TRITON | CASES["tensor-parallel"].options | SOME_DRAFTS | {"block_size": 64},
+    ),
+    "glm-5-fp8": Case(partial(models.sparse_mla, name="glm-5"), V4 | SOME_DRAFTS),
+    "qwen4": Case(models.qwen4, HYBRID, faults=SEEDS),
+    "qwen4-mtp": Case(models.qwen4, HYBRID | SOME_DRAFTS, faults=SEEDS),
+    "nemotron": Case(models.nemotron, HYBRID, faults=SEEDS),
+    "nemotron-mtp": Case(models.nemotron, HYBRID | SOME_DRAFTS, faults=SEEDS),
+    "data-parallel": Case(models.gpt_oss, TRITON | DATA_PARALLEL),
+    "data-parallel-mtp": Case(
+        models.nemotron, HYBRID | DATA_PARALLEL | SOME_DRAFTS, faults=SEEDS
+    ),
+    "gemma-4": Case(models.gemma4, TRITON),
+    "gemma-4-assistant": Case(
+        partial(models.gemma4, both_ways=None), TRITON | drafts("mtp")
+    ),
+}
+CASES |= FAMILIES
 for method in METHODS:
     write, options = partial(models.llama_with_drafter, method=method), drafts(method)
     CASES[method] = Case(write, options, ("accepted draft",))
@@ -124,7 +164,10 @@ def runs(request, tmp_path_factory):
 @every_case
 def test_every_request_ends_as_without_them(runs, name):
     for rank in runs(name):
-        assert rank["on"]["outcomes"] == runs(name)[0]["off"]["outcomes"]
+        leader = rank if "data-parallel" in name else runs(name)[0]
+        assert rank["on"]["outcomes"] == leader["off"]["outcomes"]
+        assert rank["on"]["connector"] == leader["off"]["connector"]
+        assert bool(rank["on"]["connector"]) == ("connector" in name)
 
 
 @every_case
@@ -134,11 +177,14 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
     print(f"{name}: {calls}, {seen}")
     always = ("aborted", "preempted", "prefix hit", "length", "stop token")
     assert {*always, *CASES[name].events} <= set(seen)
-    assert calls["inputs"] > calls["stock step"] > 0
+    assert calls["stock step"] > 0
+    # Data-parallel engines replay only while their batches pad to the same size.
+    assert calls["inputs"] > (10 if "data-parallel" in name else calls["stock step"])
     assert calls["inputs"] == calls["sampling"] + calls["stock sampling"]
     assert min(calls["sampling"], calls["stock sampling"]) >= 5
     assert first["off"]["calls"] == {}
-    assert all(rank["on"]["calls"] == calls for rank in others)
+    if "data-parallel" not in name:
+        assert all(rank["on"]["calls"] == calls for rank in others)
 
 
 @every_case

@@ -19,15 +19,19 @@ from tests.integration.step_graphs import engine
 
 RANK = int(os.environ.get("RANK", 0))
 TOKENS, FIRST_BANNED = 6, 160
-# Batches of requests without a seed. vLLM gives the first four to FlashInfer.
+# Batches of requests without a seed. vLLM gives the first five to FlashInfer.
 DRAWS = {
     "top-p": [{"top_p": 0.95}],
     "top-k": [{"top_k": 40}],
     "all filters": [{"top_k": 40, "top_p": 0.9, "min_p": 0.01, "temperature": 1.4}],
+    "penalties": [
+        {"top_k": 20, "top_p": 0.95, "presence_penalty": 1.5, "min_tokens": 3}
+    ],
     "beside an unfiltered one": [{"top_p": 0.9}, {"temperature": 0.8}],
     "beside a greedy one": [{"top_p": 0.9}, {"temperature": 0}],
     "beside a seeded one": [{"top_p": 0.9}, {"seed": 3}],
     "min-p": [{"min_p": 0.01}],
+    "a bias": [{"logit_bias": {9: 3.0}, "repetition_penalty": 1.5}, {"temperature": 0}],
 }
 
 

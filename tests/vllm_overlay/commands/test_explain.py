@@ -97,35 +97,23 @@ def follow(advice, words):
     return [word for word in words if word.partition("=")[0] not in named]
 
 
-FP8_CACHE = {
-    "kv_cache_scheme": {
-        "type": "float",
-        "num_bits": 8,
-        "strategy": "tensor",
-        "symmetric": True,
-    }
-}
-
-
 @needs_patch("decode-attention")
 @pytest.mark.full
 @pytest.mark.parametrize(
-    ("option", "checkpoint", "patches"),
+    ("option", "patches"),
     [
-        ("--enable-lora", {}, ("moe-dispatch", "linear-gemv", "step-graphs")),
-        ("--enforce-eager", {}, ("step-graphs", "prefill-graphs")),
-        ("--data-parallel-size=2", {}, ("step-graphs",)),
-        ("--pipeline-parallel-size=2", {}, ("step-graphs", "prefill-graphs")),
-        ("--attention-backend=TRITON_ATTN", {}, ("step-graphs", "decode-attention")),
-        ("--kv-cache-dtype=fp8_e5m2", {}, ("step-graphs", "decode-attention")),
-        ("--gpu=A100", {}, ("moe-dispatch", "step-graphs")),
+        ("--enable-lora", ("moe-dispatch", "linear-gemv", "step-graphs")),
+        ("--enforce-eager", ("step-graphs", "prefill-graphs")),
+        ("--data-parallel-size=2", ("prefill-graphs",)),
+        ("--pipeline-parallel-size=2", ("step-graphs", "prefill-graphs")),
+        ("--attention-backend=FLASHINFER", ("step-graphs", "decode-attention")),
+        ("--attention-backend=TRITON_ATTN", ("decode-attention",)),
+        ("--kv-cache-dtype=fp8_e5m2", ("step-graphs", "decode-attention")),
+        ("--gpu=A100", ("moe-dispatch", "step-graphs")),
     ],
 )
-def test_advice_works_when_it_is_followed(
-    tmp_path, capsys, option, checkpoint, patches
-):
+def test_advice_works_when_it_is_followed(tmp_path, capsys, option, patches):
     own = models.DIMENSIONS["qwen3-30b-int4"] | {"num_hidden_layers": 2}
-    own["quantization_config"] = own["quantization_config"] | checkpoint
     models.write_config(tmp_path, own)
     before = explained(capsys, "vllm", "serve", tmp_path, option)[1]
     (advice,) = {change for name in patches for change in before[name]["changes"]}

@@ -6,13 +6,13 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import vllm
 from tests.marks import is_offered
 from vllm.config import KVTransferConfig, LoRAConfig
 from vllm.overlay.device import Device
 from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
-from vllm.v1.attention.backends.triton_attn import TritonAttentionMetadataBuilder
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
@@ -57,12 +57,13 @@ def changed(value, path, setting):
         ("parallel_config.tensor_parallel_size", 8, None),
         ("parallel_config.enable_expert_parallel", True, None),
         ("parallel_config.pipeline_parallel_size", 2, "pipeline parallelism"),
-        ("parallel_config.data_parallel_size", 2, "data parallelism"),
+        ("parallel_config.data_parallel_size", 2, None),
         ("parallel_config.decode_context_parallel_size", 2, "context parallelism"),
         ("parallel_config.prefill_context_parallel_size", 2, "context parallelism"),
         ("parallel_config.enable_eplb", True, "expert load balancing"),
+        ("parallel_config.enable_fault_tolerance", True, "fault tolerance"),
         ("lora_config", LoRAConfig(), "LoRA"),
-        ("kv_transfer_config", KVTransferConfig(), "a KV connector"),
+        ("kv_transfer_config", KVTransferConfig(), None),
         ("model_config.enable_prompt_embeds", True, "prompt embeddings"),
     ],
 )
@@ -96,8 +97,8 @@ def test_a_bad_value_is_refused_with_the_choices(monkeypatch, text):
 def test_the_verified_classes_are_where_they_are_named():
     """A class that moved, and left an import behind, would never match."""
     for name in (
-        *(*eligibility._BUILDERS, *steps._MODEL_STATES, steps._RUNNER, steps._MANAGER),
-        *(*prefill._BUILDERS, prefill._FLASH_IMPL, prefill._GDN_LAYER),
+        *(*steps.BUILDERS, *steps._MODEL_STATES, steps._RUNNER, steps._MANAGER),
+        *(prefill._FLASH, prefill._GDN, prefill._FLASH_IMPL, prefill._GDN_LAYER),
         *(*eligibility._PROCESSORS, *steps._DRAFTERS, eligibility._SAMPLER),
     ):
         # Some of the modules need a GPU to be imported.
@@ -107,28 +108,23 @@ def test_the_verified_classes_are_where_they_are_named():
 
 
 def test_a_drafter_that_was_not_verified_is_named():
-    from vllm.v1.worker.gpu.spec_decode.dspark.speculator import DSparkSpeculator
-
     runner = object.__new__(GPUModelRunner)
     runner.cudagraph_manager = object.__new__(ModelCudaGraphManager)
     runner.model_state = object.__new__(DefaultModelState)
     runner.speculative_config = runner.speculator = None
+    runner.model = torch.nn.Module()
     assert steps.why_not_runner(runner) is None
-    runner.speculative_config, runner.speculator = (
-        True,
-        object.__new__(DSparkSpeculator),
-    )
-    assert steps.why_not_runner(runner).startswith("DSparkSpeculator has not been")
+    runner.speculative_config, runner.speculator = True, type("Other", (), {})()
+    assert steps.why_not_runner(runner).startswith("Other has not been")
 
 
 class Derived(FlashAttentionMetadataBuilder):
     pass
 
 
-@pytest.mark.parametrize("builder", [TritonAttentionMetadataBuilder, Derived])
-def test_another_attention_backend_runs_stock(builder):
-    found = eligibility._why_not_builder(object.__new__(builder))
-    assert found == f"{builder.__name__} has not been verified with them"
+def test_another_attention_backend_runs_stock():
+    found = eligibility._why_not_builder(object.__new__(Derived))
+    assert found == "Derived has not been verified with them"
 
 
 def test_a_stage_that_another_patch_adds_turns_them_off(monkeypatch):

@@ -4,7 +4,7 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -48,7 +48,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
 
     def recognise(module: Attention) -> tuple[Heads, "FlashAttentionImpl"]:
         refuse_for(_why_not_layer(module, config))
-        return heads_of(module.impl, module.dtype), module.impl
+        return heads_of(_for_text(module), module.dtype), _for_text(module)
 
     queries = [1, 1 + config.num_speculative_tokens]
     if queries[-1] > _MOST_QUERIES:
@@ -153,6 +153,11 @@ def run_with(kernels: Paged | None, trial: "Trial") -> torch.Tensor:
         layer.decode_attention = attached
 
 
+def _for_text(module: Attention) -> Any:
+    """vLLM pairs two backends where images attend in both directions."""
+    return getattr(module.impl, "causal_impl", module.impl)
+
+
 @predicate
 def _why_not_engine(config: VllmConfig, device: Device) -> Checks:
     yield ENABLED.read() != "1", reasons.setting(ENABLED.name, 0)
@@ -176,7 +181,7 @@ def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
         f"the KV cache is {module.kv_cache_dtype}",
         reasons.use_unquantized_cache(module.dtype),
     )
-    layer = module.impl
+    layer = _for_text(module)
     advice = config.attention_config.backend and reasons.USE_DEFAULT_ATTENTION
     yield (
         type(layer) is not FlashAttentionImpl,

@@ -28,16 +28,6 @@ if TYPE_CHECKING:
 
 _FLASH = "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder"
 _GDN = "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder"
-# None of these sizes a buffer, or takes a branch, by vLLM's largest prefill graph.
-_BUILDERS = (
-    _FLASH,
-    _GDN,
-    "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
-    "vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder",
-    "vllm.models.deepseek_v4.compressor.CompressorMetadataBuilder",
-    "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
-    "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
-)
 _FLASH_IMPL = "vllm.v1.attention.backends.flash_attn.FlashAttentionImpl"
 _GDN_LAYER = (
     "vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn."
@@ -50,6 +40,11 @@ def why_not_config(config: VllmConfig, device: Device) -> Checks:
     yield not MOST_TOKENS.read(), reasons.setting(MOST_TOKENS.name, "off")
     yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
     yield unless(steps.why_not_plain(config))
+    yield (
+        config.parallel_config.data_parallel_size > 1,
+        "they do not support data parallelism",
+        reasons.use_tensor_parallelism("data"),
+    )
     yield envs.VLLM_BATCH_INVARIANT, reasons.BATCH_INVARIANT
 
 
@@ -65,9 +60,12 @@ def why_not_graphs(runner: GPUModelRunner) -> Checks:
     )
     yield type(get_offloader()) is not NoopOffloader, reasons.OFFLOADED
     for group in groups_of(runner):
-        builder = group.get_metadata_builder()
+        builder = steps.for_text(group.get_metadata_builder())
         advice = steps.to_get_default_backend(runner.vllm_config, group.kv_cache_spec)
-        yield name_of(builder) not in _BUILDERS, Reason(unverified(builder), advice)
+        yield (
+            name_of(builder) not in steps.BUILDERS,
+            Reason(unverified(builder), advice),
+        )
         yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
     yield (
         any(map(_scales_by_batch, runner.get_model().modules())),
@@ -82,6 +80,7 @@ def why_not_whole(runner: GPUModelRunner) -> Checks:
         not runner.cudagraph_manager.cudagraph_mode.has_full_cudagraphs(),
         "cudagraph_mode has no FULL graphs",
     )
+    yield runner.vllm_config.kv_transfer_config, "a KV connector sees each layer"
     for group in groups_of(runner):
         builder = group.get_metadata_builder()
         why_not = {_FLASH: _why_not_flash, _GDN: _why_not_gdn}.get(name_of(builder))

@@ -27,17 +27,6 @@ from vllm.v1.worker.utils import groups_with_metadata_builders
 NO_MODEL_GRAPH = Reason(
     "no decode batch has a FULL graph of the model", reasons.USE_GRAPHS
 )
-# For a batch of decodes, what these launch depends on its shape alone, and reads the
-# lengths on the GPU. They are named, not imported, since most are another model's.
-_BUILDERS = (
-    "vllm.v1.attention.backends.flash_attn.FlashAttentionMetadataBuilder",
-    "vllm.v1.attention.backends.gdn_attn.GDNAttentionMetadataBuilder",
-    "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
-    "vllm.v1.attention.backends.mla.indexer.DeepseekV32IndexerMetadataBuilder",
-    "vllm.models.deepseek_v4.compressor.CompressorMetadataBuilder",
-    "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
-    "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
-)
 _SAMPLER = "vllm.v1.worker.gpu.sample.sampler.Sampler"
 _PROCESSORS = [
     "vllm.v1.worker.gpu.sample.logit_bias.LogitBiasState",
@@ -70,7 +59,8 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
             advice = steps.to_get_default_backend(
                 runner.vllm_config, group.kv_cache_spec
             )
-            yield unless(_why_not_builder(group.get_metadata_builder(), advice))
+            builder = steps.for_text(group.get_metadata_builder())
+            yield unless(_why_not_builder(builder, advice))
     yield unless(why_altered(input_stages(runner)))
     yield unless(unknown_stage())
 
@@ -79,8 +69,8 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
 def _why_not_builder(
     builder: AttentionMetadataBuilder, advice: str | None = None
 ) -> Checks:
-    yield name_of(builder) not in _BUILDERS, Reason(unverified(builder), advice)
-    yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
+    yield name_of(builder) not in steps.BUILDERS, Reason(unverified(builder), advice)
+    yield getattr(builder, "is_nvfp4", False), "its NVFP4 cache is planned on the host"
     # In these cases, FlashAttention 3's schedule depends on the longest sequence.
     yield (
         getattr(builder, "max_num_splits", None) == 0

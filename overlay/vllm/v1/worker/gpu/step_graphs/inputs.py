@@ -41,6 +41,7 @@ class StaticInputs:
         owners = (
             runner.req_states,
             runner.sampler.sampling_states,
+            *runner.sampler.logits_processors[:2],  # The bias and the penalties.
             getattr(runner.model_state, "rope_state", None),
         )
         sources = dict.fromkeys(

@@ -14,6 +14,7 @@ import torch
 from vllm.compilation.cudagraph_pool import capture_outside_cumem_pool, capture_pool
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.model_runner import (
     BatchReqState,
     ExecuteModelState,
@@ -50,10 +51,14 @@ class Recorder(GPUModelRunner):
     model's graph would launch. So it holds whatever vLLM launches in between.
     """
 
+    # Neither other engines nor a connector may hear of the made-up requests.
+    dp_size = 1
+
     def __init__(self, runner: GPUModelRunner, inputs: StaticInputs) -> None:
         self.__dict__.update(runner.__dict__)
         self.step_graphs = None
         self.uses_inputs_embeds = False
+        self.kv_connector = NO_OP_KV_CONNECTOR
         self._inputs = inputs
         self._graph: torch.cuda.CUDAGraph | None = None
         self._until_model = ExitStack()

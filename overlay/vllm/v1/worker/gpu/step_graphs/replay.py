@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from vllm.overlay.watch import Watch
     from vllm.v1.core.sched.output import GrammarOutput, SchedulerOutput
     from vllm.v1.worker.gpu.cudagraph_utils import BatchExecutionDescriptor
+    from vllm.v1.worker.gpu.dp_utils import DPSyncState
     from vllm.v1.worker.gpu.input_batch import InputBatch
     from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
@@ -68,6 +69,27 @@ class StepGraphs:
 
     def execute(self, runner: GPUModelRunner, step: SchedulerOutput) -> bool:
         """Do the rest of `execute_model`, or return False for stock to do it."""
+        return runner.dp_size == 1 and self._execute(runner, step, None)
+
+    def execute_as_agreed(
+        self,
+        runner: GPUModelRunner,
+        step: SchedulerOutput,
+        model: BatchExecutionDescriptor,
+        agreed: DPSyncState,
+    ) -> bool:
+        """The same, once vLLM has settled on a graph for all data-parallel ranks."""
+        graphs = self.sizes.get(len(step.num_scheduled_tokens))
+        lengths = {agreed.uniform_token_count, agreed.max_query_len}
+        if graphs and graphs.model == model and lengths == {runner.decode_query_len}:
+            return self._execute(runner, step, agreed)
+        self._run = None
+        PATH.calls["stock step"] += 1
+        return False
+
+    def _execute(
+        self, runner: GPUModelRunner, step: SchedulerOutput, agreed: DPSyncState | None
+    ) -> bool:
         run = self._run = self._run_of(runner, step)
         if run is None:
             PATH.calls["stock step"] += 1
@@ -97,14 +119,17 @@ class StepGraphs:
         buckets: Any = getattr(manager, "context_buckets", None)  # Another patch's.
         if buckets:
             model = buckets.select(model, batch)
-        drafts = 0 if step.skip_drafts else step.num_spec_tokens_to_schedule
+        drafts = 0 if (agreed or step).skip_drafts else step.num_spec_tokens_to_schedule
+        runner.kv_connector.pre_forward(step, batch, run.graphs.state.attn_metadata)
         hidden_states, inner_states = manager.run_fullgraph(model), None
+        runner.kv_connector.finish_forward()
         if runner.use_aux_hidden_state_outputs:
             hidden_states, inner_states = hidden_states
         runner.execute_model_state = run.graphs.state._replace(
             input_batch=batch,
             hidden_states=hidden_states,
             aux_hidden_states=inner_states,
+            dp_sync_state=agreed,
             finished_req_ids=step.finished_req_ids,
             cudagraph_stats=statistics,
             num_spec_tokens_to_schedule=drafts,
@@ -194,4 +219,5 @@ def _is_decode(step: SchedulerOutput, query_length: int) -> bool:
         and scheduled_drafts == ([drafts] * requests if drafts else [])
         and not step.scheduled_encoder_inputs
         and not step.mamba_prefill_checkpoints
+        and not step.has_sync_kv_loads
     )

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 
 class Sampling(Enum):
-    """Each of the first three launches the kernels of the one before it, and more.
+    """Each of the first four launches the kernels of the one before it, and more.
 
     Those kernels leave alone the row of a request that does not ask for them.
     """
@@ -29,8 +29,14 @@ class Sampling(Enum):
     PLAIN = "greedy, or at temperature 1"
     SCALED = "at any temperature"
     FILTERED = "with min-p, top-k or top-p"
+    PENALISED = "with penalties, a logit bias or min_tokens"
     # It draws from torch's generator on the host, so it runs between two graphs.
     FLASHINFER = "with top-k or top-p, by FlashInfer"
+    PENALISED_FLASHINFER = "with penalties and the like, by FlashInfer"
+
+    @property
+    def is_flashinfers(self) -> bool:
+        return self in (Sampling.FLASHINFER, Sampling.PENALISED_FLASHINFER)
 
     def example(self) -> SamplingParams:
         """Parameters for which the sampler launches all the kernels of this kind."""
@@ -38,8 +44,11 @@ class Sampling(Enum):
             return SamplingParams(
                 temperature=1 if self is Sampling.PLAIN else 2, seed=0
             )
-        seed = 0 if self is Sampling.FILTERED else None
-        return SamplingParams(temperature=2, min_p=0.1, top_k=1, top_p=0.5, seed=seed)
+        seed = None if self.is_flashinfers else 0
+        found = SamplingParams(temperature=2, min_p=0.1, top_k=1, top_p=0.5, seed=seed)
+        if self in (Sampling.PENALISED, Sampling.PENALISED_FLASHINFER):
+            found.presence_penalty, found.logit_bias = 1, {0: 1}
+        return found
 
 
 class Choice(NamedTuple):
@@ -52,7 +61,7 @@ class Choice(NamedTuple):
 def kinds_of(runner: GPUModelRunner) -> list[Sampling]:
     """vLLM verifies drafts without FlashInfer."""
     uses_flashinfer = runner.sampler.use_flashinfer and runner.decode_query_len == 1
-    return [each for each in Sampling if uses_flashinfer or each != Sampling.FLASHINFER]
+    return [each for each in Sampling if uses_flashinfer or not each.is_flashinfers]
 
 
 def choose(
@@ -66,11 +75,12 @@ def choose(
     if not sampler.may_mask_logits[slots].any():
         return Choice(Sampling.SCALED)
     bias, penalties, bad_words = sampler.logits_processors
-    uses = [bias.use_logit_bias, penalties.use_penalty, bad_words.num_bad_words.np]
+    uses = [bias.restore_when_all_masked.np, bad_words.num_bad_words.np]
     if sampler.thinking_budget_state.enabled:
         uses.append(sampler.thinking_budget_state.use_thinking_budget)
     if any(used[slots].any() for used in uses):
         return None
+    is_penalised = (bias.use_logit_bias[slots] | penalties.use_penalty[slots]).any()
     states = sampler.sampling_states
     has_top_k = bool((states.top_k.np[slots] != states.vocab_size).any())
     has_top_p = bool((states.top_p.np[slots] != 1).any())
@@ -79,8 +89,9 @@ def choose(
         and (has_top_k or has_top_p)
         and not (states.any_greedy(slots) or states.any_explicit_seed(slots))
     ):
-        return Choice(Sampling.FLASHINFER, has_top_k, has_top_p)
-    return Choice(Sampling.FILTERED)
+        kind = Sampling.PENALISED_FLASHINFER if is_penalised else Sampling.FLASHINFER
+        return Choice(kind, has_top_k, has_top_p)
+    return Choice(Sampling.PENALISED if is_penalised else Sampling.FILTERED)
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
+from vllm.overlay.steps import for_text
 from vllm.overlay.watch import Members, full_name, methods_of
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.utils import groups_with_metadata_builders
@@ -29,9 +30,10 @@ KNOWN_CALLS = {
             _set_active_loras add_kv_checksums add_requests
             add_upstream_aux_hidden_states apply_staged_writes begin_step
             build_slot_mappings_by_layer cdiv diff dispatch_cg_and_sync_dp
-            dummy_inputs_embeds execute finish_forward finish_requests forward_start
-            free_states gather_batch_req_state get_num_active_loras_for_dispatch
-            get_num_tokens_for_dispatch handle_preemptions items keys
+            dummy_inputs_embeds execute execute_as_agreed finish_forward finish_requests
+            forward_start free_states gather_batch_req_state
+            get_num_active_loras_for_dispatch get_num_tokens_for_dispatch
+            handle_preemptions items keys
             make_cudagraph_stats make_dummy make_lora_inputs maybe_get_output model
             no_forward note_replay note_step num_blocks_per_group pre_forward prepare
             prepare_attn prepare_dcp_local_seq_lens prepare_dummy_attn prepare_forward
@@ -94,11 +96,15 @@ KNOWN_CALLS = {
 def input_stages(runner: "GPUModelRunner") -> list[object]:
     """What an input graph stands in for."""
     methods = "gather_batch_req_state", "prepare_inputs", "prepare_attn"
-    helpers = "model_state", "block_tables", "kv_connector", "eplb", "step_timing"
-    builders = (
-        group.get_metadata_builder()
+    helpers = "model_state", "block_tables", "eplb", "step_timing"
+    builders = dict.fromkeys(
+        each
         for groups in runner.attn_groups
         for group in groups_with_metadata_builders(groups)
+        for each in (
+            group.get_metadata_builder(),
+            for_text(group.get_metadata_builder()),
+        )
     )
     rope = getattr(runner.model_state, "rope_state", None)
     owners = (*(getattr(runner, name) for name in helpers), *builders, rope)
