@@ -89,6 +89,7 @@ def test_it_serves_and_its_variable_is_registered(
     assert ("BF16: 256 threads at M=1." in done.stdout + done.stderr) == (not settings)
 
 
+@pytest.mark.full
 def test_check_runs_it(project):
     rows = project.cli("check", DISABLE=OTHERS).stdout.splitlines()
     assert [row.split()[-2] for row in rows if "toy-relu2" in row] == ["ok"]

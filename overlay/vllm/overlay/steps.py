@@ -21,6 +21,7 @@ _MODEL_STATES = (
     "vllm.v1.worker.gpu.model_states.default.DefaultModelState",
     "vllm.v1.worker.gpu.model_states.mamba_hybrid.MambaHybridModelState",
     "vllm.models.qwen4_exp.nvidia.model_state.Qwen4ExpModelState",
+    "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState",
 )
 # For a batch of decodes, what these launch depends on its shape alone, and reads the
 # lengths on the GPU. None sizes a buffer, or takes a branch, by vLLM's largest prefill
@@ -36,6 +37,7 @@ BUILDERS = (
         "vllm.v1.attention.backends.mla.flashattn_mla_sparse"
         ".FlashAttnMLASparseMetadataBuilder"
     ),
+    "vllm.models.kimi_k3.nvidia.kda_metadata.KimiK3KDAMetadataBuilder",
     "vllm.models.qwen4_exp.common.qsa_indexer.QSAIndexerMetadataBuilder",
     "vllm.models.qwen4_exp.nvidia.qsa.Qwen4ExpQSANvidiaMetadataBuilder",
     "vllm.v1.attention.backends.mla.flashattn_mla.FlashAttnMLAMetadataBuilder",
@@ -99,6 +101,11 @@ def why_not_runner(runner: "GPUModelRunner") -> Checks:
     yield name_of(runner) != _RUNNER, unverified(runner)
     yield name_of(state) not in _MODEL_STATES, unverified(state)
     yield getattr(state, "host_staged_modules", ()), "embeddings are kept on the host"
+    text = getattr(state, "language_model", None)
+    yield (
+        getattr(text, "specialized_decode", None) is not None,
+        "the model has a decode backend of its own",
+    )
     yield supports_realtime(runner.get_model()), "media may come with any token"
     yield (
         runner.speculative_config and name_of(runner.speculator) not in _DRAFTERS,

@@ -16,6 +16,7 @@ from vllm_overlay.harness.absent import launches
 
 
 def install():
+    from vllm.v1.attention.backends.mla import flashattn_mla
     from vllm.v1.attention.ops import shardq
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
@@ -23,6 +24,7 @@ def install():
     torch.use_deterministic_algorithms(True)
     launches.skip_deep_gemm(card.small(90), **libraries.DEEP_GEMM)
     launches.skip_flashinfer(card.small(90))
+    flashattn_mla.get_scheduler_metadata = lambda **_: None
     shardq.ShardQWorkspace = lambda *_, **__: None  # It maps the other ranks' memory.
     load_model = GPUModelRunner.load_model
 

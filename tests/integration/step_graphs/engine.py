@@ -97,11 +97,11 @@ def main(result, model, setup):
     graphs = getattr(runner, "step_graphs", None)
 
     @contextmanager
-    def stale(source):
+    def stale(source, start=0):
         """As it was at the start. What the last run left might happen to be right."""
         (mirror,) = (each for each in graphs.inputs._mirrors if each.source is source)
         with torch.inference_mode():
-            mirror.tensor.zero_()
+            mirror.tensor.fill_(start)
         with mock.patch.object(mirror, "refresh", lambda: None):
             yield
         mirror._uploaded = b""
@@ -112,7 +112,7 @@ def main(result, model, setup):
         "stale blocks": lambda: stale(runner.block_tables.num_blocks),
         "stale seeds": lambda: stale(runner.sampler.sampling_states.seeds),
         "stale penalties": lambda: stale(
-            runner.sampler.penalties_state.presence_penalty
+            runner.sampler.penalties_state.repetition_penalty, 1
         ),
     }
     runs = {}

@@ -278,3 +278,15 @@ def gemma4(directory, both_ways="vision"):
     }
     (directory / "drafter").mkdir()
     (directory / "drafter" / "config.json").write_text(json.dumps(assistant))
+
+
+def kimi_k3(directory):
+    linear = {"kda_layers": [1], "full_attn_layers": [2], "use_full_rank_gate": True}
+    linear |= {"head_dim": 128, "num_heads": 8, "short_conv_kernel_size": 4}
+    own = {"architectures": ["KimiLinearForCausalLM"], "model_type": "kimi_linear"}
+    own |= {"num_hidden_layers": 2, "hidden_size": 256, "intermediate_size": 128}
+    own |= {"num_attention_heads": 16, "num_key_value_heads": 16, "mla_use_nope": True}
+    own |= {"kv_lora_rank": 512, "q_lora_rank": 128, "v_head_dim": 128}
+    own |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    own |= {"num_experts": 8, "num_experts_per_token": 2, "linear_attn_config": linear}
+    models.write_config(directory, _SMALL | own)

@@ -16,10 +16,11 @@ COMMON = (
     {"temperature": 0},
     {"temperature": 1},
     {"temperature": 0.7},
-    {"temperature": 1.3, "top_k": 20},
+    # Random weights seldom repeat a token, so only a reward for it shows.
+    {"top_k": 20, "presence_penalty": 1.5, "repetition_penalty": 0.3},
     {"temperature": 1, "top_p": 0.8},
     {"temperature": 0.9, "top_k": 50, "top_p": 0.9},
-    {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5},
+    {"temperature": 1.3, "top_k": 20},
 )
 RARE = (
     {"temperature": 0, "logprobs": 2},

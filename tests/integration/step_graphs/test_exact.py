@@ -138,6 +138,8 @@ FAMILIES = {
     "data-parallel-mtp": Case(
         models.nemotron, HYBRID | DATA_PARALLEL | SOME_DRAFTS, faults=SEEDS
     ),
+    "kimi-k3": Case(models.kimi_k3, TRITON, faults=SEEDS),
+    "kimi-k3-ngram": Case(models.kimi_k3, TRITON | drafts("ngram"), faults=SEEDS),
     "gemma-4": Case(models.gemma4, TRITON),
     "gemma-4-assistant": Case(
         partial(models.gemma4, both_ways=None), TRITON | drafts("mtp")

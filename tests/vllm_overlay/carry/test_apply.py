@@ -62,6 +62,7 @@ def test_a_whole_checkout_becomes_the_serve_time_tree_and_runs(
     assert output.endswith("with the patches built in False\n")
 
 
+@pytest.mark.full
 def test_a_wheel_from_an_unpacked_tree_holds_our_files(project, sdist, tmp_path):
     # With no git, only vLLM's package_data decides which data files get in.
     tree = tmp_path / "vllm"

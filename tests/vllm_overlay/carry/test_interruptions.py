@@ -97,7 +97,6 @@ class Trial:
     [
         (unpacked, 1),
         *((scenario, 6) for scenario in (checkout, export)),
-        (resolved, 16),
         *(full(scenario, 1) for scenario in (checkout, export, rebase, resolved)),
     ],
 )

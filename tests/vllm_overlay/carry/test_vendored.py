@@ -42,6 +42,7 @@ def test_hunks_that_have_only_moved_need_no_work(rebase):
     assert (row["needs_work"], row["problems"], row["notes"]) == (False, [], [])
 
 
+@pytest.mark.full
 def test_a_hunk_that_the_wheel_lacks_is_named(rebase):
     done, row = rebase(lambda text: text.replace("int u = 0;", "int u{};"))
     assert done.returncode == 1 and row["needs_work"]
@@ -50,6 +51,7 @@ def test_a_hunk_that_the_wheel_lacks_is_named(rebase):
     assert "wheel of vLLM 9.0.0, hunk 4 of" in problem["message"]
 
 
+@pytest.mark.full
 def test_a_release_with_no_wheel_yet_is_not_written(rebase, project):
     before = project.files()
     done, row = rebase(None, "--write")

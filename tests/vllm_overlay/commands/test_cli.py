@@ -141,6 +141,7 @@ def test_check_passes_on_the_gpu():
     assert {row["device"] for row in rows} == {"cpu", "cuda"}
 
 
+@pytest.mark.full
 def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
     sandbox.complete()
     suite = sandbox.overlay / "vllm_overlay/suites/msa_planner/check.py"

@@ -55,6 +55,7 @@ def absent_gpu(monkeypatch, device):
     monkeypatch.setattr(timing, "gpu_is_shared", lambda: False)
 
 
+@pytest.mark.full
 def test_the_next_layer_uses_what_was_measured(
     path, absent_gpu, device, capsys, monkeypatch
 ):

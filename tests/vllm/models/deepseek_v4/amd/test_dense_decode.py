@@ -52,7 +52,7 @@ def assert_as_ragged(step, adaptive=False):
 
 
 @both_ratios
-@pytest.mark.parametrize("size", range(3))
+@pytest.mark.parametrize("size", [0, full(1), full(2)])
 def test_padded_rows_and_holes(device, architecture, ratio, size):
     heads = {"gfx950": (8, 16, 32), "gfx942": (32, 64, 128)}[architecture][size]
     if heads > 64 and device == "cpu":
@@ -63,7 +63,9 @@ def test_padded_rows_and_holes(device, architecture, ratio, size):
     assert_as_ragged(step)
 
 
-@pytest.mark.parametrize(("ratio", "holes"), [(4, False), (4, True), (128, False)])
+@pytest.mark.parametrize(
+    ("ratio", "holes"), [full(4, False), (4, True), full(128, False)]
+)
 def test_boundary_lengths_over_stale_tails(device, ratio, holes):
     # Each of two splits takes whole tiles of 64 keys, and then up to two of 32.
     keys, topk = [1, 65, 129, 255], 256
@@ -129,7 +131,7 @@ def test_a_short_step_is_split_as_the_ragged_one(device, architecture, ratio):
     assert ragged.args[5].numel() == dense.args[5].numel()
 
 
-@pytest.mark.parametrize("rows", [1, 3])
+@pytest.mark.parametrize("rows", [1, full(3)])
 def test_metadata_of_a_short_step_reads_a_longer_row(device, rows):
     """What a graph does: the launch's arguments stay, and the buffers change."""
     step = make_step(128, rows, device)
