@@ -6,6 +6,8 @@ the attention metadata. So the tokens change if one byte of those does. Under
 `recording`, a model's graph digests the tensors that it was captured with.
 """
 
+import copy
+import sys
 import zlib
 from dataclasses import fields, is_dataclass
 
@@ -31,6 +33,9 @@ def install():
     def load_and_replace(runner, *arguments, **options):
         load_model(runner, *arguments, **options)
         config = runner.model_config
+        if kda := sys.modules.get("vllm.models.kimi_k3.nvidia.kda_metadata"):
+            kda.current_platform = copy.copy(kda.current_platform)
+            kda.current_platform.device_type = "cpu"  # It checks its tensors' device.
         for model in filter(None, (runner.get_model(), runner.get_draft_model())):
             model.forward = _forward(config.get_hidden_size(), config.dtype)
 
