@@ -120,7 +120,8 @@ class StepGraphs:
         if buckets:
             model = buckets.select(model, batch)
         drafts = 0 if (agreed or step).skip_drafts else step.num_spec_tokens_to_schedule
-        runner.kv_connector.pre_forward(step, batch, run.graphs.state.attn_metadata)
+        metadata = run.graphs.state.attn_metadata
+        runner.kv_connector.pre_forward(step, batch, attn_metadata=metadata)
         hidden_states, inner_states = manager.run_fullgraph(model), None
         runner.kv_connector.finish_forward()
         if runner.use_aux_hidden_state_outputs:
