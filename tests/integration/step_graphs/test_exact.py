@@ -113,7 +113,7 @@ CASES["cpu-connector"] = replace(
     CASES["cpu"],
     options=CASES["cpu"].options | CASES["connector"].options,
     events=(),
-    setup=CASES["cpu"].setup | {"steps": 120},
+    setup=CASES["cpu"].setup | {"steps": 200},
     faults=SEEDS,
 )
 DATA_PARALLEL = {
