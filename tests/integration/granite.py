@@ -4,25 +4,14 @@
 import json
 import re
 import shutil
-import sys
 from functools import partial
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.sandbox import run
-from vllm_overlay.core import launch
+from tests.integration import trained
 from vllm_overlay.harness import models
 
-_DOWNLOAD = """
-import sys
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-name = "ibm-granite/granite-3.1-1b-a400m-instruct"
-for file in sys.argv[1:]:
-    print(try_to_load_from_cache(name, file) or hf_hub_download(name, file))
-"""
-_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _BLOCK = 128
 
 
@@ -58,11 +47,9 @@ FORMATS = {
 
 
 def write(directory, format):
-    env = launch.environment(HF_HUB_OFFLINE="0")
-    done = run(sys.executable, "-c", _DOWNLOAD, *_FILES, env=env)
-    *small, weights = done.stdout.splitlines()
+    *small, weights = trained.files_of(trained.GRANITE)
     for path in small:
-        shutil.copyfile(path, directory / Path(path).name)
+        shutil.copyfile(path, directory / path.name)
     if FORMATS[format] is None:
         return (directory / "model.safetensors").symlink_to(weights)
     quantize, section = FORMATS[format]

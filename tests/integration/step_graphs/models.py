@@ -3,13 +3,11 @@
 
 import json
 import shutil
-import sys
 
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.sandbox import run
-from vllm_overlay.core import launch
+from tests.integration import trained
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_tokenizer
 from vllm_overlay.suites.deepseek_v4 import model as deepseek_v4
@@ -42,20 +40,11 @@ _DRAFTERS["dspark"] |= {
     "mask_token_id": 300,
     "target_layer_ids": [0, 2],
 }
-_DOWNLOAD = """
-import sys
-from huggingface_hub import hf_hub_download, try_to_load_from_cache
-name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-for file in sys.argv[1:]:
-    print(try_to_load_from_cache(name, file) or hf_hub_download(name, file))
-"""
-_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 
 
 def smollm2(directory, seed=0):
     """Trained weights. With another seed, its embedding and LM head are noisy."""
-    env = launch.environment(HF_HUB_OFFLINE="0")
-    paths = run(sys.executable, "-c", _DOWNLOAD, *_FILES, env=env).stdout.splitlines()
+    paths = trained.files_of(trained.SMOLLM2_135M)
     directory.mkdir()
     for path in paths:
         shutil.copy(path, directory)

@@ -278,11 +278,13 @@ def test_a_trial_gives_stock_and_the_fused_route_the_same_step(
 )
 def test_calibration_on_the_card(cache, monkeypatch, log, info, drafts):
     monkeypatch.setattr(VllmConfig, "num_speculative_tokens", drafts)
+    torch.cuda.synchronize()  # Loading a kernel needs a context, as a worker has.
     if not workspace.is_workspace_manager_initialized():
         workspace.init_workspace_manager(torch.device("cuda"))
     crossovers = start(info).crossovers
     print(crossovers)
     assert "saved in" in log.text
+    assert "Triton kernels" not in log.text
     assert [(each.rows, each.requests) for each in crossovers] == [
         (rows, requests)
         for rows in range(1, 2 + drafts)
