@@ -7,6 +7,7 @@ python -m tests.integration.acceptance RESULT.json MODEL SETUP_JSON
 import json
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -30,7 +31,7 @@ def main(result, model, setup):
         "drafted": counts["vllm:spec_decode_num_draft_tokens"],
         "accepted": counts["vllm:spec_decode_num_accepted_tokens"],
     }
-    if "VLLM_OVERLAY_DISABLE" not in os.environ:
+    if find_spec("vllm.overlay"):
         from vllm.overlay.paths import fast_paths
 
         found["calls"] = {each.name: each.calls for each in fast_paths()}

@@ -70,6 +70,7 @@ def test_the_rate_is_within_a_point_of_stocks(tmp_path, name):
     print(f"{name}: {rates} of {stock['drafted']} drafts, {same=}, {ours['calls']}")
     for path, route in (ROUTES[name] | EVERYWHERE).items():
         assert ours["calls"][path].get(route), path
+    assert "calls" not in stock
     assert min(rates) > 0.1
     assert abs(rates[0] - rates[1]) < 0.01
     assert same > 0.8

@@ -85,13 +85,13 @@ def skip_trials(options):
         "Blocks": lambda tokens: tokens in winning,
         "Indexers": lambda size: size[2] > least_keys,
         "Linears": lambda tokens: tokens == 1,
-        "Attentions": lambda requests: requests == 1,
+        "Attentions": lambda size: size[0] == 1,
         "Heads": lambda tokens: tokens == 1,
     }
 
     def microseconds(tunable, size, _):
         name = type(tunable).__name__
-        if name != "Linears" and (name != "Attentions" or size == 1):
+        if name != "Linears" and (name != "Attentions" or size[0] == 1):
             for calls in tunable.arms(size):
                 calls[0]()
         return [2, *[1 if clocks[name](size) else 3] * len(tunable.candidates)]

@@ -115,7 +115,9 @@ CASES = {
         },
         variables=AUTO,
     ),
-    "tensor-parallel": case(models.llama, TWO_RANKS | UNFUSED, steps=100),
+    "tensor-parallel": case(
+        models.llama, TWO_RANKS | UNFUSED | {"max_num_batched_tokens": 80}, steps=100
+    ),
     "gpt-oss": case(partial(models.gpt_oss, experts=4), TRITON),
     # Its short schedule continues no prefill, so only one of the faults can show.
     "qwen3.5": hybrid(VISION, "triton", faults=STATE_FAULTS[1:]),

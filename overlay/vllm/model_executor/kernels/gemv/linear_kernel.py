@@ -10,6 +10,7 @@ from vllm.model_executor.kernels.gemv.layouts import (
     STEP,
     Fp8,
     Humming,
+    Machete,
     Unquantized,
     steps,
 )
@@ -23,7 +24,7 @@ SIZES = {8: (1, 2, 4, 8), 16: (16,), 64: (32, 64)}
 # Likewise: the most warps of a block, and the bytes that each fetches at once.
 _SHAPES = {
     8: ((16, 2048), (16, 4096), (8, 4096), (16, 1024)),
-    16: ((16, 2048), (8, 2048)),
+    16: ((16, 2048), (8, 2048), (16, 1024)),
     64: ((8, 2048), (4, 2048)),
 }
 
@@ -39,6 +40,7 @@ class Kernel(Kernels):
     # Then `dtype` is only that of the output and of the bias.
     takes_fp8: bool = False
     most_tokens: int = 8
+    transposes: bool = False
 
     def __call__(
         self,
@@ -77,11 +79,12 @@ class Kernel(Kernels):
             layout = replace(layout, tile_rows=self.tile_rows)
         scales = "RowScale<Weights>" + ", TokenScale<kMostTokens>" * self.takes_fp8
         bias = f"CallBias<T, {int(isinstance(layout, Humming))}>"
+        sixteen_bits = "Transposed<T>" if self.transposes else "Plain<T>"
         return {
             "T": self.dtype,
             "kMostTokens": self.most_tokens,
             "Weights": replace(self.stored, layout=layout).cpp(),
-            "Prologue": "FromE4m3<T>" if self.takes_fp8 else "Plain<T>",
+            "Prologue": "FromE4m3<T>" if self.takes_fp8 else sixteen_bits,
             "Input": "Prologue::Input",
             "Finish": f"Epilogue<{scales}, {bias}>",
             **{"kRows": layout.rows, "kColumns": layout.columns},
@@ -112,6 +115,8 @@ def candidates(
         kernels.append(
             Kernel(stored, dtype, height, warps, count, takes_fp8, most_tokens)
         )
+    if isinstance(layout, Humming | Machete):
+        kernels[:0] = [replace(each, transposes=True) for each in kernels]
     return list(dict.fromkeys(kernels))
 
 

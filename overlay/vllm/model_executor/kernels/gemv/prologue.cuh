@@ -22,6 +22,25 @@ struct Plain {
   }
 };
 
+// The same from whole 16-byte loads, for runs of two. Each load of `Plain` takes a pass of the L1
+// for every token, and there are eight a step. Here there are two, and four lanes trade their words.
+template <class T>
+struct Transposed : Plain<T> {
+  template <int kRun>
+  void read(Words<8>& to, const T* x, int step) const {
+    static_assert(kRun == 2);
+    Plain<T>::template read<8>(to, x, step);
+    UNROLL for (int bit = 1; bit < 4; bit *= 2)
+      UNROLL for (int n = 0; n < 8; ++n) {
+        if (n & bit) continue;
+        const bool is_high = lane() & bit;
+        const u32 other = __shfl_xor_sync(kAllLanes, is_high ? to.at[n] : to.at[n + bit], bit);
+        to.at[n] = is_high ? other : to.at[n];
+        to.at[n + bit] = is_high ? to.at[n + bit] : other;
+      }
+  }
+};
+
 // E4M3 activations, widened exactly. `TokenScale` applies their scale to the sum.
 template <class T>
 struct FromE4m3 {

@@ -1,8 +1,9 @@
 # SPDX-License-Identifier: Apache-2.0
 """Offer the tuner each shape of attention heads that the kernels take."""
 
-import itertools
+import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +24,8 @@ from vllm.overlay import reasons
 from vllm.overlay.device import Device
 from vllm.overlay.paths.decode_attention import ENABLED, PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
-from vllm.overlay.timing import Calls
-from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind, winner
+from vllm.overlay.timing import MIN_SPEEDUP, Calls
+from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind
 from vllm.v1.attention.backend import AttentionType
 
 if TYPE_CHECKING:
@@ -35,9 +36,10 @@ _MOST_QUERIES = _MOST_GROUP = 16
 _FP8_CACHES = "fp8", "fp8_e4m3"
 # The keys of the requests that are checked, before their queries.
 _CHECKED = (999, 0, 299, 16)
-# A graph serves every length, so a batch is timed on short contexts and on a long one,
-# which its requests share.
-_SHORT, _SHORT_CALLS, _LONG = 1024, 3, 32768
+# A graph serves every length. So a batch has to win on short contexts, and to keep up
+# on the longest that the engine takes, as far as these keys go round.
+_SHORT, _ALL_KEYS, _KEEPS_UP = 1024, 65536, 0.97
+_CALLS = 3
 
 
 def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tunable]:
@@ -46,17 +48,19 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     if modules := [each for each in layers if isinstance(each, Attention)]:
         refuse_for(_why_not_engine(config, device))
 
-    def recognise(module: Attention) -> tuple[Heads, "FlashAttentionImpl"]:
+    def recognise(module: Attention) -> tuple[tuple[Heads, Any], "FlashAttentionImpl"]:
         refuse_for(_why_not_layer(module, config))
-        return heads_of(_for_text(module), module.dtype), _for_text(module)
+        layer = _for_text(module)
+        return (heads_of(layer, module.dtype), layer.sliding_window), layer
 
     queries = [1, 1 + config.num_speculative_tokens]
     if queries[-1] > _MOST_QUERIES:
         reason = f"a step verifies more than {_MOST_QUERIES - 1} drafts"
         PATH.report(PATH.otherwise, reason, f"{queries.pop()} queries")
+    where, longest = config.device_config.device, config.model_config.max_model_len
     return [
-        Attentions(kernels_for(heads, device, count), own, config.device_config.device)
-        for heads, own in by_kind(PATH, modules, recognise).items()
+        Attentions(kernels_for(heads, device, count), own, where, longest)
+        for (heads, _), own in by_kind(PATH, modules, recognise).items()
         for count in dict.fromkeys(queries)
     ]
 
@@ -73,74 +77,93 @@ def kernels_for(heads: Heads, device: Device, queries: int) -> Paged:
     return single if is_enough else Tiled(heads, device.sms, queries)
 
 
-class Attentions(Tunable):
-    """A size is a number of requests. `Single` beats FlashAttention 3 untimed."""
+@dataclass(frozen=True)
+class Kind:
+    kernels: Paged
+    # The keys that a query sees before its own, or -1 for all.
+    window: int
 
-    kind: Paged
+    def __str__(self) -> str:
+        return f"{self.kernels}{', in a sliding window' * (self.window >= 0)}"
+
+
+class Attentions(Tunable):
+    """A size is requests, and the keys of each. `Single` beats version 3 untimed."""
+
+    kind: Kind
 
     def __init__(
-        self, kind: Paged, layers: list["FlashAttentionImpl"], device: torch.device
+        self,
+        kernels: Paged,
+        layers: list["FlashAttentionImpl"],
+        device: torch.device,
+        longest: int = _ALL_KEYS,
     ) -> None:
-        self.kind, self.candidates, self.route = kind, [kind], kind.route
+        self.kind = Kind(kernels, layers[0].sliding_window[0])
+        self.candidates, self.route = [kernels], kernels.route
         self.layers, self._device = layers, device
-        self._by_window = list({each.sliding_window: each for each in layers}.values())
-        fitting = [n for n in range(1, 17) if kind.blocks(n * kind.queries, n)]
+        fitting = [n for n in range(1, 17) if kernels.blocks(n * kernels.queries, n)]
         self._most = max(fitting)
-        if isinstance(kind, Tiled) or layers[0].vllm_flash_attn_version != 3:
-            self.sizes = [n for n in fitting if n.bit_count() == 1]
+        if isinstance(kernels, Tiled) or layers[0].vllm_flash_attn_version != 3:
+            self.sizes = [
+                (n, keys)
+                for n in fitting
+                if n.bit_count() == 1
+                for keys in sorted({_SHORT, max(_SHORT, min(longest, _ALL_KEYS // n))})
+            ]
 
     def backend(self) -> str:
-        return str(
-            [(n.vllm_flash_attn_version, n.sliding_window) for n in self._by_window]
-        )
+        return f"FlashAttention {self.layers[0].vllm_flash_attn_version}"
 
     def outputs(self) -> Iterator[Outputs]:
-        lengths = [keys + self.kind.queries for keys in _CHECKED[: self._most]]
-        for layer in self._by_window:
-            both = []
-            for kernels in (None, self.kind):
-                trial = self._trial(layer, lengths)
-                both.append(run_with(kernels, trial).flatten(1))
-            yield Outputs(trial.expected().flatten(1), both[0], both[1:])
+        lengths = [keys + self.kind.kernels.queries for keys in _CHECKED[: self._most]]
+        both = []
+        for kernels in (None, self.kind.kernels):
+            trial = self._trial(lengths)
+            both.append(run_with(kernels, trial).flatten(1))
+        yield Outputs(trial.expected().flatten(1), both[0], both[1:])
 
-    def arms(self, size: int) -> list[Calls]:
+    def arms(self, size: tuple[int, int]) -> list[Calls]:
         """A small kernel precedes each call, in place of RoPE."""
 
         def spaced(kernels: Paged | None, trial: "Trial") -> None:
             trial.key.neg_()
             run_with(kernels, trial)
 
-        trials = [
-            self._trial(layer, [length] * size).as_in_a_graph()
-            for layer in self._by_window
-            for length in (*[_SHORT] * _SHORT_CALLS, _LONG // size)
-        ]
+        requests, keys = size
+        count = _CALLS if keys == _SHORT else 1
+        trials = [self._trial([keys] * requests).as_in_a_graph() for _ in range(count)]
         return [
             [partial(spaced, kernels, trial) for trial in trials]
-            for kernels in (None, self.kind)
+            for kernels in (None, self.kind.kernels)
         ]
 
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
-        """It serves every batch up to the first that it does not win."""
+        """It serves every batch up to the first that falls short."""
         most = 0 if speedups is None else self._most
         if speedups:
-            wins = itertools.takewhile(
-                lambda n: winner(speedups[n]) is not None, speedups
+            lost = (
+                requests
+                for (requests, keys), (speedup,) in speedups.items()
+                if speedup < (MIN_SPEEDUP if keys == _SHORT else _KEEPS_UP)
             )
-            most = max(wins, default=0)
+            first = min(lost, default=math.inf)
+            most = max((n for n, _ in speedups if n < first), default=0)
         for layer in self.layers:
             chosen = layer.decode_attention or Chosen({})
-            served = {
-                k: n for k, n in (chosen.most_requests | {self.kind: most}).items() if n
-            }
+            limits = chosen.most_requests | {self.kind.kernels: most}
+            served = {kernels: n for kernels, n in limits.items() if n}
             layer.decode_attention = Chosen(served) if served else None
         return f"up to {most} requests" if most else None
 
-    def _trial(self, layer: "FlashAttentionImpl", lengths: Sequence[int]) -> "Trial":
+    def _trial(self, lengths: Sequence[int]) -> "Trial":
         from vllm.model_executor.kernels.attention.decode.trial import Trial
 
-        queries = [self.kind.queries] * len(lengths)
-        return Trial.make(layer, self.kind.shape.dtype, self._device, lengths, queries)
+        kernels = self.kind.kernels
+        queries = [kernels.queries] * len(lengths)
+        return Trial.make(
+            self.layers[0], kernels.shape.dtype, self._device, lengths, queries
+        )
 
 
 def run_with(kernels: Paged | None, trial: "Trial") -> torch.Tensor:

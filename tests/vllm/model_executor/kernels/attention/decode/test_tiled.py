@@ -138,17 +138,33 @@ def test_other_calls_are_left_to_stock(device, change):
 
 
 @pytest.mark.parametrize(
-    ("speedups", "most"),
-    [((2, 2, 2, 2, 2), 16), ((2, 1.5, 0.9, 2, 2), 2), ((1, 2, 2, 2, 2), None)],
+    ("short", "long", "most"),
+    [
+        ((2, 2, 2, 2, 2), (1, 1, 1, 1, 0.98), 16),
+        ((2, 1.5, 0.9, 2, 2), (2, 2, 2, 2, 2), 2),
+        ((1, 2, 2, 2, 2), (2, 2, 2, 2, 2), None),
+        ((2, 2, 2, 2, 2), (1.2, 1, 1, 0.9, 1), 4),
+        ((9, 9, 9, 9, 9), (0.7, 1, 1, 1, 1), None),
+    ],
 )
-def test_it_serves_up_to_the_first_batch_that_it_does_not_win(speedups, most):
+def test_it_serves_up_to_the_first_batch_that_falls_short(short, long, most):
     with attention_layer(PLAIN, BF16, "cpu", 132, 4) as layer:
         (kernels,) = layer.decode_attention.most_requests
     tunable = tuning.Attentions(kernels, [layer], "cpu")
-    tunable.attach(
-        kernels, {n: [s] for n, s in zip(tunable.sizes, speedups, strict=True)}
-    )
+    speedups = ([each] for pair in zip(short, long, strict=True) for each in pair)
+    tunable.attach(tunable.kind, dict(zip(tunable.sizes, speedups, strict=True)))
     assert layer.decode_attention == (most and launch.Chosen({kernels: most}))
+
+
+@pytest.mark.parametrize(
+    ("longest", "alone", "of_16"),
+    [(256, 1024, 1024), (5120, 5120, 4096), (1 << 17, 65536, 4096)],
+)
+def test_it_is_timed_on_contexts_as_long_as_the_engines(longest, alone, of_16):
+    with attention_layer(PLAIN, BF16, "cpu", 132, 4) as layer:
+        (kernels,) = layer.decode_attention.most_requests
+    keys = dict(tuning.Attentions(kernels, [layer], "cpu", longest).sizes)
+    assert (keys[1], keys[16]) == (alone, of_16)
 
 
 @pytest.mark.gpu
@@ -162,7 +178,7 @@ def test_it_passes_a_start_beside_flash_attention(heads, queries):
     tunable = tuning.Attentions(kernels, [layer], "cuda")
     assert not [reason for fails, reason in tunable.checks() if fails]
     before = PATH.calls["tiled"]
-    stock, ours = tunable.arms(2)
+    stock, ours = tunable.arms((2, 4096))
     for call in (*stock, *ours):
         call()
     assert PATH.calls["tiled"] == before + len(ours)
