@@ -94,6 +94,8 @@ CASES = {
     ),
     "mla": Case(models.v2_lite, TRITON),
     "gpt-oss": Case(models.gpt_oss, TRITON),
+    # That cache puts it on FlashAttention 4.
+    "gpt-oss-fp8": Case(models.gpt_oss, TRITON | {"kv_cache_dtype": "fp8"}),
     "qwen3.5": Case(models.qwen3_5_with_vision, HYBRID, faults=SEEDS),
     "qwen3.5-mtp": Case(
         models.qwen3_5, HYBRID | mtp(), ("accepted draft",), faults=SEEDS

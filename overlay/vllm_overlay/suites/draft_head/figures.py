@@ -6,4 +6,6 @@ from vllm_overlay.harness.tables import Headline
 
 
 def headline(rows: list[Row]) -> Headline:
-    return Headline("With a drafter", "Hopper", "Not measured")
+    return Headline(
+        "With a drafter", "Hopper", "A quarter of the LM head's bytes a draft"
+    )

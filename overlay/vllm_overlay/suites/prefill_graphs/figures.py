@@ -3,7 +3,7 @@
 
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gains import Gain, gain_of
-from vllm_overlay.harness.models import expert_shape
+from vllm_overlay.harness.models import DIMENSIONS, expert_shape
 from vllm_overlay.harness.results import Row, mean_speedup, pair, select
 from vllm_overlay.harness.tables import Headline, card, for_each_run, newest_run
 
@@ -44,7 +44,9 @@ def _gains(rows: list[Row]) -> list[Gain]:
         text = f"the first token {row.speedup:.1f}x as soon after {_TOKENS} tokens"
         return gain_of(row, text, model, expert_shape(model))
 
-    return list(map(gain, _waits(rows, tokens=_TOKENS)))
+    # The served v4-flash is cut down, so its gain is not a published model's.
+    waits = _waits(rows, tokens=_TOKENS)
+    return [gain(row) for row in waits if row.case["model"] in DIMENSIONS]
 
 
 TABLES = {"first-token": for_each_run(_table, "first-token")}

@@ -1,6 +1,8 @@
 # SPDX-License-Identifier: Apache-2.0
 """What the docs show of this suite's saved rows."""
 
+from functools import partial
+
 from vllm_overlay.core.output import format_table
 from vllm_overlay.harness.gains import SERVED, Gain, gain_of
 from vllm_overlay.harness.models import DIMENSIONS, expert_shape, full_config
@@ -8,6 +10,8 @@ from vllm_overlay.harness.plots import png
 from vllm_overlay.harness.results import Row, pair, select
 from vllm_overlay.harness.server import ARMS
 from vllm_overlay.harness.tables import card, for_each_run, newest_run
+from vllm_overlay.suites.serving.choices import USERS
+from vllm_overlay.suites.serving.drafters import DRAFTERS
 
 # Of the experts, where they are not block FP8.
 _FORMATS = {
@@ -17,9 +21,21 @@ _FORMATS = {
 }
 
 
-def _serve(rows: list[Row]) -> str:
-    lines = ((*row.case.values(), _token(row)) for row in rows)
-    return format_table(("model", "batch", "ms a token"), lines)
+def _serve(rows: list[Row], speculates: bool, batches: tuple[int, ...]) -> str:
+    by_batch = [_by_model(rows, speculates, batch) for batch in batches]
+    lines = (
+        (
+            name,
+            *(
+                _token(each[name]) if name in each else "not measured"
+                for each in by_batch
+            ),
+        )
+        for name in by_batch[0]
+    )
+    return format_table(
+        ("Model", *(f"{n} request{'s' * (n > 1)}" for n in batches)), lines
+    )
 
 
 def _requests(rows: list[Row]) -> str:
@@ -49,7 +65,8 @@ def _request_times(rows: list[Row]) -> str:
         )
         return *row.case.values(), f"{row.stock_us / 1e6:.2f}", *others
 
-    rows = sorted(newest_run(select(rows, "requests")), key=_by_load)
+    rows = newest_run(select(rows, "requests"))
+    rows = sorted((row for row in rows if row.case["users"] in USERS), key=_by_load)
     header = "Model", "Workload", "Users", "Stock", "Tuned stock", "Overlay"
     return format_table(header, map(line, rows))
 
@@ -62,22 +79,19 @@ def _token(row: Row) -> str:
     return f"{pair(row.stock_us / 1000, row.overlay_us / 1000, 2)} ({row.speedup:.2f}x)"
 
 
-def _by_model(rows: list[Row], batch: int = 1) -> dict[str, Row]:
+def _by_model(rows: list[Row], speculates: bool, batch: int = 1) -> dict[str, Row]:
     rows = newest_run(select(rows, "serve", batch=batch))
-    return {row.case["model"]: row for row in rows}
-
-
-def _summary(rows: list[Row]) -> str:
-    one, many = _by_model(rows), _by_model(rows, 16)
-    lines = ((name, _token(one[name]), _token(many[name])) for name in one)
-    return format_table(("Model", "1 request", "16 requests"), lines)
+    by_model = {str(row.case["model"]): row for row in rows}
+    return {
+        name: row for name, row in by_model.items() if (name in DRAFTERS) == speculates
+    }
 
 
 def draw(rows: list[Row]) -> bytes:
     """Decoded tokens a second, stock beside the overlay, as a PNG."""
     from matplotlib.figure import Figure
 
-    rates, run = _by_model(rows), newest_run(select(rows, "serve"))
+    rates, run = _by_model(rows, False), newest_run(select(rows, "serve"))
     figure = Figure(figsize=(8.5, 3), dpi=110, layout="constrained")
     axes = figure.subplots()
     for n, (arm, colour) in enumerate(zip(ARMS, ("silver", "C0"), strict=True)):
@@ -108,8 +122,8 @@ def _gains(rows: list[Row]) -> list[Gain]:
 
 
 TABLES = {
-    "serve": for_each_run(_serve, "serve"),
-    "served": _summary,
+    "served": partial(_serve, speculates=False, batches=(1, 16)),
+    "served-drafts": partial(_serve, speculates=True, batches=(1, 4, 16)),
     "requests": for_each_run(_requests, "requests"),
     "request-times": _request_times,
 }

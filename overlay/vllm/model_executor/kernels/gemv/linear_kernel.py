@@ -40,6 +40,7 @@ class Kernel(Kernels):
     # Then `dtype` is only that of the output and of the bias.
     takes_fp8: bool = False
     most_tokens: int = 8
+    # Whether it reads the tokens through prologue.cuh's `Transposed`.
     transposes: bool = False
 
     def __call__(
@@ -115,8 +116,10 @@ def candidates(
         kernels.append(
             Kernel(stored, dtype, height, warps, count, takes_fp8, most_tokens)
         )
+    # These layouts have runs of two. Transposing pays from about four tokens.
     if isinstance(layout, Humming | Machete):
-        kernels[:0] = [replace(each, transposes=True) for each in kernels]
+        transposing = [replace(each, transposes=True) for each in kernels]
+        kernels = [transposing[0], *kernels] if most_tokens == 8 else transposing
     return list(dict.fromkeys(kernels))
 
 

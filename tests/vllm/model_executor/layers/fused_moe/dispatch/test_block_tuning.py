@@ -56,6 +56,12 @@ class Unloaded(tuning.Blocks):
         return [[SPEEDUPS[size]], [1]]
 
 
+@pytest.mark.parametrize(("drafts", "more"), [(0, set()), (2, {3}), (40, set())])
+def test_one_requests_step_is_among_the_timed_sizes(drafts, more):
+    block = SimpleNamespace(kind=Kind(), runner=SimpleNamespace(layer_name="first"))
+    assert Unloaded([block], drafts).sizes == tuple(sorted({*SPEEDUPS, *more}))
+
+
 @pytest.fixture
 def path(tmp_path, monkeypatch):
     monkeypatch.setenv("VLLM_OVERLAY_MOE_TABLES", str(tmp_path / "my tables"))

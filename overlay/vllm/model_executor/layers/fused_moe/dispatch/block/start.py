@@ -19,7 +19,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     refuse_for(why_not_engine(config, device))
     from vllm.model_executor.layers.fused_moe.dispatch.block.tuning import find_blocks
 
-    return list(find_blocks(runners, device))
+    return list(find_blocks(runners, device, config.num_speculative_tokens))
 
 
 def moe_runners(config: VllmConfig) -> list[MoERunner]:

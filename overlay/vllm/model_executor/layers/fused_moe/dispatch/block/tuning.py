@@ -35,9 +35,13 @@ from vllm.overlay.tunable import (
 )
 
 _CALLS, _TOKENS = 8, 6
+# vLLM's default capture sizes, as far as the kernels go.
+_SIZES = (1, 2, 4, 8, 16, 24, 32)
 
 
-def find_blocks(runners: list[MoERunner], device: Device) -> list["Blocks"]:
+def find_blocks(
+    runners: list[MoERunner], device: Device, drafts: int = 0
+) -> list["Blocks"]:
     """They take every size, and no runner calls them yet."""
 
     def block_of(runner: MoERunner) -> tuple[Kind, MoEBlock]:
@@ -46,16 +50,17 @@ def find_blocks(runners: list[MoERunner], device: Device) -> list["Blocks"]:
             PATH.report(f"the block leaves the {part} to vLLM", because, of=parts.kind)
         return parts.kind, MoEBlock(runner, parts, device)
 
-    return [Blocks(each) for each in by_kind(PATH, runners, block_of).values()]
+    return [Blocks(each, drafts) for each in by_kind(PATH, runners, block_of).values()]
 
 
 class Blocks(Tunable):
     kind: Kind
-    # vLLM's default capture sizes, as far as the kernels go.
-    sizes = (1, 2, 4, 8, 16, 24, 32)
+    sizes: tuple[int, ...] = _SIZES
     candidates, route, needs_every_rank = ("block",), "block", True
 
-    def __init__(self, blocks: list[MoEBlock]) -> None:
+    def __init__(self, blocks: list[MoEBlock], drafts: int = 0) -> None:
+        # One request's step matters most, and may lie between a win and a loss.
+        self.sizes = tuple(sorted({*_SIZES, min(1 + drafts, _SIZES[-1])}))
         self.kind, self.first = blocks[0].kind, blocks[0]
         self.blocks = {each.runner.layer_name: each for each in blocks}
         runners = [each.runner for each in blocks]
