@@ -12,6 +12,7 @@ from tests.marks import needs_block
 from tests.sandbox import run
 from vllm_overlay.core import launch
 from vllm_overlay.harness.server import Server
+from vllm_overlay.suites.dsv4_portable import pretend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.full, needs_block]
 OPTIONS = (
@@ -24,14 +25,22 @@ FORCED = {"VLLM_OVERLAY_LINEAR_GEMV": "always", "VLLM_OVERLAY_MOE_BACKEND": "blo
 PATHS = ("moe-dispatch", "step-graphs", "linear-gemv", "decode-attention")
 
 
-@pytest.mark.parametrize("format", granite.FORMATS)
-def test_perplexity_is_stocks(tmp_path, format):
+@pytest.mark.parametrize(
+    ("format", "capability"),
+    [*((each, None) for each in granite.FORMATS), ("int4", 80), ("bf16", 89)],
+)
+def test_perplexity_is_stocks(tmp_path, format, capability):
+    """Told of an older GPU, vLLM takes Marlin and FlashAttention 2."""
     granite.write(tmp_path, format)
     result = tmp_path / "result.json"
     # The default for BF16 downloads headers when it starts.
     backend = ["--moe-backend=triton"] if format == "bf16" else []
     command = "-m", "vllm_overlay", "compare", tmp_path, "--json", result
     env = launch.environment(**FORCED)
+    if capability:
+        env |= pretend.variables(tmp_path, capability) | {
+            "VLLM_OVERLAY_OTHER_GPUS": "1"
+        }
     done = run(sys.executable, *command, "--", *OPTIONS, *backend, env=env, check=False)
     print(format, done.stdout)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -3,6 +3,19 @@
 
 from dataclasses import dataclass
 
+from vllm.overlay import reasons
+from vllm.overlay.reasons import Checks, predicate
+from vllm.overlay.variables import choice
+
+# Ampere, Ada and Blackwell. The kernels compile for them, and have never run there.
+OTHER_CAPABILITIES = (80, 86, 89, 100, 103, 120, 121)
+OTHER_GPUS = choice(
+    "VLLM_OVERLAY_OTHER_GPUS",
+    ("0", "1"),
+    affects_compile_cache=True,
+    ranks_must_agree=True,
+)
+
 
 @dataclass(frozen=True)
 class Device:
@@ -15,6 +28,8 @@ class Device:
     shared_bytes: int = 0
     l2_bytes: int = 0
     memory_bytes: int = 0
+    # For a newer GPU that stands in for this one.
+    builds_ptx: bool = False
 
     @property
     def is_hopper(self) -> bool:
@@ -33,7 +48,24 @@ class Device:
     @property
     def target(self) -> str:
         """Its name for NVRTC."""
+        if self.builds_ptx:
+            return f"compute_{self.capability}"
         return f"sm_{self.capability}{'a' * self.is_hopper}"
+
+
+@predicate
+def why_not_device(device: Device) -> Checks:
+    if not device.is_hopper:
+        yield (
+            device.capability not in OTHER_CAPABILITIES,
+            "it needs an NVIDIA GPU from Ampere to Blackwell",
+            reasons.USE_HOPPER,
+        )
+        yield (
+            OTHER_GPUS.read() == "0",
+            "the overlay has never run on this kind of GPU",
+            f"Set {OTHER_GPUS.name}=1.",
+        )
 
 
 _current: Device | None = None

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from vllm.config import VllmConfig
 from vllm.model_executor.models.interfaces import supports_realtime
 from vllm.overlay import reasons
+from vllm.overlay.device import OTHER_GPUS
 from vllm.overlay.reasons import Checks, Reason, predicate
 from vllm.overlay.watch import full_name
 from vllm.v1.attention.backend import AttentionMetadataBuilder
@@ -46,6 +47,8 @@ BUILDERS = (
     "vllm.models.deepseek_v4.sparse_mla.DeepseekV4FlashMLAMetadataBuilder",
     "vllm.models.deepseek_v4.nvidia.flashmla.DeepseekSparseSWAFlashMLAMetadataBuilder",
 )
+# These plan each step on the host, as on stock. Nor do they depend on a prefill graph.
+_PLANNERS = ("vllm.v1.attention.backends.flashinfer.FlashInferMetadataBuilder",)
 _DRAFTERS = (
     "vllm.v1.worker.gpu.spec_decode.mtp.speculator.MTPSpeculator",
     "vllm.v1.worker.gpu.spec_decode.eagle.speculator.EagleSpeculator",
@@ -124,6 +127,11 @@ def to_get_default_backend(config: VllmConfig, spec: KVCacheSpec) -> str | None:
     if spec.dtype != model.dtype and not model.use_mla:
         return reasons.use_unquantized_cache(model.dtype)
     return None
+
+
+def plans_on_host(builder: AttentionMetadataBuilder) -> bool:
+    """Other GPUs have these by default. No GPU has run them with the graphs."""
+    return OTHER_GPUS.read() == "1" and name_of(builder) in _PLANNERS
 
 
 def for_text(builder: AttentionMetadataBuilder) -> AttentionMetadataBuilder:

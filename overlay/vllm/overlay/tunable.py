@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import torch
 
+from vllm.overlay.device import OTHER_CAPABILITIES, OTHER_GPUS, current_device
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.reasons import Checks, Unsupported, failure
 from vllm.overlay.timing import MIN_SPEEDUP, Calls
@@ -112,6 +113,17 @@ class Tunable(ABC):
     def untimed(self) -> Speedups | None:
         """What it gets if a setting forbids timing. This may raise `Unsupported`."""
         return None
+
+
+def checked(served: Iterable[int], some: Iterable[int]) -> Iterable[int]:
+    """The sizes for `outputs`. On Hopper, the project's own tests cover the others."""
+    return served if is_on_trial() else some
+
+
+def is_on_trial() -> bool:
+    """Whether the kernels serve a kind of GPU on which nobody has tested them."""
+    is_other = current_device().capability in OTHER_CAPABILITIES
+    return is_other and OTHER_GPUS.read() == "1"
 
 
 def errors(output: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:

@@ -5,7 +5,7 @@ import gc
 import time
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -18,7 +18,8 @@ from vllm.overlay.fast_path import FastPath
 from vllm.overlay.paths import uncounted
 from vllm.overlay.ranks import of_all_ranks
 from vllm.overlay.reasons import Unsupported, failure, predicate, refuse_for
-from vllm.overlay.tunable import LOSES, Speedups, Tunable, winner
+from vllm.overlay.rehearsal import REHEARSAL
+from vllm.overlay.tunable import LOSES, Speedups, Tunable, is_on_trial, winner
 
 # The module holds the model and its drafter. It raises `Unsupported` if the engine
 # rules the fast path out.
@@ -35,7 +36,7 @@ def tune(
     tunables = offered(path, offer, config, model)
     own: Results = {}
     if tunables:
-        with _outside_memory_peak(), trying(config):
+        with _outside_memory_peak(), trying(config), closing(REHEARSAL):
             for tunable in tunables:
                 own |= _results(path, tunable)
         torch.cuda.empty_cache()
@@ -81,11 +82,13 @@ def known(path: FastPath, tunable: Tunable) -> Speedups | None:
     return store.load(path, tunable) or tunable.untimed()
 
 
-def check(tunable: Tunable) -> None:
-    """Raises `Unsupported` if a candidate is wrong."""
+def check(tunable: Tunable, has_run: bool = False) -> None:
+    """Raises `Unsupported` if a candidate is wrong, or on trial, if it faults."""
+    is_new = is_on_trial() and not has_run
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda kernels: kernels.program(), tunable.kernels()))
-    refuse_for(predicate(tunable.checks)())
+    with REHEARSAL.of_each_launch() if is_new else nullcontext():
+        refuse_for(predicate(tunable.checks)())
 
 
 def microseconds(tunable: Tunable, size: Any, watch: timing.Stopwatch) -> list[float]:
@@ -128,7 +131,7 @@ def _results(path: FastPath, tunable: Tunable) -> Results:
     if speedups and all(winner(each) is None for each in speedups.values()):
         return dict.fromkeys(results, speedups)
     with _declining(path, tunable, tunable.kind):
-        check(tunable)
+        check(tunable, has_run=is_on_trial() and bool(store.load(path, tunable)))
         speedups = _calibrate(path, tunable) if speedups is None else speedups
         for member in results:
             with _declining(path, tunable, member):

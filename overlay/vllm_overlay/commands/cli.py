@@ -101,6 +101,14 @@ def _add_serving_commands(commands: Commands) -> None:
         "--only", type=names, action="extend", metavar="NAMES", help="comma-separated"
     )
     flag(check, "--json", "as JSON", dest="as_json")
+    try_gpu = commands.add(
+        "try-gpu",
+        "vllm_overlay.commands.try_gpu:try_gpu",
+        "check and measure this GPU, and print a report to share",
+    )
+    try_gpu.add_argument(
+        "--minutes", type=positive, default=10, help="at most; default: 10"
+    )
     explain = commands.add(
         "explain",
         "vllm_overlay.commands.explain:explain",

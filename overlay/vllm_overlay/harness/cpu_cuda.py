@@ -108,5 +108,5 @@ def kernels_on(device: str) -> Iterator["Device"]:
     if device != "cpu":
         yield current_device()
         return
-    with mock.patch.object(Kernels, "program", program):
+    with mock.patch(f"{Kernels.__module__}._program", program):
         yield h200()

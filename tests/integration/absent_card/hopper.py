@@ -60,9 +60,9 @@ def install(capability, note=note):
         load=lambda *_: None, launch=lambda name, *_, **__: note(name, ())
     )
     with suppress(ImportError):  # An older release has no step graphs.
-        from vllm.v1.worker.gpu.step_graphs import capture
+        from vllm.v1.worker.gpu.step_graphs import verify
 
-        capture._verify = lambda *_: None  # It replays, and nothing was recorded.
+        verify.uploads = lambda *_: None  # It replays, and nothing was recorded.
 
 
 def alive():

@@ -8,10 +8,28 @@ import json
 import os
 import sys
 from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
 import torch
+
+
+def plan_on_the_host():
+    """FlashAttention's builder then uploads the host's lengths, like FlashInfer's."""
+    from vllm.overlay import steps
+    from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadataBuilder
+
+    stock, lengths = FlashAttentionMetadataBuilder.build, torch.ones(64).int()
+
+    def build(builder, common_prefix_len, common_attn_metadata, **options):
+        metadata = stock(builder, common_prefix_len, common_attn_metadata, **options)
+        planned = common_attn_metadata.seq_lens_cpu_upper_bound
+        metadata.seq_lens = lengths[: len(planned)].copy_(planned)
+        return metadata
+
+    FlashAttentionMetadataBuilder.build = build
+    steps._PLANNERS = (steps.full_name(FlashAttentionMetadataBuilder),)
 
 
 def start(model, setup):
@@ -23,6 +41,8 @@ def start(model, setup):
         from tests.integration.absent_card import digest
 
         digest.install()
+    if setup.get("plans_on_host"):
+        plan_on_the_host()
     import vllm
     from vllm_overlay.suites.deepseek_v4.weights import LOAD_FORMAT
 
@@ -90,6 +110,29 @@ def connector_calls(runner):
         yield calls
 
 
+def refusals_of_idle_graphs(runner):
+    """What a start says when graphs of each half replay nothing."""
+    from vllm.overlay.paths.step_graphs import PATH
+    from vllm.v1.worker.gpu.step_graphs import capture
+
+    real = capture._capture_size
+
+    def idle(half, *arguments):
+        graphs = real(*arguments)
+        samplers = [each.graph for each in graphs.sampling.values()]
+        for graph in [graphs.inputs] if half == "inputs" else samplers:
+            graph.replay = lambda: None
+        return graphs
+
+    for half in ("inputs", "sampling"):
+        with (
+            mock.patch.object(capture, "_capture_size", partial(idle, half)),
+            torch.inference_mode(),
+        ):
+            assert capture.capture(runner) is None
+        yield list(PATH.decisions)[-1].reason
+
+
 def main(result, model, setup):
     runner, schedule = prepare(model, setup)
     from vllm.overlay.paths.step_graphs import PATH
@@ -109,6 +152,9 @@ def main(result, model, setup):
     ways = {
         "off": lambda: mock.patch.object(runner, "step_graphs", None, create=True),
         "on": nullcontext,
+        "stale plan": lambda: mock.patch(
+            "vllm.v1.worker.gpu.step_graphs.planned.Planned.build", lambda *_: {}
+        ),
         "stale blocks": lambda: stale(runner.block_tables.num_blocks),
         "stale seeds": lambda: stale(runner.sampler.sampling_states.seeds),
         "stale penalties": lambda: stale(
@@ -124,6 +170,9 @@ def main(result, model, setup):
             outcomes, seen = schedule.play(may_stop and runs["off"]["outcomes"])
         runs[way] = {"outcomes": outcomes, "seen": +seen, "calls": dict(PATH.calls)}
         runs[way]["connector"] = connector
+        Path(result).write_text(json.dumps(runs))
+    if setup.get("plans_on_host"):
+        runs["refusals"] = list(refusals_of_idle_graphs(runner))
         Path(result).write_text(json.dumps(runs))
     sys.stdout.flush()
     os._exit(0)  # On the absent card, vLLM's shutdown would ask the driver.

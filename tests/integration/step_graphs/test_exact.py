@@ -118,6 +118,21 @@ CASES["cpu-connector"] = replace(
     setup=CASES["cpu"].setup | {"steps": 200},
     faults=SEEDS,
 )
+# What other GPUs have by default.
+OTHER_GPUS = {"VLLM_OVERLAY_OTHER_GPUS": "1"}
+VERSION_2 = {"attention_config": {"flash_attn_version": 2}}
+CASES["flash-attention-2"] = Case(models.llama, VERSION_2)
+CASES["flashinfer"] = Case(
+    models.llama, {"attention_backend": "FLASHINFER"}, variables=OTHER_GPUS
+)
+# FlashInfer needs a GPU, so FlashAttention's builder is left to the host in its place.
+CASES["cpu-planned"] = replace(
+    CASES["cpu"],
+    events=(),
+    variables=OTHER_GPUS,
+    setup=CASES["cpu"].setup | {"plans_on_host": True},
+    faults=("stale plan",),
+)
 DATA_PARALLEL = {
     "data_parallel_size": 2,
     "enable_expert_parallel": True,
@@ -186,6 +201,8 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
     assert calls["inputs"] > (10 if "data-parallel" in name else calls["stock step"])
     assert calls["inputs"] == calls["sampling"] + calls["stock sampling"]
     assert min(calls["sampling"], calls["stock sampling"]) >= 5
+    is_planned = name in ("flashinfer", "cpu-planned")
+    assert calls.get("planned", 0) == calls["inputs"] * is_planned
     assert first["off"]["calls"] == {}
     if "data-parallel" not in name:
         assert all(rank["on"]["calls"] == calls for rank in others)
@@ -205,3 +222,10 @@ def test_the_capture_leaves_no_trace(runs, name, tmp_path):
     (stock,) = play(tmp_path, CASES[name], ["on"], VLLM_OVERLAY_DISABLE="step-graphs")
     assert stock["on"]["calls"] == {}
     assert runs(name)[0]["on"]["outcomes"] == stock["on"]["outcomes"]
+
+
+@each_of(["cpu-planned"])
+def test_on_other_gpus_a_start_compares_a_replay_with_an_eager_step(runs, name):
+    inputs, sampling = runs(name)[0]["refusals"]
+    assert "a replay's inputs differ from an eager step's" in inputs
+    assert "a replay's tokens differ from an eager step's" in sampling

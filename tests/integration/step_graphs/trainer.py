@@ -162,7 +162,7 @@ def main(result, model, setup):
     with trainer.captured_again(on_last_rank(trainer.wrap(sampler, "sample"))):
         found["wrapped at the start"] = trainer.generate(top_p)
     failure = mock.patch.object(
-        capture, "_verify", side_effect=RuntimeError("injected")
+        capture.verify, "uploads", side_effect=RuntimeError("injected")
     )
     with trainer.captured_again(on_last_rank(failure)):
         found["failed capture"] = trainer.generate(top_p)

@@ -72,8 +72,8 @@ def test_it_gives_a_ranks_layers_and_each_patchs_outlook(tmp_path, capsys, monke
         full("qwen3.5-35b", "prefill-graphs", True),
         full("v4-flash -tp 4", "prefill-graphs", True),
         full("qwen3-30b --gpu L40S", "moe-dispatch", "calibrate"),
-        full("v2-lite --gpu B300", "step-graphs", "Hopper"),
-        full("qwen3-30b --gpu GB10", "step-graphs", "Hopper"),
+        full("v2-lite --gpu B300", "step-graphs", "OTHER_GPUS"),
+        full("qwen3-30b --gpu GB10", "step-graphs", "OTHER_GPUS"),
         full("v4-flash --gpu A100 -tp 4", "dsv4-portable", True),
         full("v4-flash --gpu MI355X -tp 4", "rocm-dense-decode", True),
         full("v4-flash --gpu MI300X -tp 4", "rocm-dense-decode", "fewer"),
@@ -85,14 +85,14 @@ def test_the_card_and_the_options_decide(capsys, command, patch, expected):
     assert outlook["active"] or expected in " ".join(outlook["changes"])
 
 
-def follow(advice, words):
+def follow(advice, words, monkeypatch):
     """Each of `words` is one option."""
     if found := re.match(r"Pass (\S+) (\S+)\.", advice):
         return [*words, "=".join(found.groups())]
     if found := re.match(r"Use tensor parallelism, not (\w+)", advice):
         return [word.replace(found[1], "tensor") for word in words]
-    if advice.startswith("Use a Hopper"):
-        return [*words, "--gpu=H100"]
+    if found := re.match(r"Set (\w+)=(\w+)\.", advice):
+        monkeypatch.setenv(*found.groups())
     named = re.findall(r"--[\w-]+", advice)
     return [word for word in words if word.partition("=")[0] not in named]
 
@@ -112,13 +112,17 @@ def follow(advice, words):
         ("--gpu=A100", ("moe-dispatch", "step-graphs")),
     ],
 )
-def test_advice_works_when_it_is_followed(tmp_path, capsys, option, patches):
+def test_advice_works_when_it_is_followed(
+    tmp_path, capsys, monkeypatch, option, patches
+):
     own = models.DIMENSIONS["qwen3-30b-int4"] | {"num_hidden_layers": 2}
     models.write_config(tmp_path, own)
     before = explained(capsys, "vllm", "serve", tmp_path, option)[1]
     (advice,) = {change for name in patches for change in before[name]["changes"]}
     assert all(before[name]["changes"] for name in patches)
-    after = explained(capsys, "vllm", "serve", tmp_path, *follow(advice, [option]))[1]
+    after = explained(
+        capsys, "vllm", "serve", tmp_path, *follow(advice, [option], monkeypatch)
+    )[1]
     assert all(after[name]["active"] for name in patches)
 
 

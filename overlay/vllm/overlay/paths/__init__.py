@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import ModuleType
 
+from vllm.overlay.device import OTHER_GPUS
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.variables import Variable
 
@@ -23,7 +24,7 @@ def fast_paths() -> list[FastPath]:
 
 
 def all_variables() -> list[Variable]:
-    return [variable for path in fast_paths() for variable in path.variables]
+    return [OTHER_GPUS, *(each for path in fast_paths() for each in path.variables)]
 
 
 @contextmanager

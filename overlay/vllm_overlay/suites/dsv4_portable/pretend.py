@@ -1,12 +1,15 @@
 # SPDX-License-Identifier: Apache-2.0
 """Tell vLLM on Hopper that the GPU is an older one, in each of its processes.
 
-The JIT compilers still build for the real GPU.
+vLLM's JIT compilers still build for the real GPU. With VLLM_OVERLAY_OTHER_GPUS=1, our
+CUDA kernels get the older one's instructions, shared memory and fewest SMs.
 """
 
 import importlib
+import importlib.util
 import os
 import sys
+from dataclasses import replace
 from functools import partial
 from importlib.machinery import ModuleSpec
 from pathlib import Path
@@ -14,6 +17,7 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 from vllm_overlay.core import launch
+from vllm_overlay.harness.absent.cards import CARDS
 
 _DEEP_GEMM = ("deep_gemm", "vllm.third_party.deep_gemm")
 _FLASH_MLA = ("flash_mla_sparse_fwd", "flash_mla_with_kvcache", "get_mla_metadata")
@@ -28,6 +32,7 @@ def variables(directory: Path, capability: int) -> dict[str, str]:
     (package / "entry_points.txt").write_text(
         f"[vllm.platform_plugins]\npretend = {__name__}:sm_{capability}\n"
         f"[vllm.general_plugins]\nforbid = {__name__}:forbid_hopper_libraries\n"
+        f"build = {__name__}:build_for_the_older_gpu\n"
     )
     path = launch.environment()["PYTHONPATH"]
     return {"PYTHONPATH": f"{path}{os.pathsep}{root}"}
@@ -51,6 +56,24 @@ def forbid_hopper_libraries() -> None:
     flash_mla = importlib.import_module("vllm.v1.attention.ops.flashmla")
     for name in _FLASH_MLA:
         setattr(flash_mla, name, partial(_refuse, f"FlashMLA's {name}"))
+
+
+def build_for_the_older_gpu() -> None:
+    if not importlib.util.find_spec("vllm.overlay"):  # Stock's arm.
+        return
+    from vllm.overlay import device
+
+    def as_the_older_one(ask: Any = device._ask_the_driver) -> device.Device:
+        real = ask()
+        if device.OTHER_GPUS.read() == "0":
+            return real
+        cards = [n for n in CARDS.values() if n.capability == real.capability]
+        sms = min(real.sms, *(each.processors for each in cards))
+        return replace(
+            real, sms=sms, shared_bytes=cards[0].shared_kib << 10, builds_ptx=True
+        )
+
+    device._ask_the_driver = as_the_older_one
 
 
 class _Forbidden(ModuleType):

@@ -8,7 +8,14 @@ from vllm.model_executor.kernels.decode_mhc import hooks, launch
 from vllm.model_executor.kernels.jit.requirements import why_not_kernels
 from vllm.overlay.device import Device
 from vllm.overlay.paths.decode_mhc import ENABLED, PATH
-from vllm.overlay.reasons import Checks, refuse_for, refuse_if, setting
+from vllm.overlay.reasons import (
+    USE_HOPPER,
+    Checks,
+    Reason,
+    refuse_for,
+    refuse_if,
+    setting,
+)
 from vllm.overlay.tunable import Speedups, Tunable, by_kind
 from vllm.overlay.watch import full_name
 
@@ -20,6 +27,8 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     hooks.hidden_sizes.clear()
     if layers := [each for each in model.modules() if hasattr(each, "hc_ffn_fn")]:
         refuse_if(ENABLED.read() == "0", setting(ENABLED.name, 0))
+        # It is not timed, so it serves only where it is known to win.
+        refuse_if(not device.is_hopper, Reason("it needs a Hopper GPU", USE_HOPPER))
         refuse_for(why_not_kernels(config, device))
     kinds = by_kind(PATH, layers, _recognise)
     return [HyperConnections(kind, devices[0]) for kind, devices in kinds.items()]

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from vllm.model_executor.kernels.jit.arguments import Struct
-from vllm.overlay.device import current_device
+from vllm.overlay.device import Device, current_device
+from vllm.overlay.rehearsal import REHEARSAL, Rehearsed
 
 if TYPE_CHECKING:
     from vllm.model_executor.kernels.jit.nvrtc import Program
@@ -51,12 +52,14 @@ class Kernels(ABC):
         declared = _declare(self.constants())
         return f"{includes}{declared}#include <{self.file.name}>\n{checks}"
 
-    def program(self) -> "Program":
+    def program(self) -> "Program | Rehearsed":
         """Compiled for this GPU. Nothing needs CUDA until this is called."""
-        return _program(self)
+        program = _program(self)
+        return Rehearsed(program, _recipe(self)) if REHEARSAL.is_on else program
 
     def pack(self, struct: str = "Arguments", /, **values: Any) -> np.ndarray:
         """For `Program.launch`. A struct inside it takes a dict."""
+        REHEARSAL.note(values)
         return _structs(type(self))[struct].pack(values)
 
 
@@ -64,7 +67,11 @@ class Kernels(ABC):
 def _program(kernels: Kernels) -> "Program":
     from vllm.model_executor.kernels.jit import nvrtc
 
-    return nvrtc.Program(kernels.source(), kernels.directories(), current_device())
+    return nvrtc.Program(*_recipe(kernels))
+
+
+def _recipe(kernels: Kernels) -> tuple[str, tuple[Path, ...], Device]:
+    return kernels.source(), kernels.directories(), current_device()
 
 
 @functools.cache

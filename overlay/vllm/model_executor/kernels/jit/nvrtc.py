@@ -19,7 +19,7 @@ _OPTIONS = ("--std=c++20", "-default-device")
 
 
 class Program:
-    """Each kernel takes one struct, and may overlap the one before it.
+    """Each kernel takes one struct, and from sm_90 may overlap the one before it.
 
     It is never unloaded, because CUDA graphs point at its code.
     """
@@ -29,6 +29,7 @@ class Program:
     ) -> None:
         options = (*_OPTIONS, f"--gpu-architecture={device.target}")
         self.binary = _kept_or_compiled(source, directories, options)
+        self._overlaps = device.has_pdl
         self._library: Any = None
         self._kernels: dict[str, Any] = {}
 
@@ -71,7 +72,8 @@ class Program:
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes = shared_bytes
         config.hStream = torch.cuda.current_stream().cuda_stream
-        config.attrs, config.numAttrs = [overlap], 1
+        if self._overlaps:
+            config.attrs, config.numAttrs = [overlap], 1
         arguments = np.array([words.ctypes.data], np.uint64)
         _checked(driver.cuLaunchKernelEx(config, function, arguments.ctypes.data, 0))
 
@@ -107,8 +109,11 @@ def _compile(source: str, options: list[str]) -> bytes:
             log = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(f"NVRTC failed:\n{log[:-1].decode(errors='replace')}")
-        binary = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, binary))
+        if size := _checked(nvrtc.nvrtcGetCUBINSize(program)):
+            _checked(nvrtc.nvrtcGetCUBIN(program, binary := bytearray(size)))
+        else:  # For a target such as compute_80. The driver assembles it.
+            binary = bytearray(_checked(nvrtc.nvrtcGetPTXSize(program)))
+            _checked(nvrtc.nvrtcGetPTX(program, binary))
         return bytes(binary)
     finally:
         nvrtc.nvrtcDestroyProgram(program)

@@ -17,8 +17,17 @@ struct alignas(4 * kCount) Words {
   u32 at[kCount];
 };
 
+#if __CUDA_ARCH__ >= 900
+#define MULTIPLY(ptx) "mul.rn." ptx "x2 %0, %0, %1;"
+#define SUBTRACT(ptx, minus_one) "sub.rn." ptx "x2 %0, %0, %1;"
+#else
+// Before sm_90, BF16 has only fma. It rounds once, so the results are the same.
+#define MULTIPLY(ptx) "{.reg .b32 c; mov.b32 c, 0x80008000; fma.rn." ptx "x2 %0, %0, %1, c;}"
+#define SUBTRACT(ptx, minus_one) "{.reg .b32 c; mov.b32 c, " minus_one "; fma.rn." ptx "x2 %0, %1, c, %0;}"
+#endif
+
 // `multiply` and `subtract` work on pairs. `mma` adds a 16 x 16 by 16 x 8 product.
-#define HALF_TYPE(Name, ptx, mantissa, bias)                                              \
+#define HALF_TYPE(Name, ptx, mantissa, bias, minus_one)                                   \
   struct Name {                                                                           \
     static constexpr int kMantissa = mantissa, kBias = bias;                              \
     u16 bits;                                                                             \
@@ -38,11 +47,11 @@ struct alignas(4 * kCount) Words {
       return pair;                                                                        \
     }                                                                                     \
     static u32 multiply(u32 a, u32 b) {                                                   \
-      asm("mul.rn." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                             \
+      asm(MULTIPLY(ptx) : "+r"(a) : "r"(b));                                              \
       return a;                                                                           \
     }                                                                                     \
     static u32 subtract(u32 a, u32 b) {                                                   \
-      asm("sub.rn." ptx "x2 %0, %0, %1;" : "+r"(a) : "r"(b));                             \
+      asm(SUBTRACT(ptx, minus_one) : "+r"(a) : "r"(b));                                   \
       return a;                                                                           \
     }                                                                                     \
     static void mma(float (&c)[4], const Words<4>& a, u32 b0, u32 b1) {                   \
@@ -53,8 +62,8 @@ struct alignas(4 * kCount) Words {
     }                                                                                     \
   }
 
-HALF_TYPE(Bf16, "bf16", 7, 127);
-HALF_TYPE(Fp16, "f16", 10, 15);
+HALF_TYPE(Bf16, "bf16", 7, 127, "0xbf80bf80");
+HALF_TYPE(Fp16, "f16", 10, 15, "0xbc00bc00");
 
 // Each nibble of `choice` picks a byte of {high, low}. With its top bit set, it
 // picks eight copies of that byte's sign.
@@ -69,7 +78,7 @@ inline u32 lop3_and_or(u32 a, u32 mask, u32 b) {
   return a;
 }
 
-// The two E4M3 values of the low half, exactly.
+// The two E4M3 values of the low half, exactly. Both conversions need sm_89.
 inline u32 cvt_f16x2_e4m3x2(u32 pair) {
   u32 wide;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(wide) : "h"(u16(pair)));
@@ -130,7 +139,12 @@ const Value* pinned(const Value* pointer) {
 inline void prefetch_to_l1(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 inline void prefetch_to_l2(const void* at, u32 bytes) {
+#if __CUDA_ARCH__ >= 900
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(at), "r"(bytes));
+#else
+  UNROLL for (u32 line = 0; line < bytes; line += 128)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(static_cast<const u8*>(at) + line));
+#endif
 }
 
 // Copy to shared memory, while the thread goes on. Its copies end group by group.
@@ -164,7 +178,7 @@ Value& dynamic_shared() {
   return *reinterpret_cast<Value*>(dynamic_bytes);
 }
 
-// A warpgroup's product of two 64 x 128 matrices of E4M3, `a` times the transpose of `b`, which
+// Only on sm_90a: a warpgroup's product of two 64 x 128 matrices of E4M3, `a` times the transpose of `b`, which
 // runs while its threads go on. `b` is in shared memory, in the 128-byte swizzle.
 inline void wgmma_async(float (&c)[32], const Words<4> (&a)[4], const void* b) {
   const u64 descriptor = u64(1) << 62 | u64(1024 / 16) << 32 | u32(__cvta_generic_to_shared(b)) / 16;
@@ -194,8 +208,13 @@ inline void wgmma_wait(float (&c)[32]) {
 // Between a thread's stores to shared memory and the barrier after which such a product reads them.
 inline void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Programmatic dependent launch.
+// Programmatic dependent launch. Before sm_90, a kernel starts once the last one has ended.
+#if __CUDA_ARCH__ >= 900
 inline void griddepcontrol_wait() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 inline void griddepcontrol_launch_dependents() {
   asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 }
+#else
+inline void griddepcontrol_wait() {}
+inline void griddepcontrol_launch_dependents() {}
+#endif

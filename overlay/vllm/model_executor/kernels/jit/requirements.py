@@ -4,13 +4,13 @@
 import vllm.envs as envs
 from vllm.config import VllmConfig
 from vllm.overlay import reasons
-from vllm.overlay.device import Device
-from vllm.overlay.reasons import Checks, predicate
+from vllm.overlay.device import Device, why_not_device
+from vllm.overlay.reasons import Checks, predicate, unless
 
 
 @predicate
 def why_not_kernels(config: VllmConfig, device: Device) -> Checks:
-    yield not device.is_hopper, "it needs a Hopper GPU", reasons.USE_HOPPER
+    yield unless(why_not_device(device))
     yield config.lora_config is not None, reasons.LORA
     yield envs.VLLM_BATCH_INVARIANT, reasons.BATCH_INVARIANT
     yield is_offloading(config), reasons.OFFLOADED

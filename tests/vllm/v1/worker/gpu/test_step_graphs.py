@@ -72,9 +72,12 @@ def test_a_feature_that_they_do_not_support_is_named(config, path, setting, feat
     assert reason(changed(config, path, setting)) == expected
 
 
-@pytest.mark.parametrize("capability", [80, 100])
-def test_only_hopper_gets_them(config, capability):
-    assert reason(config, capability) == "the GPU is not a Hopper"
+@pytest.mark.parametrize("capability", [80, 100, 121])
+def test_other_gpus_get_them_on_request(config, capability, monkeypatch):
+    assert reason(config, capability).advice == "Set VLLM_OVERLAY_OTHER_GPUS=1."
+    monkeypatch.setenv("VLLM_OVERLAY_OTHER_GPUS", "1")
+    assert reason(config, capability) is None
+    assert reason(config, 75) == "it needs an NVIDIA GPU from Ampere to Blackwell"
 
 
 @pytest.mark.parametrize(

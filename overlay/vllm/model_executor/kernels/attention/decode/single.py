@@ -23,6 +23,8 @@ _BLOCKS_A_TOKEN = 4
 class Single(Paged):
     file = Path(__file__).with_suffix(".cuh")
     route, rows = "attend", _MOST_GROUP
+    # Whether it keeps to the limit that was tuned on Hopper, and spills elsewhere.
+    saves_registers: bool = True
 
     def __str__(self) -> str:
         return str(self.shape)
@@ -46,7 +48,7 @@ class Single(Paged):
         return self._blocks if tokens <= self.most_tokens else None
 
     def constants(self) -> dict[str, object]:
-        bound = _BLOCK[self.shape.size][1]
+        bound = _BLOCK[self.shape.size][1] if self.saves_registers else 32 * self.warps
         return super().constants() | {"kBlocks": self._blocks, "kBoundThreads": bound}
 
     def own_arguments(

@@ -17,12 +17,15 @@ _STAGE_KEYS = 64
 _MOST_UNITS = 32
 # The stages in flight hide the memory's latency.
 _STAGES_BYTES, _STAGES = 96 << 10, range(3, 7)
+_FEWEST_STAGES = 2
 
 
 @dataclass(frozen=True)
 class Tiled(Paged):
     file = Path(__file__).with_suffix(".cuh")
     route = "tiled"
+    # The most shared memory that a block may have.
+    room: int = 227 << 10
 
     def __str__(self) -> str:
         return (
@@ -52,7 +55,8 @@ class Tiled(Paged):
 
     @property
     def _stages(self) -> int:
-        return min(max(_STAGES_BYTES // self._stage_bytes, _STAGES[0]), _STAGES[-1])
+        wanted = min(max(_STAGES_BYTES // self._stage_bytes, _STAGES[0]), _STAGES[-1])
+        return max(min(wanted, self.room // self._stage_bytes), _FEWEST_STAGES)
 
     def blocks(self, tokens: int, requests: int) -> int | None:
         """However the tokens are split among the requests, each unit has a block."""

@@ -25,7 +25,7 @@ from vllm.overlay.device import Device
 from vllm.overlay.paths.decode_attention import ENABLED, PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
 from vllm.overlay.timing import MIN_SPEEDUP, Calls
-from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind
+from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind, checked
 from vllm.v1.attention.backend import AttentionType
 
 if TYPE_CHECKING:
@@ -58,11 +58,16 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
         reason = f"a step verifies more than {_MOST_QUERIES - 1} drafts"
         PATH.report(PATH.otherwise, reason, f"{queries.pop()} queries")
     where, longest = config.device_config.device, config.model_config.max_model_len
-    return [
-        Attentions(kernels_for(heads, device, count), own, where, longest)
-        for (heads, _), own in by_kind(PATH, modules, recognise).items()
-        for count in dict.fromkeys(queries)
-    ]
+    found: list[Tunable] = []
+    for (heads, _), own in by_kind(PATH, modules, recognise).items():
+        for count in dict.fromkeys(queries):
+            kernels = kernels_for(heads, device, count)
+            if kernels.shared_bytes <= device.shared_bytes:
+                found.append(Attentions(kernels, own, where, longest))
+            else:
+                reason = "the GPU has too little shared memory"
+                PATH.report(PATH.otherwise, reason, kernels)
+    return found
 
 
 def heads_of(layer: "FlashAttentionImpl", dtype: torch.dtype) -> Heads:
@@ -72,9 +77,11 @@ def heads_of(layer: "FlashAttentionImpl", dtype: torch.dtype) -> Heads:
 
 
 def kernels_for(heads: Heads, device: Device, queries: int) -> Paged:
-    single = Single(heads, device.sms)
+    single = Single(heads, device.sms, saves_registers=device.is_hopper)
     is_enough = queries == 1 and single.most_tokens
-    return single if is_enough else Tiled(heads, device.sms, queries)
+    return (
+        single if is_enough else Tiled(heads, device.sms, queries, device.shared_bytes)
+    )
 
 
 @dataclass(frozen=True)
@@ -116,12 +123,16 @@ class Attentions(Tunable):
         return f"FlashAttention {self.layers[0].vllm_flash_attn_version}"
 
     def outputs(self) -> Iterator[Outputs]:
-        lengths = [keys + self.kind.kernels.queries for keys in _CHECKED[: self._most]]
-        both = []
-        for kernels in (None, self.kind.kernels):
-            trial = self._trial(lengths)
-            both.append(run_with(kernels, trial).flatten(1))
-        yield Outputs(trial.expected().flatten(1), both[0], both[1:])
+        keys = [
+            _CHECKED[n % len(_CHECKED)] + self.kind.kernels.queries
+            for n in range(self._most)
+        ]
+        for requests in checked(range(1, self._most + 1), [len(_CHECKED)]):
+            both = []
+            for kernels in (None, self.kind.kernels):
+                trial = self._trial(keys[:requests])
+                both.append(run_with(kernels, trial).flatten(1))
+            yield Outputs(trial.expected().flatten(1), both[0], both[1:])
 
     def arms(self, size: tuple[int, int]) -> list[Calls]:
         """A small kernel precedes each call, in place of RoPE."""
@@ -211,7 +222,7 @@ def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
         reasons.Reason(f"vLLM chose {type(layer).__name__}", advice),
     )
     yield (
-        layer.vllm_flash_attn_version not in (3, 4),
+        layer.vllm_flash_attn_version not in (2, 3, 4),
         f"vLLM chose FlashAttention {layer.vllm_flash_attn_version}",
     )
     yield layer.attn_type != AttentionType.DECODER, "the layer is not a decoder's"

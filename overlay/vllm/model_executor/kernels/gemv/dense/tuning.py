@@ -26,6 +26,7 @@ from vllm.overlay.tunable import (
     Outputs,
     Speedups,
     Tunable,
+    checked,
     errors,
     winner,
 )
@@ -76,7 +77,13 @@ class Linears(Tunable):
         layer = self.layers[0]
         # A layer of one row has too few outputs at a few tokens to compare errors.
         for x in (self.random_tokens(n) for n in self.sizes if n >= 8):
-            ours = [layer.gemv(each, x).flatten() for each in self.candidates]
+            served = served_tokens(self.kind.most_tokens)
+            counts = (n for n, timed in served.items() if max(timed, 8) == len(x))
+            ours = (
+                torch.cat([layer.gemv(each, part) for part in x.split(count)]).flatten()
+                for count in checked(counts, [len(x)])
+                for each in self.candidates
+            )
             yield Outputs(layer.exact(x).flatten(), layer.stock(x).flatten(), ours)
 
     def checks(self) -> Checks:

@@ -15,7 +15,7 @@ from vllm.model_executor.layers.quantization.utils.quant_utils import (
 )
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 from vllm.overlay import reasons, steps
-from vllm.overlay.device import Device, current_device
+from vllm.overlay.device import Device, current_device, why_not_device
 from vllm.overlay.paths.prefill_graphs import MOST_TOKENS
 from vllm.overlay.reasons import Checks, Reason, predicate, unless
 from vllm.overlay.steps import name_of, unverified
@@ -38,7 +38,7 @@ _GDN_LAYER = (
 @predicate
 def why_not_config(config: VllmConfig, device: Device) -> Checks:
     yield not MOST_TOKENS.read(), reasons.setting(MOST_TOKENS.name, "off")
-    yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
+    yield unless(why_not_device(device))
     yield unless(steps.why_not_plain(config))
     yield (
         config.parallel_config.data_parallel_size > 1,
@@ -63,7 +63,7 @@ def why_not_graphs(runner: GPUModelRunner) -> Checks:
         builder = steps.for_text(group.get_metadata_builder())
         advice = steps.to_get_default_backend(runner.vllm_config, group.kv_cache_spec)
         yield (
-            name_of(builder) not in steps.BUILDERS,
+            name_of(builder) not in steps.BUILDERS and not steps.plans_on_host(builder),
             Reason(unverified(builder), advice),
         )
         yield getattr(builder, "use_shardq", False), "the indexer shards its queries"

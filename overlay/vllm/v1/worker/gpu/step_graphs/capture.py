@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from vllm.config import CUDAGraphMode
+from vllm.overlay.device import OTHER_GPUS
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS, PATH
 from vllm.overlay.ranks import on_any_rank
 from vllm.overlay.watch import Watch
@@ -17,6 +18,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
+from vllm.v1.worker.gpu.step_graphs import verify
 from vllm.v1.worker.gpu.step_graphs.eligibility import (
     NO_MODEL_GRAPH,
     why_not_sampling,
@@ -109,13 +111,16 @@ def _capture_all(
                 requests: _capture_size(recorder, requests, model, kinds, logits)
                 for requests, model in models.items()
             }
+            if OTHER_GPUS.read() == "1":
+                for requests in {min(sizes), max(sizes)}:
+                    verify.against_an_eager_step(recorder, sizes[requests])
     finally:
         recorder.dismiss()
     torch.cuda.synchronize()
     # The slots that the capture used, in the opposite order.
     slots = np.array(runner.req_states.free_indices[-max(models) :])
     for requests, graphs in sizes.items():
-        _verify(graphs, inputs, slots[:requests])
+        verify.uploads(graphs, inputs, slots[:requests])
     sampling = sampling_stages(runner) if kinds else []
     watches = Watch(input_stages(runner)), Watch(sampling)
     # vLLM replaces its top-k workspace when a larger batch comes.
@@ -134,27 +139,9 @@ def _capture_size(
     recorder.prepare(requests, Sampling.PLAIN.example())
     graph = torch.cuda.CUDAGraph()
     state = recorder.prepare(requests, Sampling.PLAIN.example(), graph)
-    graphs = SizeGraphs(model, graph, state)
+    graphs = SizeGraphs(model, graph, state, recorder.planned)
     logits = logits[: requests * recorder.decode_query_len]
     for kind in kinds:
         recorder.finish(recorder.prepare(requests, kind.example()), logits, False)
         graphs.sampling[kind] = recorder.finish(state, logits, True)
     return graphs
-
-
-def _verify(graphs: SizeGraphs, inputs: StaticInputs, slots: np.ndarray) -> None:
-    """Check that an input graph's uploads still read what they should.
-
-    That rests on vLLM uploading a pinned array as it is, and on torch never reusing
-    pinned memory that a graph copies from.
-    """
-    batch = graphs.state.input_batch
-    inputs.load(slots)
-    graphs.inputs.replay()
-    uploads = (
-        (batch.idx_mapping, slots),
-        (batch.query_start_loc, batch.query_start_loc_np),
-        (batch.cu_num_logits, batch.cu_num_logits_np),
-    )
-    if any(found.tolist() != expected.tolist() for found, expected in uploads):
-        raise RuntimeError("a replay uploaded stale values")

@@ -4,7 +4,7 @@
 from vllm.config import VllmConfig
 from vllm.model_executor.offloader.base import NoopOffloader, get_offloader
 from vllm.overlay import reasons, steps
-from vllm.overlay.device import Device, current_device
+from vllm.overlay.device import Device, current_device, why_not_device
 from vllm.overlay.paths.step_graphs import MOST_REQUESTS
 from vllm.overlay.reasons import Checks, Reason, predicate, unless
 from vllm.overlay.steps import name_of, unverified
@@ -39,7 +39,7 @@ _PROCESSORS = [
 def why_not_config(config: VllmConfig, device: Device) -> Checks:
     """What the configuration and the card decide."""
     yield not MOST_REQUESTS.read(), reasons.setting(MOST_REQUESTS.name, "off")
-    yield not device.is_hopper, "the GPU is not a Hopper", reasons.USE_HOPPER
+    yield unless(why_not_device(device))
     yield unless(steps.why_not_plain(config))
 
 
@@ -60,7 +60,8 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
                 runner.vllm_config, group.kv_cache_spec
             )
             builder = steps.for_text(group.get_metadata_builder())
-            yield unless(_why_not_builder(builder, advice))
+            if not steps.plans_on_host(builder):
+                yield unless(_why_not_builder(builder, advice))
     yield unless(why_altered(input_stages(runner)))
     yield unless(unknown_stage())
 

@@ -14,6 +14,7 @@ import torch
 from vllm.compilation.cudagraph_pool import capture_outside_cumem_pool, capture_pool
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.kv_connector import NO_OP_KV_CONNECTOR
 from vllm.v1.worker.gpu.model_runner import (
     BatchReqState,
@@ -23,6 +24,7 @@ from vllm.v1.worker.gpu.model_runner import (
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
+from vllm.v1.worker.gpu.step_graphs.planned import Planned, split
 from vllm.v1.worker.gpu.step_graphs.sampling import Draw, SamplingGraph
 
 _PREFIX = "_step_graphs_"
@@ -59,6 +61,9 @@ class Recorder(GPUModelRunner):
         self.step_graphs = None
         self.uses_inputs_embeds = False
         self.kv_connector = NO_OP_KV_CONNECTOR
+        self.attn_groups, self._planned_groups = split(runner.attn_groups)
+        # What the step that was last prepared has left to the host.
+        self.planned: Planned | None = None
         self._inputs = inputs
         self._graph: torch.cuda.CUDAGraph | None = None
         self._until_model = ExitStack()
@@ -78,11 +83,12 @@ class Recorder(GPUModelRunner):
         requests: int,
         parameters: SamplingParams,
         graph: torch.cuda.CUDAGraph | None = None,
+        length: int = 1,
     ) -> ExecuteModelState:
         """Admit requests anew and prepare their decode step, eagerly or in a graph."""
         self._graph = graph
         with self._until_model:
-            self.execute_model(self._decode_step(requests, parameters))
+            self.execute_model(self._decode_step(requests, parameters, length))
         return self.execute_model_state
 
     def finish(
@@ -143,6 +149,14 @@ class Recorder(GPUModelRunner):
         self._until_model.enter_context(self._recording(self._graph, "inputs"))
         return requests._replace(idx_mapping_np=pinned), uniform
 
+    def prepare_attn(
+        self, input_batch: InputBatch
+    ) -> tuple[tuple[torch.Tensor, ...], torch.Tensor]:
+        tables, slots = super().prepare_attn(input_batch)
+        if any(self._planned_groups):
+            self.planned = Planned(self._planned_groups, tables, slots)
+        return tables, slots
+
     @contextmanager
     def _recording(
         self, graph: torch.cuda.CUDAGraph | None, half: str
@@ -170,9 +184,9 @@ class Recorder(GPUModelRunner):
                 graph.capture_end()
 
     def _decode_step(
-        self, requests: int, parameters: SamplingParams
+        self, requests: int, parameters: SamplingParams, length: int
     ) -> SchedulerOutput:
-        """Each request has a computed prompt of one token, in the null block."""
+        """Each request has a computed prompt of that length, in the null block."""
         step = SchedulerOutput.make_empty()
         step.total_num_scheduled_tokens = requests * self.decode_query_len
         for name in (f"{_PREFIX}{number}" for number in range(requests)):
@@ -182,14 +196,14 @@ class Recorder(GPUModelRunner):
             step.scheduled_new_reqs.append(
                 NewRequestData(
                     req_id=name,
-                    prompt_token_ids=[0],
+                    prompt_token_ids=[0] * length,
                     mm_features=[],
                     sampling_params=parameters,
                     pooling_params=None,
                     block_ids=([0],) * self.block_tables.num_kv_cache_groups,
-                    num_computed_tokens=1,
+                    num_computed_tokens=length,
                     lora_request=None,
-                    prefill_token_ids=[0],
+                    prefill_token_ids=[0] * length,
                 )
             )
         return step

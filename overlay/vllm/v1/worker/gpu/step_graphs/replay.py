@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
     from vllm.v1.worker.gpu.sample.output import SamplerOutput
     from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
+    from vllm.v1.worker.gpu.step_graphs.planned import Planned
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class SizeGraphs:
     inputs: torch.cuda.CUDAGraph
     # What `execute_model` left for `sample_tokens` during the capture.
     state: ExecuteModelState
+    planned: Planned | None = None
     sampling: dict[Sampling, SamplingGraph] = field(default_factory=dict)
 
 
@@ -110,6 +112,10 @@ class StepGraphs:
         # The step's output takes this list along.
         batch.req_ids = list(batch.req_ids)
 
+        metadata = run.graphs.state.attn_metadata
+        if run.graphs.planned:
+            PATH.calls["planned"] += 1
+            metadata = metadata | run.graphs.planned.build(runner, batch)
         if runner.uses_inputs_embeds:
             runner.model_state.prepare_inputs_embeds({}, batch, runner.req_states)
 
@@ -120,7 +126,6 @@ class StepGraphs:
         if buckets:
             model = buckets.select(model, batch)
         drafts = 0 if (agreed or step).skip_drafts else step.num_spec_tokens_to_schedule
-        metadata = run.graphs.state.attn_metadata
         runner.kv_connector.pre_forward(step, batch, attn_metadata=metadata)
         hidden_states, inner_states = manager.run_fullgraph(model), None
         runner.kv_connector.finish_forward()
@@ -128,6 +133,7 @@ class StepGraphs:
             hidden_states, inner_states = hidden_states
         runner.execute_model_state = run.graphs.state._replace(
             input_batch=batch,
+            attn_metadata=metadata,
             hidden_states=hidden_states,
             aux_hidden_states=inner_states,
             dp_sync_state=agreed,

@@ -14,7 +14,7 @@ import textwrap
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from vllm.overlay.steps import for_text
+from vllm.overlay.steps import for_text, plans_on_host
 from vllm.overlay.watch import Members, full_name, methods_of
 from vllm.utils.import_utils import resolve_obj_by_qualname
 from vllm.v1.worker.utils import groups_with_metadata_builders
@@ -105,6 +105,7 @@ def input_stages(runner: "GPUModelRunner") -> list[object]:
             group.get_metadata_builder(),
             for_text(group.get_metadata_builder()),
         )
+        if not plans_on_host(each)
     )
     rope = getattr(runner.model_state, "rope_state", None)
     owners = (*(getattr(runner, name) for name in helpers), *builders, rope)

@@ -199,7 +199,7 @@ def test_another_platform_imports_no_kernel(pretend, monkeypatch):
     pretend(0)
     monkeypatch.setitem(sys.modules, tuning.__name__, None)
     assert tuner.offered(PATH, start.offer, config, None) is None
-    assert said("no fused block, because it needs a Hopper GPU")
+    assert said("no fused block, because it needs an NVIDIA GPU")
 
 
 def test_a_quantised_router_is_left_to_vllm():

@@ -30,6 +30,8 @@ class Tiling:
 
 def tiling(kind: Kind, capacity: int, device: Device) -> Tiling:
     """From sweeps over the models of `bench moe-block`, on an H100 and an H200."""
+    if not device.is_hopper:  # Hopper's tight limits on registers spill elsewhere.
+        return Tiling(Shape(4, 4096, 128), Shape(16, 4096, 128))
     return Tiling(_up(kind, capacity), _down(kind, capacity, device))
 
 

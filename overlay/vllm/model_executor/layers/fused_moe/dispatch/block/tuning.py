@@ -29,6 +29,7 @@ from vllm.overlay.tunable import (
     Speedups,
     Tunable,
     by_kind,
+    checked,
     errors,
     failures,
     winning_run,
@@ -105,7 +106,8 @@ class Blocks(Tunable):
             calls = (trial[n : n + capacity] for n in range(0, _TOKENS, capacity))
             return torch.cat([each.fused() for each in calls], 1)[:, :_TOKENS]
 
-        yield Outputs(fp32, trial[:_TOKENS].unfused(), map(fused, CAPACITIES), 1)
+        sizes = checked(EVERY_SIZE, CAPACITIES)
+        yield Outputs(fp32, trial[:_TOKENS].unfused(), map(fused, sizes), 1)
 
     def members(self) -> list[str]:
         return list(self.blocks)

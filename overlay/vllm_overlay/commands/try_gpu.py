@@ -1,0 +1,104 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`vllm-overlay try-gpu`: check and measure this GPU, for a report to the project."""
+
+import getpass
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from vllm_overlay import __version__
+from vllm_overlay.core import launch
+from vllm_overlay.core.install import Install
+from vllm_overlay.core.merge import current_merge
+from vllm_overlay.core.output import announce
+from vllm_overlay.harness.absent.cards import Card, local_card
+from vllm_overlay.harness.gpu import require_gpu
+
+COMMAND = (sys.executable, "-m", "vllm_overlay")
+_ERROR_LINES = 20
+# gpt-oss-20b, the smallest built-in model, takes 17 GiB.
+_SERVES_FROM_GIB = 20
+
+
+def try_gpu(minutes: int) -> int:
+    current_merge()  # Report a broken patch set before anything runs.
+    require_gpu()
+    card = local_card()
+    assert card
+    print(_describe(card), flush=True)
+    deadline, has_failed = time.monotonic() + 60 * minutes, False
+    for step in _steps(card):
+        announce(f"Running {step}")
+        verdict, text = _run(step.split(), deadline - time.monotonic())
+        has_failed |= verdict == "failed"
+        shown = textwrap.indent(without_private_names(text), "    ")
+        print(f"\n`vllm-overlay {step}`: {verdict}\n\n{shown}".rstrip(), flush=True)
+    return has_failed
+
+
+def _describe(card: Card) -> str:
+    architecture = card.amd_architecture or f"sm_{card.capability}"
+    return (
+        f"### {card.name}\n\n{architecture}, {card.processors} SMs, {card.memory_gib} "
+        f"GiB. vllm-overlay {__version__}, vLLM {Install.find().version()}, torch "
+        f"{version('torch')}. Weights are random."
+    )
+
+
+def _steps(card: Card) -> Iterator[str]:
+    """The slowest comes last."""
+    yield "check"
+    if card.amd_architecture:
+        yield "bench rocm"
+        return
+    yield "bench linear --model qwen3-30b-int4"
+    yield "bench moe-block --model qwen3-30b-int4 --m 1 4 16"
+    if card.capability in (100, 103):
+        yield "bench planner"
+    if card.memory_gib >= _SERVES_FROM_GIB:
+        yield "bench serve gpt-oss-20b --batch 1 --rounds 2"
+
+
+def _run(words: list[str], seconds: float) -> tuple[str, str]:
+    """The verdict, and what to show of the output."""
+    late = "out of time. Give more --minutes"
+    if seconds <= 0:
+        return late, ""
+    with subprocess.Popen(
+        [*COMMAND, *words],
+        env=launch.environment(VLLM_OVERLAY_OTHER_GPUS="1"),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        errors="replace",
+        process_group=0,
+    ) as process:
+        try:
+            output, errors = process.communicate(timeout=seconds)
+        except subprocess.TimeoutExpired:
+            return late, ""
+        finally:
+            # A benchmark then stops its servers, which have groups of their own.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGTERM)
+    if process.returncode:
+        return "failed", "\n".join([output, *errors.splitlines()[-_ERROR_LINES:]])
+    return "done", output
+
+
+def without_private_names(text: str) -> str:
+    """A path keeps its last part. The names of the user and the machine go."""
+    for directory in (Path.cwd(), Path(sys.prefix), Path.home()):
+        if directory.name:  # These may have spaces in them.
+            text = text.replace(str(directory), "/...")
+    text = re.sub(r"(?<![\w.])(?:/[^/\s]+)+/", ".../", text)
+    names = map(re.escape, (getpass.getuser(), socket.gethostname()))
+    return re.sub(rf"(?<![\w-])({'|'.join(names)})(?![\w-])", "...", text)

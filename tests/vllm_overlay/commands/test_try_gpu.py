@@ -1,0 +1,54 @@
+# SPDX-License-Identifier: Apache-2.0
+"""With no GPU, `try-gpu` is told of one, and its steps really fail or end."""
+
+import getpass
+import sys
+from pathlib import Path
+
+import pytest
+
+from vllm_overlay.commands import cli, try_gpu
+from vllm_overlay.harness.absent.cards import CARDS
+
+
+@pytest.mark.parametrize("card", ["RTX-4090", "B200", "MI300X"])
+def test_each_step_is_a_command(card):
+    steps = list(try_gpu._steps(CARDS[card]))
+    verbs = [cli.parse(step.split())["verb"] for step in steps]
+    assert len(set(verbs)) == {"RTX-4090": 4, "B200": 5, "MI300X": 2}[card]
+
+
+def test_the_report_has_each_steps_outcome(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(try_gpu, "require_gpu", lambda: None)
+    monkeypatch.setattr(try_gpu, "local_card", lambda: CARDS["RTX-4090"])
+    steps = ["--version", f"compare model --text {tmp_path}/absent.txt", "status"]
+    monkeypatch.setattr(try_gpu, "_steps", lambda _: steps)
+    assert cli.main(["try-gpu"]) == 1
+    head, version, shown, _, error, status, *_ = capsys.readouterr().out.split("\n\n")[
+        1:
+    ]
+    assert head.startswith("sm_89, 128 SMs, 23 GiB")
+    assert version.endswith("--version`: done") and shown.startswith("    0.")
+    assert ".../absent.txt" in error and str(tmp_path) not in error
+    assert status.endswith("status`: done")
+
+
+def test_a_step_that_runs_out_of_time_is_stopped(monkeypatch):
+    sleep = sys.executable, "-c", "import time; time.sleep(1000)"
+    monkeypatch.setattr(try_gpu, "COMMAND", sleep)
+    assert try_gpu._run([], 0.5)[0] == try_gpu._run([], -1)[0] != "failed"
+
+
+@pytest.mark.parametrize(
+    ("text", "shown"),
+    [
+        ('File "/srv/acme/venv/a.py", line 1', 'File ".../a.py", line 1'),
+        ("/home/Jo Doe/.cache/x and /home/Jo Doe", ".../x and /..."),
+        ("jo's run, in /data/jo", "...'s run, in .../..."),
+        ("| 1/2 | ms/token | join |", "| 1/2 | ms/token | join |"),
+    ],
+)
+def test_private_names_are_left_out(monkeypatch, text, shown):
+    monkeypatch.setattr(Path, "home", lambda: Path("/home/Jo Doe"))
+    monkeypatch.setattr(getpass, "getuser", lambda: "jo")
+    assert try_gpu.without_private_names(text) == shown
