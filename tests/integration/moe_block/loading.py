@@ -4,6 +4,7 @@
 import os
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
@@ -34,6 +35,12 @@ def prepare_card():
 
     # It would import vLLM again for each architecture.
     registry._run_in_subprocess = lambda function: function()
+    if os.environ.get("VLLM_OVERLAY_OTHER_GPUS") == "1":
+        from vllm.overlay import device
+
+        # vLLM still sees Hopper. Our kernels are built for sm_80, with a GB10's limits.
+        limits = {"capability": 80, "sms": 48, "shared_bytes": 99 << 10}
+        device._current = replace(device.current_device(), builds_ptx=True, **limits)
 
 
 def _install_absent_card():

@@ -60,6 +60,14 @@ def test_the_block_computes_what_the_checkpoint_says(tmp_path, names):
         check(name, results[name])
 
 
+@pytest.mark.full
+def test_so_does_the_build_for_other_gpus(tmp_path):
+    names = ("bf16", "fp8-block", *(name for name in CASES if "marlin" in name))
+    results, _ = measure(tmp_path, names, VLLM_OVERLAY_OTHER_GPUS="1")
+    for name in names:
+        check(name, results[name])
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing(tmp_path, tool):

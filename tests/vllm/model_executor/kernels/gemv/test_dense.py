@@ -18,7 +18,7 @@ if not is_offered("linear-gemv"):
     pytest.skip("this vLLM has no linear-gemv", allow_module_level=True)
 
 import vllm._custom_ops as ops
-from tests.cards import beside_a_rank, set_clock
+from tests.cards import beside_a_rank, card, set_clock
 from tests.integration.absent_card import machete
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv import backends, linear_kernel
@@ -34,6 +34,7 @@ from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
 from vllm.overlay import tuner
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.tunable import Tunable
 from vllm.scalar_type import scalar_types
 from vllm_overlay.harness.cpu_cuda import h200, kernels_on
 from vllm_overlay.harness.timing import capture
@@ -456,3 +457,28 @@ def test_a_rank_that_fails_keeps_all_on_stock(start, monkeypatch, log):
     beside_a_rank(monkeypatch, dict.fromkeys)
     assert start() == []
     assert "another rank does not run it" in log.text
+
+
+@pytest.mark.parametrize("most", [8, 16])
+def test_on_another_gpu_a_start_checks_every_number_of_tokens(monkeypatch, most):
+    monkeypatch.setenv("VLLM_OVERLAY_OTHER_GPUS", "1")
+    weights, counts = make_weights(32, 128, BF16, "cpu"), set()
+    matrix = row_major(weights.values, BF16)
+
+    def exact(x):
+        return x.float() @ weights.values.float().T
+
+    def gemv(kernel, x):
+        counts.add(len(x))
+        return exact(x) * (1.1 if len(x) == most - 1 else 1)
+
+    layer = SimpleNamespace(
+        module=None, matrix=matrix, exact=exact, stock=exact, gemv=gemv
+    )
+    linears = tuning.Linears(
+        Kind(matrix.stored, BF16, most_tokens=most), [layer], h200()
+    )
+    for capability, is_caught in ((90, False), (86, True)):
+        with card(capability):
+            assert any([fails for fails, _ in Tunable.checks(linears)]) == is_caught
+    assert counts >= set(linear_kernel.served_tokens(most))

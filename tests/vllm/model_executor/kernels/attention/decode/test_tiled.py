@@ -182,3 +182,14 @@ def test_it_passes_a_start_beside_flash_attention(heads, queries):
     for call in (*stock, *ours):
         call()
     assert PATH.calls["tiled"] == before + len(ours)
+
+
+def test_two_stages_serve_where_shared_memory_is_short(device):
+    with attention_layer(Heads(8, 1, 128), BF16, device, 2, 4) as layer:
+        (roomy,) = layer.decode_attention.most_requests
+        kernels = replace(roomy, room=99 << 10)
+        assert roomy.shared_bytes > kernels.room > kernels.shared_bytes
+        trial = Trial.make(layer, BF16, device, (700, 9), (4, 4))
+        before = PATH.calls["tiled"]
+        assert trial.error(tuning.run_with(kernels, trial)) < TOLERANCE
+        assert PATH.calls["tiled"] == before + 1
