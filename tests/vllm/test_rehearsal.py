@@ -106,7 +106,8 @@ def test_only_other_gpus_are_on_trial(
         rehearsal.REHEARSAL, "launch", lambda *given: launches.append(given)
     )
     with card(capability), kernels_on("cpu"):
-        tuner.check(Layers(twice("works"), "cpu"))
+        offered = [Layers(twice("works"), "cpu")]
+        tuner.tune(FastPath("twice", "Twice"), lambda *_: offered, VllmConfig(), None)
         assert checked("every size", "some") == (
             "every size" if is_on_trial else "some"
         )

@@ -82,13 +82,11 @@ def known(path: FastPath, tunable: Tunable) -> Speedups | None:
     return store.load(path, tunable) or tunable.untimed()
 
 
-def check(tunable: Tunable, has_run: bool = False) -> None:
-    """Raises `Unsupported` if a candidate is wrong, or on trial, if it faults."""
-    is_new = is_on_trial() and not has_run
+def check(tunable: Tunable) -> None:
+    """Raises `Unsupported` if a candidate is wrong."""
     with ThreadPoolExecutor() as pool:
         list(pool.map(lambda kernels: kernels.program(), tunable.kernels()))
-    with REHEARSAL.of_each_launch() if is_new else nullcontext():
-        refuse_for(predicate(tunable.checks)())
+    refuse_for(predicate(tunable.checks)())
 
 
 def microseconds(tunable: Tunable, size: Any, watch: timing.Stopwatch) -> list[float]:
@@ -131,7 +129,9 @@ def _results(path: FastPath, tunable: Tunable) -> Results:
     if speedups and all(winner(each) is None for each in speedups.values()):
         return dict.fromkeys(results, speedups)
     with _declining(path, tunable, tunable.kind):
-        check(tunable, has_run=is_on_trial() and bool(store.load(path, tunable)))
+        is_new = is_on_trial() and not store.load(path, tunable)
+        with REHEARSAL.of_each_launch() if is_new else nullcontext():
+            check(tunable)
         speedups = _calibrate(path, tunable) if speedups is None else speedups
         for member in results:
             with _declining(path, tunable, member):

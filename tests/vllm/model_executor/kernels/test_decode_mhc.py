@@ -9,7 +9,7 @@ from tests.marks import is_offered
 if not is_offered("decode-mhc"):
     pytest.skip("this vLLM has no decode-mhc", allow_module_level=True)
 
-from tests.cards import beside_a_rank
+from tests.cards import beside_a_rank, card
 from vllm.config import VllmConfig
 from vllm.model_executor.kernels.decode_mhc import hooks, launch, trial, tuning
 from vllm.model_executor.kernels.jit import nvrtc
@@ -110,11 +110,11 @@ def test_a_replayed_chain_of_calls_stays_with_tilelangs():
 def start(device, monkeypatch):
     """The hidden sizes that a worker with one layer would serve."""
 
-    def run(shape=(24, 1024), kind=DeepseekV4DecoderLayer):
+    def run(shape=(24, 1024), kind=DeepseekV4DecoderLayer, capability=90):
         layer = kind.__new__(kind)
         torch.nn.Module.__init__(layer)
         layer.hc_ffn_fn = torch.empty(shape, device=device)
-        with installed(0, device):
+        with installed(0, device), card(capability):
             tuner.tune(PATH, tuning.offer, VllmConfig(), layer)
             return hooks.hidden_sizes
 
@@ -126,6 +126,7 @@ def test_a_start_turns_it_on_for_deepseek_v4_alone(start, monkeypatch, log):
     assert start() == {256}
     assert "Decode mHC for a hidden size of 256: up to 16 tokens." in log.text
     assert not start(kind=torch.nn.Identity)
+    assert not start(capability=100)
     assert not start((8, 1024))
     assert not start((24, 4 * 8192))
     monkeypatch.setenv("VLLM_OVERLAY_DECODE_MHC", "0")
