@@ -118,6 +118,7 @@ class Rehearsed(NamedTuple):
         words: np.ndarray,
         shared_bytes: int = 0,
         early: Iterable[torch.Tensor | None] = (),
+        instead_of: object = None,
     ) -> None:
         REHEARSAL.launch(self.recipe, name, grid, threads, words, shared_bytes)
         self.program.launch(name, grid, threads, words, shared_bytes, early)

@@ -8,6 +8,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from unittest import mock
@@ -33,11 +34,47 @@ _FLAGS = (
     *("--param=asan-stack=0", "--param=asan-globals=0", "-fno-semantic-interposition"),
 )
 # `launch` in ptx.cuh passes this many, whatever the kernel takes.
-_WORDS = 64
+_WORDS = 80
 
 
 class RaceError(OverlayError):
     pass
+
+
+@dataclass(eq=False)
+class CpuNode:
+    """Has the interface of `vllm.model_executor.kernels.jit.nvrtc.Node`."""
+
+    name: str
+    run: "functools.partial[None]"
+
+    def is_open(self) -> bool:
+        return self in (_graph or ())
+
+    def is_last(self) -> bool:
+        return [self] == (_graph or [])[-1:]
+
+
+_graph: list[CpuNode] | None = None
+
+
+@contextmanager
+def capturing() -> Iterator[list[CpuNode]]:
+    """Record our kernels as a CUDA graph would, and run them at the end."""
+    from vllm.model_executor.kernels.jit.kernels import Kernels
+
+    global _graph
+    _graph = nodes = []
+    try:
+        # The mock keeps each call's tensors, as a graph's pool keeps their memory.
+        with mock.patch.object(
+            Kernels, "pack", autospec=True, side_effect=Kernels.pack
+        ):
+            yield nodes
+            for node in nodes:
+                node.run()
+    finally:
+        _graph = None
 
 
 class CpuProgram:
@@ -67,10 +104,34 @@ class CpuProgram:
         words: np.ndarray,
         shared_bytes: int = 0,
         early: Iterable[torch.Tensor | None] = (),
-    ) -> None:
+        instead_of: CpuNode | None = None,
+    ) -> CpuNode | None:
         """Raises `RaceError` if it touches anything but `early` before it waits."""
+        spans = [_span(each) for each in early if each is not None]
+        if instead_of and instead_of.name == name:
+            spans += instead_of.run.args[-1]
+        run = functools.partial(
+            self._run, name, grid, threads, words, shared_bytes, spans
+        )
+        if _graph is None:
+            run()
+        elif instead_of:
+            instead_of.name, instead_of.run = name, run
+        else:
+            _graph.append(CpuNode(name, run))
+        return instead_of or (_graph[-1] if _graph else None)
+
+    def _run(
+        self,
+        name: str,
+        grid: tuple[int, int],
+        threads: int,
+        words: np.ndarray,
+        shared_bytes: int,
+        early: list[tuple[int, int]],
+    ) -> None:
         padded = np.pad(words, (0, _WORDS - len(words)))
-        spans = np.array([_span(each) for each in early if each is not None], np.uint64)
+        spans = np.array(early, np.uint64)
         given = padded.ctypes, shared_bytes, spans.ctypes, len(spans)
         if address := self._library.launch(self.load(name), *grid, threads, *given):
             word = int(np.where(words <= address, words, 0).argmax())

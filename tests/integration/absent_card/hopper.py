@@ -78,7 +78,7 @@ def skip_trials(options):
     from vllm.overlay import tuner
 
     winning, least_keys = (
-        options.pop("winning", range(33)),
+        options.pop("winning", range(65)),
         options.pop("least_keys", 0),
     )
     clocks = {
@@ -86,6 +86,7 @@ def skip_trials(options):
         "Indexers": lambda size: size[2] > least_keys,
         "Linears": lambda tokens: tokens == 1,
         "Attentions": lambda size: size[0] == 1,
+        "DeltaNets": lambda tokens: tokens == 1,
         "Heads": lambda tokens: tokens == 1,
     }
 

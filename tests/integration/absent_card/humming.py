@@ -24,7 +24,6 @@ _BEFORE = """
 #define __any_sync __ballot_sync
 #define atomicExch(target, value) (*(target) = value)
 using uint4 = Words<4>;
-decltype(blockIdx) gridDim;
 """
 _AFTER = """
 struct Given { i64 z, depth, words[62]; };

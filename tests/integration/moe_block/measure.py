@@ -8,6 +8,7 @@ import json
 import os
 import sys
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,7 +16,7 @@ import torch
 from tests.integration.moe_block import cases, checkpoint, loading
 
 # On a CPU, compiling for another capacity takes longer than running.
-SIZES = (1, 2, 8, 9, 16, 19, 32) if loading.HAS_CARD else (1, 19)
+SIZES = (1, 2, 8, 9, 16, 19, 32, 33, 64) if loading.HAS_CARD else (1, 35)
 # Large enough for gpt-oss's clamp to matter.
 GAIN = 10
 # For compute-sanitizer, which has no use for CUDA graphs or for stock's kernels.
@@ -66,11 +67,38 @@ def measure(case):
             "reference": error(reference(trial)),
             "repeats": all(_repeats(trial[:m]) for m in SIZES),
         }
+        if ON_GPU or not loading.HAS_CARD:
+            result["fusions"] = [_fusions(trial[:m]) for m in SIZES]
         if ON_GPU and case.has_stock:
             result["stock"] = [error(trial[:m].unfused()) for m in SIZES]
             result["inaccuracy"] = predicate(blocks.checks)()
             result["tied"] = _errors_with_ties(trial, reference)
     return result
+
+
+def _fusions(trial):
+    """What a graph fuses from a norm to the next, if the outputs stay the same."""
+    from tests.vllm.model_executor.kernels.fusions.graphs import in_a_graph, installed
+    from vllm.model_executor.kernels.fusions import ops
+    from vllm.model_executor.kernels.gemv.norm import RmsNorm
+    from vllm.model_executor.kernels.jit import fusing
+
+    if not trial.block.kind.gate:  # The twin's graphs do not record vLLM's routers.
+        return None
+    given, device = RmsNorm.random(trial.x), trial.x.device.type
+    weights = torch.empty(1 << 20, device=device)
+
+    def call():
+        x, summed = ops.norm(*given[:4], given.epsilon, given.offset)
+        outputs = replace(trial, x=x, shared_x=x).call(True)()
+        shared, routed = outputs if isinstance(outputs, tuple) else (None, outputs)
+        last = ops.norm(routed, shared, summed, given.weight, 1e-6, 0.0)
+        fusing.prefetch(weights)
+        return x, routed, *last
+
+    with installed(device) as counts:
+        apart, fused = call(), in_a_graph(call, device)
+    return sorted(counts) if all(map(torch.equal, apart, fused)) else "wrong"
 
 
 def _errors_with_ties(trial, reference):

@@ -39,6 +39,12 @@ def check(name, result):
     assert max(result["errors"]) < TOLERANCE
     assert result["reference"] < 1e-5
     assert result["repeats"]
+    for fused in result["fusions"]:
+        assert fused != "wrong" and (fused is None) == (
+            "gate" not in case.parts.split()
+        )
+        assert fused is None or {"norm in router", "prefetch"} <= set(fused)
+        assert name != "fp8-block" or "shared sum" in fused
     if HAS_CARD and case.has_stock:
         assert result["inaccuracy"] is None
         assert max(result["tied"]) < TOLERANCE

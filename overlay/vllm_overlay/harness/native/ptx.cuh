@@ -30,7 +30,7 @@ using std::min;
 
 inline struct {
   unsigned x, y, z;
-} blockIdx;
+} blockIdx, gridDim;
 
 template <int kCount>
 struct alignas(4 * kCount) Words {
@@ -50,6 +50,7 @@ inline float __fdividef(float a, float b) { return a / b; }
 #define sqrt_approx sqrtf
 inline void atomicOr(u32* target, u32 bits) { *target |= bits; }
 
+inline void __threadfence() {}
 inline void __syncthreads() { cta::barrier.join(blockDim.x, threadIdx.x, 0); }
 inline void bar_sync(int count) {
   static cta::Meeting barrier;
@@ -234,10 +235,11 @@ extern "C" UNCHECKED uintptr_t launch(void (*kernel)(), unsigned x, unsigned y, 
                                       const void* words, unsigned shared_bytes,
                                       const early::Span* allowed, unsigned count) {
   struct Large {
-    i64 words[64];
+    i64 words[80];
   };
   static Large arguments;
   arguments = *static_cast<const Large*>(words);
+  gridDim = {x, y, 1};
   early::allowed = allowed, early::count = count, early::violation = 0;
   for (blockIdx.y = 0; blockIdx.y < y; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < x; ++blockIdx.x) {

@@ -14,6 +14,8 @@ struct Arguments {
   Matrix matrix;
   const float* token_scales;
   i64 token_scale_stride;
+  // In place of `x`, for `linear_gemv_after_norm`.
+  RmsNorm norm;
 };
 
 template <int kMost>
@@ -43,21 +45,55 @@ const auto& multiply(const Arguments& arguments, int tile, auto ready) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Arguments arguments) {
-  const int tile = blockIdx.y * u32(arguments.tiles) + blockIdx.x, count = arguments.tokens;
-  const int index = threadIdx.x % kTileRows, row = Weights::row(tile, index);
+// `product` multiplies, and returns a function that gives a row's sum for a token after a barrier.
+void compute_tile(const Arguments& arguments, int tile, auto product) {
+  const int count = arguments.tokens, index = threadIdx.x % kTileRows, row = Weights::row(tile, index);
   Finish finish;
   finish.fetch(arguments.matrix, 0, row);
-  const auto ready = [&] {
+  const auto sum = product([&] {
     griddepcontrol_wait(), griddepcontrol_launch_dependents();
     finish.load(arguments, row);
-  };
-  const auto& rows = multiply<kMostTokens>(arguments, tile, ready);
+  });
   finish.share();
   __syncthreads();
   NO_UNROLL for (int token = threadIdx.x / kTileRows; token < count; token += 32 * kWarps / kTileRows) {
-    const float value = finish.apply(rows.sum(0, index, token), token);
+    const float value = finish.apply(sum(index, token), token);
     if (arguments.has_fp32_output) static_cast<float*>(arguments.output)[token * kRows + row] = value;
     else static_cast<T*>(arguments.output)[token * kRows + row] = T::round(value);
   }
+}
+
+extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Arguments arguments) {
+  const int tile = blockIdx.y * u32(arguments.tiles) + blockIdx.x;
+  compute_tile(arguments, tile, [&](auto ready) {
+    const auto* rows = &multiply<kMostTokens>(arguments, tile, ready);
+    return [=](int index, int token) { return rows->sum(0, index, token); };
+  });
+}
+
+template <int kMost>
+void normalize_and_multiply(const Arguments& arguments) {
+  if constexpr (kMost > 0) {
+    using Norm = Normalizing<T, kColumns, kWarps>;
+    const int count = arguments.tokens, tile = blockIdx.x - count;
+    if (tile < 0)
+      return normalize_token<T, Norm::kPieces>(arguments.norm, blockIdx.x, kColumns,
+                                               [] { griddepcontrol_wait(), griddepcontrol_launch_dependents(); });
+    compute_tile(arguments, tile, [&](auto ready) {
+      __shared__ Rows<Weights, 1, kColumns, kWarps, kSteps> rows;
+      const auto with = [&](auto tokens) {
+        const Norm norm(arguments.norm, tokens.own());
+        rows.multiply(arguments.matrix, 0, {tile}, tokens, norm, norm.x, ready);
+        norm.share(tokens);
+      };
+      if (kMost <= kFewTokens || count <= kFewTokens) with(Tokens<kFewTokens>{count});
+      else with(Tokens<kMost>{count});
+      return [&](int index, int token) { return rows.sum(0, index, token) * Norm::factor(arguments.norm, token); };
+    });
+  }
+}
+
+// The first blocks write the norm's own outputs, a token each.
+extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv_after_norm(const Arguments arguments) {
+  normalize_and_multiply<kNormalizedTokens>(arguments);
 }

@@ -79,7 +79,8 @@ void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const Prolog
   UNROLL for (int first = 0; first < kSteps; first += kAtOnce) {
     const int count = min(kSteps - first, kAtOnce);
     Words<8> values;
-    prologue.template read<kRun>(values, x + min(lane_row() / Tokens::kColumns, count - 1) * kStepColumns, first);
+    const int own = lane_row() / Tokens::kColumns;
+    prologue.template read<kRun>(values, x + min(own, count - 1) * kStepColumns, first, own < count);
     UNROLL for (int step = 0; step < count; ++step)
       UNROLL for (int n = 0; n < kTiles; ++n)
         bursts[n].template multiply<T>(first + step, values, kAtOnce == 1 || lane_run() == step, sums[n]);
@@ -88,9 +89,21 @@ void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const Prolog
 
 // Work through the units `unit`, `unit + stride`, ... below `end`. Each is fetched
 // before `ready` is called.
-template <class Fetcher, class Ready, class User>
+template <bool kAhead = false, class Fetcher, class Ready, class User>
 void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use) {
   if (unit >= end) return ready();
+  if constexpr (kAhead) {
+    auto fetched = fetch(unit);
+    ready();
+    NO_UNROLL for (; unit + stride < end; unit += stride) {
+      const auto next = fetch(unit + stride);
+      __syncwarp();
+      use(fetched, unit);
+      fetched = next;
+    }
+    __syncwarp();
+    return use(fetched, unit);
+  }
   NO_UNROLL do {
     const auto fetched = fetch(unit);
     ready();
@@ -101,7 +114,7 @@ void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use)
 }
 
 // Whole rows of kTiles tiles times `x`, split among a block's warps by columns.
-template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps>
+template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps, int kRun = Layout::kRun, bool kAhead = false>
 struct Rows {
   float parts[kWarps][kTiles][16][kMmaTokens];
 
@@ -121,9 +134,9 @@ struct Rows {
       return unit;
     };
     const auto use = [&](const Unit& unit, int index) {
-      multiply_bursts<Layout::kRun, Tokens<kMost>>(unit.tiles, prologue, x + index * kSteps * kStepColumns, sums);
+      multiply_bursts<kRun, Tokens<kMost>>(unit.tiles, prologue, x + index * kSteps * kStepColumns, sums);
     };
-    stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
+    stream<kAhead>(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
     UNROLL for (int n = 0; n < kTiles; ++n) {
       tokens.gather(sums[n]);
       UNROLL for (int i = 0; i < 4; i += kMost == 1 ? 2 : 1)

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 // A prologue turns what is stored of the activations into a lane's MMA operands for one step.
-// One that transforms them derives from another, and calls that one's `read` first.
+// One that transforms them derives from another, and calls that one's `read` first. Its last
+// argument is false in a lane that only repeats another step.
 #pragma once
 
 #include <layouts.cuh>
@@ -12,7 +13,7 @@ struct Plain {
   using Operand = T;
 
   template <int kRun>
-  void read(Words<8>& to, const T* x, int step) const {
+  void read(Words<8>& to, const T* x, int step, bool = true) const {
     constexpr int kWords = kRun < 8 ? kRun / 2 : 4;
     UNROLL for (int word = 0; word < 8; word += kWords) {
       const int column = step * kStepColumns + 2 * word / kRun * 4 * kRun + 2 * word % kRun;
@@ -27,9 +28,13 @@ struct Plain {
 template <class T>
 struct Transposed : Plain<T> {
   template <int kRun>
-  void read(Words<8>& to, const T* x, int step) const {
+  void read(Words<8>& to, const T* x, int step, bool = true) const {
     static_assert(kRun == 2);
     Plain<T>::template read<8>(to, x, step);
+    transpose(to);
+  }
+
+  static void transpose(Words<8>& to) {
     UNROLL for (int bit = 1; bit < 4; bit *= 2)
       UNROLL for (int n = 0; n < 8; ++n) {
         if (n & bit) continue;
@@ -48,7 +53,7 @@ struct FromE4m3 {
   using Operand = T;
 
   template <int kRun>
-  void read(Words<8>& to, const u8* x, int step) const {
+  void read(Words<8>& to, const u8* x, int step, bool = true) const {
     static_assert(kRun == 16);
     const auto run = *reinterpret_cast<const Words<4>*>(pinned(x + lane_run() * kRun) + step * kStepColumns);
     UNROLL for (int n = 0; n < 8; ++n) to.at[n] = e4m3_pair<T>(run.at[n / 2], n % 2);

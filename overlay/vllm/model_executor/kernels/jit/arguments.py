@@ -36,6 +36,12 @@ class Struct:
         """A tensor stands for its address, and None for zeros."""
         return np.frombuffer(self._packer.pack(*self._flatten(values)), np.uint64)
 
+    def amended(self, words: np.ndarray, **values: int) -> np.ndarray:
+        """A copy of what `pack` gave, with other values in some fields."""
+        paths = (path for path, _ in self._leaves())
+        fields = dict(zip(paths, self._packer.unpack(words.tobytes()), strict=True))
+        return np.frombuffer(self._packer.pack(*(fields | values).values()), np.uint64)
+
     def assertions(self) -> str:
         """With which the compiler confirms where each field was taken to be."""
         claims, codes = [f"sizeof({self.name}) == {self._packer.size}"], ""

@@ -62,6 +62,10 @@ class Kernels(ABC):
         REHEARSAL.note(values)
         return _structs(type(self))[struct].pack(values)
 
+    def amended(self, words: np.ndarray, **values: int) -> np.ndarray:
+        """Packed `Arguments`, with other values in some fields."""
+        return _structs(type(self))["Arguments"].amended(words, **values)
+
 
 @functools.cache
 def _program(kernels: Kernels) -> "Program":

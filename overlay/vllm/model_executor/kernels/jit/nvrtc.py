@@ -4,6 +4,7 @@
 import hashlib
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,22 @@ from vllm.overlay.device import Device
 from vllm.overlay.files import write_file
 
 _OPTIONS = ("--std=c++20", "-default-device")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A launch in a CUDA graph."""
+
+    capture: int
+    address: int
+
+    def is_open(self) -> bool:
+        """Whether this stream is still capturing its graph."""
+        return any(each.capture == self.capture for each in _last_nodes())
+
+    def is_last(self) -> bool:
+        """Whether the stream's next launch would depend on it alone."""
+        return _last_nodes() == [self]
 
 
 class Program:
@@ -57,25 +74,45 @@ class Program:
         words: np.ndarray,
         shared_bytes: int = 0,
         early: Iterable[torch.Tensor | None] = (),
-    ) -> None:
+        instead_of: Node | None = None,
+    ) -> Node | None:
         """`early` is all that it may touch before it waits for the kernel before it.
 
-        Nothing checks that on a GPU. The twin for CPUs does.
+        Nothing checks that on a GPU. The twin for CPUs does. While a graph is captured,
+        it returns its node, which may be an open one that it takes over.
         """
         function = self.load(name, shared_bytes)
+        arguments = np.array([words.ctypes.data], np.uint64)
+        config = (
+            driver.CUDA_KERNEL_NODE_PARAMS() if instead_of else driver.CUlaunchConfig()
+        )
+        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes = shared_bytes
+        if instead_of:
+            config.func, config.kernelParams = function, arguments.ctypes.data
+            node = driver.CUgraphNode(instead_of.address)
+            _checked(driver.cuGraphKernelNodeSetParams(node, config))
+            return instead_of
         overlap = driver.CUlaunchAttribute()
         ids = driver.CUlaunchAttributeID
         overlap.id = ids.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
-        config = driver.CUlaunchConfig()
-        config.gridDimX, config.gridDimY, config.gridDimZ = *grid, 1
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes = shared_bytes
         config.hStream = torch.cuda.current_stream().cuda_stream
         if self._overlaps:
             config.attrs, config.numAttrs = [overlap], 1
-        arguments = np.array([words.ctypes.data], np.uint64)
         _checked(driver.cuLaunchKernelEx(config, function, arguments.ctypes.data, 0))
+        return next(iter(_last_nodes()), None)
+
+
+def _last_nodes() -> list[Node]:
+    """What the stream's next launch would depend on, if it is being captured."""
+    if not torch.cuda.is_current_stream_capturing():
+        return []
+    answer = driver.cuStreamGetCaptureInfo(torch.cuda.current_stream().cuda_stream)
+    _checked(answer)
+    _, _, capture, _, nodes, *_ = answer
+    return [Node(int(capture), int(each)) for each in nodes]
 
 
 def _kept_or_compiled(

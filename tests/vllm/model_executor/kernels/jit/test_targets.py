@@ -47,7 +47,7 @@ def linear(device):
 
     for layout in layouts(5120, 2048):
         for most in SIZES:
-            yield candidates(Stored(layout), BF16, device, False, most)[0]
+            yield candidates(Stored(layout), BF16, device, False, most, True)[0]
 
 
 def block(device):
@@ -91,6 +91,14 @@ def draft_head(device):
     yield candidates(kind.stored, BF16, device)[0]
 
 
+def small(device):
+    from vllm.model_executor.kernels.decode_gdn.launch import Gdn
+    from vllm.model_executor.kernels.fusions.launch import Small
+
+    yield Small(BF16, device.has_fp8)
+    yield Gdn(BF16, 16, 32)
+
+
 def spills(source, directories, device):
     """The most bytes in any kernel. An error other than a spill is raised."""
     try:
@@ -108,7 +116,7 @@ def spills(source, directories, device):
 def test_they_assemble_without_spills(capability, how_many):
     """Drafts on heads of 256 take all 255 registers, and may spill two more."""
     device = device_of(capability)
-    for family in (linear, block, attention, draft_head):
+    for family in (linear, block, attention, draft_head, small):
         for each in list(family(device))[:how_many]:
             is_full = (
                 family is attention and each.shape.size == 256 and each.queries > 1

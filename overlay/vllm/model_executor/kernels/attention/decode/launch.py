@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.paths.decode_attention import PATH
 
@@ -121,6 +122,10 @@ class Paged(Kernels):
             and (slots.dtype, slots.stride()) == (torch.int64, (1,))
         ):
             return False
+        if (last := fusing.last(fusing.MakesKeys)) and last[1].also_write(
+            last[0], key, value, slots, _describe(cache), scales
+        ):
+            return True
         arguments = self.pack(
             "WriteArguments",
             cache=_describe(cache),
@@ -178,6 +183,8 @@ class Paged(Kernels):
             requests=len(starts) - 1,
             scale=layer.scale,
             sinks=layer.sinks,
+            next_weights=None,
+            next_bytes=0,
             sums=results,
             norms=results.data_ptr() + rows * shape.size * results.itemsize,
             **own,
@@ -188,7 +195,11 @@ class Paged(Kernels):
         grid, threads = (blocks, shape.kv_heads), 32 * self.warps
         launch("decode_attention_attend", grid, threads, arguments, shared, early)
         grid, threads = (shape.heads, tokens), 2 * shape.size
-        launch("decode_attention_combine", grid, threads, arguments, early=early)
+        combine = fusing.Launch(
+            self, "decode_attention_combine", grid, threads, arguments
+        )
+        combine.start(early)
+        fusing.offer_pause(combine)
         PATH.count(self.route)
         return True
 

@@ -18,6 +18,9 @@ struct Arguments {
   i64 query_stride, output_stride, pages_stride, tokens, requests, window;
   double scale;
   const Sink* sinks;
+  // What the next linear layer will read.
+  const u8* next_weights;
+  i64 next_bytes;
   // By KV head, block and query head.
   Four (*sums)[kBlocks][kMmaHeads][kSize / 4];
   Norm (*norms)[kBlocks][kMmaHeads];
@@ -193,7 +196,7 @@ extern "C" __global__ void __launch_bounds__(2 * kSize) decode_attention_combine
   griddepcontrol_launch_dependents();
   const int head = blockIdx.x, token = blockIdx.y;
   const Share share = Share::of_lane(arguments).of_token(token);
-  combine<kBlocks <= 16 ? 2 : 5>(arguments, token, head, share.blocks, [&](int index, int piece) {
+  combine<kBlocks <= 16 ? 2 : 5>(arguments, token, head, share.blocks, share.end - share.begin, [&](int index, int piece) {
     const int block = share.first_block + index;
     return Part{arguments.sums[head / kGroup][block][head % kGroup][piece],
                 arguments.norms[head / kGroup][block][head % kGroup]};

@@ -31,5 +31,14 @@ struct Arguments {
   const bool* is_padding;
   const int* expert_map;
   u8* plan;
+  // The tokens in the order of `Merged`, if the first projection has short runs.
+  u8* merged;
   Mlp routed, shared;
+  // If it is wanted, the sum of both outputs.
+  u8* total;
+  // If `moe_block_gate_after_norm` runs, `x` is this one's output.
+  RmsNorm norm;
+  // What the next linear layer will read.
+  const u8* next_weights;
+  i64 next_bytes;
 };

@@ -3,10 +3,13 @@
 
 from dataclasses import dataclass
 from functools import cache
+from typing import TYPE_CHECKING
 
 import torch
 
 from vllm.model_executor.kernels.gemv.matrix import Matrix
+from vllm.model_executor.kernels.gemv.norm import RmsNorm, norm_before
+from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, Mlp, Parts
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
     GATE_ROWS,
@@ -19,6 +22,9 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
 )
 from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv
+
+if TYPE_CHECKING:
+    from vllm.model_executor.kernels.jit.nvrtc import Node
 
 # `struct Visit`, and the count before the first.
 _VISIT_BYTES, _COUNT_BYTES = 48, 16
@@ -35,6 +41,8 @@ class Call:
     token_ids: torch.Tensor | None = None
     expert_ids: torch.Tensor | None = None
     expert_weights: torch.Tensor | None = None
+    # To compute first. Then `x` is one of its outputs.
+    norm: RmsNorm | None = None
 
 
 @cache
@@ -49,6 +57,7 @@ def run_block(
     """Return the shared expert's output, if it is a part, and the routed experts'."""
     kind, x, tokens = source.kind, call.x, len(call.x)
     visits, groups = source.visits(tokens), cdiv(tokens, 8)
+    node, norm = _norm_before(source, call) or (None, call.norm)
     # Allocated on each call, so that a CUDA graph's pool owns what it points at.
     logits, shared_logits, plan = call.logits, None, None
     if kind.gate:
@@ -62,6 +71,8 @@ def run_block(
     shared: tuple[torch.Tensor | None, torch.Tensor | None] = None, None
     if kind.shared:
         shared = x.new_empty((groups, columns, kind.shared.width)), torch.empty_like(x)
+    total = torch.empty_like(x) if source.adds else None
+    merged = torch.empty_like(x) if source.merges else None
 
     router = parts.router
     arguments = source.pack(
@@ -82,25 +93,30 @@ def run_block(
         is_padding=call.is_padding,
         expert_map=parts.expert_map,
         plan=plan,
+        merged=merged,
         routed=_mlp(parts.routed, *routed),
         shared=_mlp(parts.shared, *shared),
+        total=None,
+        norm=norm and norm._asdict(),
+        next_weights=None,
+        next_bytes=0,
     )
 
     launch = source.program().launch
     # The first kernel lets the others start only once the block's inputs are written.
-    early = parts.weights
+    early = *parts.weights, norm and norm.weight
     gates = kind.router.experts // GATE_ROWS if kind.gate else 0
     if gates := gates + bool(kind.shared_gate):
-        launch(
-            "moe_block_gate",
-            (gates, groups),
-            32 * source.gate_warps,
-            arguments,
-            early=early,
-        )
+        name, grid = "moe_block_gate", (gates, groups)
+        if norm:
+            name, grid = "moe_block_gate_after_norm", (gates + min(tokens, 8), groups)
+        launch(name, grid, 32 * source.gate_warps, arguments, 0, early, node)
+    if node:
+        fusing.note_fused("norm in router")
     if plan is not None:
-        launch("moe_block_plan", (1, 1), 32 * tokens, arguments, early=early)
-    if gates or plan is not None:
+        grid, threads = (1 + source.merges * tokens, 1), 32 * min(tokens, 32)
+        launch("moe_block_plan", grid, threads, arguments, early=early)
+    if not norm and (gates or plan is not None):
         early += (x, call.shared_x, shared[0])
     rows = visits * kind.routed.up_rows
     rows += groups * kind.shared.up_rows if kind.shared else 0
@@ -109,9 +125,21 @@ def run_block(
     # `up` has waited for the routing.
     early += (logits, shared_logits, plan, call.is_padding, call.token_ids)
     early += (call.expert_ids, call.expert_weights)
-    threads = 32 * source.tiling.down.warps
-    launch("moe_block_down", (kind.hidden // 16, 1), threads, arguments, early=early)
+    grid, threads = (kind.hidden // 16, 1), 32 * source.tiling.down.warps
+    memory = source.down_shared_bytes
+    down = fusing.Launch(source, "moe_block_down", grid, threads, arguments, memory)
+    down.start(early)
+    fusing.offer_pause(down)
+    if total is not None and shared[1] is not None:
+        fusing.offer(down.node, fusing.Addends(down, shared[1], routed[1], total))
     return shared[1], routed[1]
+
+
+def _norm_before(source: Source, call: Call) -> "tuple[Node, RmsNorm] | None":
+    if not source.normalizes:
+        return None
+    is_one = call.shared_x is None or fusing.is_same(call.x, call.shared_x)
+    return norm_before(call.x) if is_one else None
 
 
 def _matrix(matrix: Matrix | None) -> dict[str, object] | None:

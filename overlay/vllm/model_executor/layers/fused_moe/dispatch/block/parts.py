@@ -10,7 +10,7 @@ import torch
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
 
-EVERY_SIZE = range(1, 33)
+EVERY_SIZE = range(1, 65)
 
 
 class Pairing(Enum):

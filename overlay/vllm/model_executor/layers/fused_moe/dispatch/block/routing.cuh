@@ -161,43 +161,60 @@ struct Routing {
     return __popc(routed);
   }
 
-  // Up to 32 tokens' visits, in the order of the experts, by a block with a warp for each.
-  template <class Ready>
-  static void plan_many(const Arguments& arguments, Visit* visits, int* count, Ready ready) {
-    __shared__ u32 tokens_of[32 * kEach];
-    for (int n = threadIdx.x; n < 32 * kEach; n += blockDim.x) tokens_of[n] = 0;
-    __syncthreads();
-    ready();
-    const int token = threadIdx.x / 32;
-    Choice choice = choose(arguments, token);
-    if constexpr (Router::kIsHashed || kScoring == Scoring::kGiven) {
-      // A token can name an expert twice. The first mention gets both weights.
-      const Choice own = choice;
+  // A token can name an expert twice. The first mention gets both weights.
+  static Choice without_repeats(const Choice own) {
+    Choice choice = own;
+    if constexpr (Router::kIsHashed || kScoring == Scoring::kGiven)
       UNROLL for (int n = 0; n < Router::kTopK; ++n) {
         const float weight = __shfl_sync(kAllLanes, own.weight, n);
         if (__shfl_sync(kAllLanes, own.expert, n) != own.expert) continue;
         if (n < lane()) choice.expert = -1;
         if (n > lane()) choice.weight += weight;
       }
+    return choice;
+  }
+
+  // The tokens' visits, in the order of the experts. Warp n takes the tokens n and n + 32.
+  template <class Ready>
+  static void plan_many(const Arguments& arguments, Visit* visits, int* count, Ready ready) {
+    constexpr int kRounds = (Block::kTokens + 31) / 32;
+    __shared__ u32 tokens_of[kRounds][32 * kEach];
+    for (int n = threadIdx.x; n < 32 * kEach; n += blockDim.x)
+      UNROLL for (int round = 0; round < kRounds; ++round) tokens_of[round][n] = 0;
+    __syncthreads();
+    ready();
+    const int warp = threadIdx.x / 32;
+    Choice choices[kRounds];
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      const int token = 32 * round + warp;
+      choices[round] = token < arguments.tokens ? without_repeats(choose(arguments, token)) : Choice{-1, 0};
+      if (choices[round].expert >= 0) atomicOr(&tokens_of[round][choices[round].expert], 1u << warp);
     }
-    if (choice.expert >= 0) atomicOr(&tokens_of[choice.expert], 1u << token);
     __syncthreads();
 
+    // How many tokens of the first rounds chose it.
+    const auto tokens = [&](int expert, int rounds) {
+      int sum = 0;
+      UNROLL for (int round = 0; round < kRounds; ++round) sum += round < rounds ? __popc(tokens_of[round][expert]) : 0;
+      return sum;
+    };
     // Each warp counts for itself, which spares another barrier.
-    const auto visits_of = [&](int expert) { return (__popc(tokens_of[expert]) + 7) / 8; };
+    const auto visits_of = [&](int expert) { return (tokens(expert, kRounds) + 7) / 8; };
     int own = 0;
     UNROLL for (int n = 0; n < kEach; ++n) own += visits_of(lane() * kEach + n);
     const int through = running_sum(own);
     if (threadIdx.x == 31) *count = through;
-    const int expert = max(choice.expert, 0);
-    int first = __shfl_sync(kAllLanes, through - own, expert / kEach);
-    if (choice.expert < 0) return;
-    UNROLL for (int n = 0; n < kEach; ++n)
-      if (n < expert % kEach) first += visits_of(expert / kEach * kEach + n);
+    UNROLL for (int round = 0; round < kRounds; ++round) {
+      const int expert = max(choices[round].expert, 0);
+      int first = __shfl_sync(kAllLanes, through - own, expert / kEach);
+      if (choices[round].expert < 0) continue;
+      UNROLL for (int n = 0; n < kEach; ++n)
+        if (n < expert % kEach) first += visits_of(expert / kEach * kEach + n);
 
-    const int rank = __popc(tokens_of[expert] & ((1u << token) - 1));
-    Visit& visit = visits[first + rank / 8];
-    visit.tokens[rank % 8] = token, visit.weights[rank % 8] = choice.weight;
-    if (rank % 8 == 0) visit.expert = expert, visit.count = min(__popc(tokens_of[expert]) - rank, 8);
+      const int rank = tokens(expert, round) + __popc(tokens_of[round][expert] & ((1u << warp) - 1));
+      Visit& visit = visits[first + rank / 8];
+      visit.tokens[rank % 8] = 32 * round + warp, visit.weights[rank % 8] = choices[round].weight;
+      if (rank % 8 == 0) visit.expert = expert, visit.count = min(tokens(expert, kRounds) - rank, 8);
+    }
   }
 };

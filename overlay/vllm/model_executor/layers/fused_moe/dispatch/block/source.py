@@ -5,8 +5,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
-from vllm.model_executor.kernels.gemv.layouts import STEP, Unquantized, steps
+import torch
+
+from vllm.model_executor.kernels.gemv.layouts import STEP, Humming, Unquantized, steps
 from vllm.model_executor.kernels.gemv.matrix import Stored
+from vllm.model_executor.kernels.gemv.norm import MOST_COLUMNS
 from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
@@ -24,7 +27,7 @@ _REGISTERS = 65536
 @dataclass(frozen=True)
 class Source(Kernels):
     file = Path(__file__).with_name("kernels.cuh")
-    headers = "layouts", "product", "arguments"
+    headers = "layouts", "product", "norm", "arguments"
     kind: Kind
     capacity: int
     tiling: Tiling
@@ -51,6 +54,33 @@ class Source(Kernels):
         rounds = -(-bursts // self.tiling.up.warps)
         return -(-bursts // rounds)
 
+    @cached_property
+    def normalizes(self) -> bool:
+        """Whether the router's kernel takes a norm as its prologue."""
+        kind = self.kind
+        is_bf16 = kind.dtype == torch.bfloat16
+        return kind.gate is not None and is_bf16 and kind.hidden <= MOST_COLUMNS
+
+    @cached_property
+    def merges(self) -> bool:
+        """Whether `plan` copies the tokens, for a layout with short runs."""
+        return (
+            self.tiling.merges
+            and self.capacity > 1
+            and self.kind.routed.up.layout.bits == 4
+        )
+
+    @cached_property
+    def adds(self) -> bool:
+        """Whether a block of `down` has the same columns of both outputs."""
+        mlps = self.kind.routed, self.kind.shared
+        return len({n and isinstance(n.down.layout, Humming) for n in mlps}) == 1
+
+    @cached_property
+    def down_shared_bytes(self) -> int:
+        """Each warp has FP32 sums of 16 columns for every token."""
+        return self.tiling.down.warps * self.capacity * 16 * 4
+
     def constants(self) -> dict[str, object]:
         kind, tiling = self.kind, self.tiling
         shared = shared_warps(kind, self.capacity, tiling.down.warps)
@@ -74,6 +104,15 @@ class Source(Kernels):
             kVisits=self.visits(self.capacity),
             kHasGate=kind.gate is not None,
             kHasSharedGate=kind.shared_gate is not None,
+            kNormalizes=self.normalizes,
+            kMerges=self.merges,
+            kUpAhead=tiling.up.ahead
+            if tiling.up.ahead <= 0
+            else -(-tiling.up.ahead // kind.routed.up.layout.value_bytes),
+            kUpTwice=tiling.up.twice,
+            kDownTwice=tiling.down.twice,
+            kDownWhen=tiling.down_when,
+            kDownFirst=tiling.down_first // kind.routed.down.layout.value_bytes,
             kGateRows=GATE_ROWS,
             kGateWarps=self.gate_warps,
             kGateSteps=self.gate_steps,
@@ -103,6 +142,9 @@ class Source(Kernels):
         return dict(
             Up=mlp.up.cpp(),
             Down=mlp.down.cpp(),
+            UpBytes=dict(zip(("kValues", "kScales"), mlp.up.sizes())),
+            DownBytes=dict(zip(("kValues", "kScales"), mlp.down.sizes())),
+            kDownAhead=-(-max(self.tiling.down.ahead, 0) // down.value_bytes),
             kWidth=mlp.width,
             kBlocks=mlp.up_rows // UP_ROWS,
             kFunction=f"Function::{mlp.activation.function.value}",

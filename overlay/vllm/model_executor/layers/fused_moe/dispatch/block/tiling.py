@@ -9,7 +9,7 @@ from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv
 
 # The kernels are compiled for each of these largest token counts.
-CAPACITIES = (1, 16, 32)
+CAPACITIES = (1, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -20,12 +20,17 @@ class Shape:
     # The bytes of weights that a warp fetches at once.
     burst: int
     registers: int
+    ahead: int = -1
+    twice: bool = False
 
 
 @dataclass(frozen=True)
 class Tiling:
     up: Shape
     down: Shape
+    merges: bool = True
+    down_when: int = 0
+    down_first: int = 16 << 20
 
 
 def tiling(kind: Kind, capacity: int, device: Device) -> Tiling:

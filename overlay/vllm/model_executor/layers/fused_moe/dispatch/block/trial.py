@@ -8,6 +8,12 @@ from functools import partial
 
 import torch
 
+from vllm.model_executor.kernels.gemv.norm import RmsNorm
+from vllm.model_executor.layers.fused_moe.dispatch.block.launch import (
+    Call,
+    run_block,
+    source_for,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.layer import MoEBlock, Output
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Scoring
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import (
@@ -70,6 +76,21 @@ class Trial:
 
     def unfused(self) -> torch.Tensor:
         return _stacked(self.call(False)())
+
+    def after_norm(self, is_prologue: bool) -> torch.Tensor:
+        """A random norm's two outputs, and the block's for the first of them."""
+        block, norm = self.block, RmsNorm.random(self.x)
+        if not is_prologue:
+            for output, exact in zip(
+                (norm.normed, norm.summed), norm.exact(), strict=True
+            ):
+                output.copy_(exact)
+        x = norm.normed
+        call = Call(x, x, token_ids=self.token_ids, norm=norm if is_prologue else None)
+        outputs = run_block(
+            source_for(block.kind, len(x), block.device), block.parts, call
+        )
+        return torch.stack([x, norm.summed, *(n for n in outputs if n is not None)])
 
     def _runner(self) -> MoERunner:
         """A copy with no block, and only the parts that the block stands in for.

@@ -37,7 +37,7 @@ from vllm.overlay.tunable import (
 
 _CALLS, _TOKENS = 8, 6
 # vLLM's default capture sizes, as far as the kernels go.
-_SIZES = (1, 2, 4, 8, 16, 24, 32)
+_SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64)
 
 
 def find_blocks(
@@ -108,6 +108,14 @@ class Blocks(Tunable):
 
         sizes = checked(EVERY_SIZE, CAPACITIES)
         yield Outputs(fp32, trial[:_TOKENS].unfused(), map(fused, sizes), 1)
+        if source_for(self.kind, 1, self.first.device).normalizes:
+            yield from map(self._after_norm, checked(EVERY_SIZE, (1, 9, 17)))
+
+    def _after_norm(self, tokens: int) -> Outputs:
+        """The norm's two outputs, and then the block's, against the same unfused."""
+        trial = Trial.audible(self.first, tokens)
+        expected = trial.after_norm(is_prologue=False)
+        return Outputs(expected, expected, [trial.after_norm(is_prologue=True)])
 
     def members(self) -> list[str]:
         return list(self.blocks)

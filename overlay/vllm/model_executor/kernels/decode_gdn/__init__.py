@@ -1,0 +1,2 @@
+# SPDX-License-Identifier: Apache-2.0
+"""A gated delta net's convolution, recurrence and gated norm, for one token each."""

@@ -1,0 +1,308 @@
+# SPDX-License-Identifier: Apache-2.0
+"""The small kernels, and their neighbours that take over. With no GPU, on the CPU."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.marks import is_offered
+
+if not is_offered("step-fusions"):
+    pytest.skip("this vLLM has no step-fusions", allow_module_level=True)
+
+from tests.cards import beside_a_rank, card
+from tests.vllm.model_executor.kernels.fusions.graphs import in_a_graph, installed
+from vllm import ir
+from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
+from vllm.model_executor.kernels.attention.decode.launch import Heads
+from vllm.model_executor.kernels.attention.decode.tuning import kernels_for
+from vllm.model_executor.kernels.fusions import ops, trial, tuning
+from vllm.model_executor.kernels.fusions.launch import FP8, Small
+from vllm.model_executor.kernels.gemv import linear_kernel
+from vllm.model_executor.kernels.gemv.backends import row_major
+from vllm.model_executor.kernels.gemv.layouts import Machete, Tensors
+from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
+from vllm.model_executor.kernels.jit import fusing
+from vllm.model_executor.layers.layernorm import RMSNorm
+from vllm.overlay import tuner
+from vllm.overlay.paths.step_fusions import PATH
+from vllm.overlay.tunable import errors
+from vllm_overlay.harness.cpu_cuda import h200
+
+BF16, FP16 = torch.bfloat16, torch.float16
+# One rounding to BF16 gives up to 0.002.
+TOLERANCE = 0.003
+
+
+@pytest.fixture
+def fused(device):
+    with installed(device) as counts:
+        yield counts
+
+
+def normalized(given):
+    return ops.norm(*given[:4], given.epsilon, given.offset)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 8192), (3, 2880), (64, 8)])
+def test_the_norm_is_no_further_from_fp32_than_stocks(
+    device, fused, dtype, tokens, columns
+):
+    whole = trial.random_norm(tokens, columns, dtype, device)
+    for given in (whole, whole._replace(addend=None, offset=0.0)):
+        before = PATH.calls["norm"]
+        stock = ops.stock_norm(*given[:4], given.epsilon, given.offset)
+        for ours, stocks, exact in zip(
+            normalized(given), stock, given.exact(), strict=True
+        ):
+            error = errors(ours.flatten(), exact.flatten())
+            assert error <= 1.01 * errors(stocks.flatten(), exact.flatten()) < 0.005
+        assert PATH.calls["norm"] == before + 1
+
+
+@pytest.mark.parametrize(
+    ("tokens", "columns", "change"),
+    [
+        (65, 64, lambda _: {}),
+        (2, 12, lambda _: {}),
+        (2, 8200, lambda _: {}),
+        (2, 64, lambda own: {"weight": own.weight.float()}),
+        (2, 64, lambda own: {"weight": own.weight.repeat(2)[1:65]}),
+        (2, 64, lambda own: {"residual": own.residual.repeat(1, 2)[:, :64]}),
+    ],
+)
+def test_other_norms_are_stocks(device, fused, tokens, columns, change):
+    given = trial.random_norm(tokens, columns, BF16, device)
+    given, before = given._replace(**change(given)), PATH.calls["norm"]
+    assert errors(normalized(given)[0], given.exact()[0]).max() < 0.006
+    assert PATH.calls["norm"] == before
+
+
+@pytest.mark.parametrize(
+    ("size", "rotated"), [(64, 64), (128, 32), (256, 256), (80, 40)]
+)
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda _: {},
+        lambda _: {"is_neox": False, "offset": 1.0},
+        lambda own: {
+            "query_weight": None,
+            "key_weight": None,
+            "table": own.table.float(),
+        },
+    ],
+)
+def test_the_rope_is_vllms_in_fp32(device, fused, size, rotated, change):
+    rope = trial.random_rope(3, BF16, device, size, rotated)
+    rope, before = rope._replace(**change(rope)), PATH.calls["rope"]
+    for ours, exact in zip(ops.rope(*rope), trial.exact_rope(rope), strict=True):
+        assert errors(ours, exact).max() < TOLERANCE
+    assert PATH.calls["rope"] == before + 1
+
+
+def test_queries_in_fp8_saturate(device, fused):
+    scale = torch.tensor(0.004, device=device)
+    rope = trial.random_rope(3, BF16, device)._replace(query_scale=scale)
+    expected = (trial.exact_rope(rope)[0] / scale).clamp(-448, 448).to(FP8).float()
+    queries = ops.rope(*rope)[0].float()
+    assert queries.abs().max() == 448
+    assert (queries == expected).float().mean() > 0.995
+
+
+def write_after_rope(device, is_fp8, between=lambda keys: keys):
+    """A call, and the cache that it fills. The second of three tokens is padding."""
+    rope, shape = (
+        trial.random_rope(3, BF16, device),
+        Heads(BF16, 6, 2, 128, None, is_fp8),
+    )
+    writer = kernels_for(shape, h200(), 4)
+    cache = torch.zeros(3, 16, 2, 256, device=device).to(shape.cached).transpose(1, 2)
+    values = rope.queries[:, :256].unflatten(1, (2, 128))
+    slots = torch.tensor([37, -1, 5], device=device)
+    scales = torch.tensor([0.5, 0.01, 0.25], device=device)
+    layer = SimpleNamespace(_k_scale=scales[:2], _v_scale=scales[2])
+
+    def call():
+        queries, keys = ops.rope(*rope)
+        assert writer.write(layer, between(keys).view(3, 2, 128), values, cache, slots)
+        return queries, keys, cache
+
+    return call
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_the_rope_writes_the_cache_bit_for_bit(device, fused, is_fp8):
+    expected = write_after_rope(device, is_fp8)()
+    assert not fused and expected[2].float().count_nonzero() > 1000
+    outputs = in_a_graph(write_after_rope(device, is_fp8), device)
+    assert fused == {"cache write in rope": 1}
+    for ours, apart in zip(outputs, expected, strict=True):
+        assert torch.equal(ours.float(), apart.float())
+
+
+def test_other_keys_are_written_by_themselves(device, fused):
+    others = torch.ones(3, 256, dtype=BF16, device=device)
+    write_after_rope(device, False)()
+    cache = in_a_graph(write_after_rope(device, False, lambda _: others), device)[2]
+    assert not fused and cache[0, :, 5, :128].eq(1).all()
+
+
+def linear(device, layout, rows=64, columns=512):
+    random = torch.Generator().manual_seed(0)
+    if layout == "bf16":
+        matrix = row_major(
+            torch.randn(rows, columns, generator=random).to(device, BF16), BF16
+        )
+    else:
+        values = torch.randint(256, (rows * columns // 2,), generator=random).byte()
+        scales = torch.rand(rows * columns // 128, generator=random).to(device, BF16)
+        stored = Stored(Machete(rows, columns, 128, BF16, False))
+        matrix = Matrix(stored, Tensors(values.to(device), scales))
+    kernels = linear_kernel.candidates(matrix.stored, BF16, h200(), follows_norm=True)
+    return kernels[0], matrix
+
+
+@pytest.mark.parametrize("layout", ["bf16", "int4"])
+@pytest.mark.parametrize(
+    ("tokens", "columns"), [(1, 384), (2, 384), (7, 384), (2, 4096)]
+)
+def test_a_linear_layer_takes_over_the_norm(device, fused, layout, tokens, columns):
+    kernel, matrix = linear(device, layout, columns=columns)
+    given = trial.random_norm(tokens, columns, BF16, device)._replace(addend=None)
+    bias = given.weight[:64].clone()
+
+    def call():
+        normed, summed = normalized(given)
+        return normed, summed, kernel(matrix, normed.view(-1, columns), bias)
+
+    apart, outputs = call(), in_a_graph(call, device)
+    assert fused == {"norm in linear": 1}
+    assert torch.equal(outputs[1], apart[1])
+    assert errors(outputs[0], given.exact()[0]).max() < TOLERANCE
+    assert errors(outputs[2], matrix.apply(given.exact()[0]) + bias).max() < 0.004
+
+
+def test_a_padded_tokens_nan_stays_its_own(device, fused):
+    kernel, matrix = linear(device, "bf16", columns=384)
+    given = trial.random_norm(2, 384, BF16, device)._replace(addend=None)
+    given.x[1] = torch.nan
+    kernel(matrix, normalized(given)[0])
+    output = in_a_graph(lambda: kernel(matrix, normalized(given)[0]), device)
+    assert fused and output[0].isfinite().all()
+
+
+@pytest.mark.parametrize(
+    "case", ["addend", "residual", "part", "kernel between", "off"]
+)
+def test_a_linear_layer_leaves_other_norms(device, fused, monkeypatch, case):
+    kernel, matrix = linear(device, "bf16", columns=384)
+    given = trial.random_norm(2, 384, BF16, device)
+    if case != "addend":
+        given = given._replace(addend=None)
+    if case == "off":
+        monkeypatch.setattr(fusing, "count", None)
+
+    def call():
+        normed, summed = normalized(given)
+        if case == "kernel between":
+            kernel(matrix, given.x)
+        return kernel(
+            matrix, {"residual": summed, "part": normed[:1]}.get(case, normed)
+        )
+
+    assert torch.equal(call(), in_a_graph(call, device))
+    assert not fused
+
+
+@pytest.mark.gpu
+def test_a_change_by_one_of_torchs_kernels_is_not_missed():
+    kernel, matrix = linear("cuda", "bf16")
+    given = trial.random_norm(2, 512, BF16, "cuda")._replace(addend=None)
+
+    def call():
+        return kernel(matrix, normalized(given)[0].neg_())
+
+    with installed("cuda") as fused:
+        assert torch.equal(call(), in_a_graph(call, "cuda"))
+        assert not fused
+
+
+def test_a_note_of_another_graph_is_not_taken(device, fused):
+    kernel, matrix = linear(device, "bf16", columns=384)
+    given = trial.random_norm(2, 384, BF16, device)._replace(addend=None)
+    expected = kernel(matrix, normalized(given)[0])
+    normed, _ = in_a_graph(lambda: normalized(given), device)
+    assert torch.equal(in_a_graph(lambda: kernel(matrix, normed), device), expected)
+    assert not fused
+
+
+def engine(**compilation):
+    config = VllmConfig()
+    config.model_config = SimpleNamespace(dtype=BF16)
+    own = {"mode": CompilationMode.NONE, "cudagraph_mode": CUDAGraphMode.FULL}
+    vars(config.compilation_config).update(own | compilation)
+    return config
+
+
+@pytest.fixture
+def start(device, fused, monkeypatch):
+    """Whether a worker would fuse."""
+    monkeypatch.setattr(tuner, "trying", lambda _: torch.inference_mode())
+
+    def run(capability=90, **compilation):
+        model = torch.nn.Linear(1, 1, device=device)
+        with card(capability):
+            tuner.tune(PATH, tuning.offer, engine(**compilation), model)
+        assert bool(ops.kernels) == bool(fusing.count)
+        return bool(ops.kernels)
+
+    with ir.ops.fused_add_rms_norm.set_priority(["native"]):
+        yield run
+
+
+def test_a_start_turns_it_on_where_there_are_graphs(start, monkeypatch, log):
+    assert start()
+    assert "Step fusions for bfloat16: up to 64 tokens." in log.text
+    assert ir.ops.fused_add_rms_norm.get_priority() == ["native"]
+    assert not start(capability=100)
+    assert not start(cudagraph_mode=CUDAGraphMode.NONE)
+    monkeypatch.setenv("VLLM_OVERLAY_STEP_FUSIONS", "0")
+    assert not start()
+
+
+def test_a_model_that_is_not_compiled_gets_the_norm_from_its_ir_op(
+    start, device, monkeypatch
+):
+    op = ir.ops.fused_add_rms_norm
+    monkeypatch.setattr(op.impls["vllm_c"], "supported", True)
+    with op.set_priority(["vllm_c", "native"]):
+        assert start()
+        given, before = trial.random_norm(2, 64, BF16, device), PATH.calls["norm"]
+        layer = SimpleNamespace(weight=given.weight, pass_weight_add=True)
+        vars(layer).update(variance_epsilon=0.5, variance_size_override=None)
+        normed, _ = RMSNorm.forward_native(layer, given.x, given.residual)
+        large = given.x.repeat(40, 1)
+        assert op.dispatch(large, large, given.weight, 0.5).provider == "vllm_c"
+    assert PATH.calls["norm"] == before + 1
+    assert (
+        errors(normed, given._replace(addend=None, offset=0).exact()[0]).max()
+        < TOLERANCE
+    )
+
+
+@pytest.mark.parametrize("field", ["epsilon", "offset"])
+def test_wrong_kernels_are_not_used(start, monkeypatch, log, field):
+    right = Small.normalize
+    monkeypatch.setattr(
+        Small, "normalize", lambda own, norm: right(own, norm._replace(**{field: 0.0}))
+    )
+    assert not start()
+    assert "it is further from FP32" in log.text
+
+
+def test_a_rank_that_fails_keeps_all_on_stock(start, monkeypatch):
+    beside_a_rank(monkeypatch, dict.fromkeys)
+    assert not start()
