@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tests.integration import granite
+from tests.integration import granite, trained
 from tests.marks import needs_block
 from tests.sandbox import run
 from vllm_overlay.core import launch
@@ -48,6 +48,30 @@ def test_perplexity_is_stocks(tmp_path, format, capability):
     assert found["stock_perplexity"] < 30  # The checkpoint was loaded as it should be.
     assert "block" in found["fast_paths"]["moe-dispatch"]
     assert {"linear-gemv", "decode-attention"} <= found["fast_paths"].keys()
+
+
+def test_fused_norms_keep_it_too(tmp_path):
+    """Granite scales before it adds. SmolLM2 does not, in vLLM's Mistral code."""
+    for file in trained.files_of(trained.SMOLLM2_135M):
+        (tmp_path / file.name).symlink_to(file)
+    result = tmp_path / "result.json"
+    command = (
+        "-m",
+        "vllm_overlay",
+        "compare",
+        tmp_path,
+        "--json",
+        result,
+        "--tokens=2048",
+    )
+    mistral = '--hf-overrides={"architectures":["MistralForCausalLM"]}'
+    env = launch.environment(**FORCED)
+    print(run(sys.executable, *command, "--", *OPTIONS, mistral, env=env).stdout)
+    found = json.loads(result.read_text())
+    assert found["stock_perplexity"] < 30
+    assert {"norm", "rope", "cache write in rope"} <= set(
+        found["fast_paths"]["step-fusions"]
+    )
 
 
 def test_a_server_answers_a_question_with_every_fast_path(tmp_path):

@@ -36,24 +36,38 @@ def main(path):
     (nets,) = tuning.offer(config, model, current_device())
     layer, kind = nets.layers[0], nets.kind
     device = layer.A_log.device
-    for own, random in zip(weights_of(layer)[:4], trial.random_weights(kind, device), strict=False):
+    for own, random in zip(
+        weights_of(layer)[:5], trial.random_weights(kind, device), strict=False
+    ):
         own.data.copy_(random)
     x = torch.randn(4, layer.hidden_size).to(device, kind.dtype)
 
     def decode(mode=CUDAGraphMode.NONE, **changes):
         """Three tokens and one of padding: the output, the states and the count."""
         step = trial.random_step(kind, 3, device)
-        layer.kv_cache = (step.windows if is_conv_state_dim_first() else step.windows.mT), step.states
-        counts = dict.fromkeys(("num_decodes", "num_decode_tokens", "num_actual_tokens"), 3)
-        others = ("num_prefills", "num_prefill_tokens", "num_spec_decodes", "num_spec_decode_tokens")
+        layer.kv_cache = (
+            (step.windows if is_conv_state_dim_first() else step.windows.mT),
+            step.states,
+        )
+        counts = dict.fromkeys(
+            ("num_decodes", "num_decode_tokens", "num_actual_tokens"), 3
+        )
+        others = (
+            "num_prefills",
+            "num_prefill_tokens",
+            "num_spec_decodes",
+            "num_spec_decode_tokens",
+        )
         batch = GDNAttentionMetadata(
             **counts | dict.fromkeys(others, 0) | changes,
             non_spec_state_indices_tensor=step.slots,
         )
         PATH.calls.clear()
-        with set_forward_context({layer.prefix: batch}, config, cudagraph_runtime_mode=mode):
+        with set_forward_context(
+            {layer.prefix: batch}, config, cudagraph_runtime_mode=mode
+        ):
             if changes:  # Stock would want a whole prefill's metadata.
-                return layer.fused_decode(*step[:4])
+                return layer.fused_decode(x, None)
             return layer(x)[:3], step.states[1:].flatten(1), PATH.calls["gdn"]
 
     with torch.inference_mode():
@@ -63,7 +77,11 @@ def main(path):
         ours = decode()
         result["errors"] = [errors(ours[n], stock[n]).max().item() for n in (0, 1)]
         result["a prefill"] = decode(num_prefills=1) is not None
-        calls = {"stock": stock, "ours": ours, "in pieces": decode(CUDAGraphMode.PIECEWISE)}
+        calls = {
+            "stock": stock,
+            "ours": ours,
+            "in pieces": decode(CUDAGraphMode.PIECEWISE),
+        }
         with layer.norm.register_forward_hook(lambda *_: None):
             calls["with a hook"] = decode()
         calls["afterwards"] = decode()

@@ -10,6 +10,7 @@ import sys
 import traceback
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import torch
 
@@ -31,12 +32,14 @@ def errors(output, expected):
 
 def measure(case):
     from vllm.model_executor.layers.fused_moe.dispatch.block import start, tuning
+    from vllm.model_executor.layers.fused_moe.dispatch.block.launch import source_for
     from vllm.model_executor.layers.fused_moe.dispatch.block.reference import reference
     from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
     from vllm.overlay.device import current_device
     from vllm.overlay.paths.moe_dispatch import PATH
     from vllm.overlay.reasons import predicate
     from vllm.overlay.tuner import trying
+    from vllm_overlay.harness.cpu_cuda import h200
 
     config, tensors = loading.load(case)
     (blocks,) = tuning.find_blocks(start.moe_runners(config), current_device())
@@ -60,6 +63,7 @@ def measure(case):
         result = {
             "format": kind.format,
             "backend": blocks.backend(),
+            "is_bf16": kind.dtype == torch.bfloat16,
             "parts": " ".join(name for name, is_taken in taken.items() if is_taken),
             "layout": kind.routed.up.layout.cpp(),
             "errors": [error(trial[:m].fused()) for m in SIZES],
@@ -67,6 +71,12 @@ def measure(case):
             "reference": error(reference(trial)),
             "repeats": all(_repeats(trial[:m]) for m in SIZES),
         }
+        if case.model == "gpt-oss-20b" or (kind.shared and kind.format == "fp8-block"):
+            # With a few more tiles than SMs, two blocks share each.
+            small = replace(h200(), sms=kind.hidden // 16 - 1)
+            with mock.patch.object(block, "device", small):
+                assert source_for(kind, 5, small).tiling.down_splits == 2
+                result["split"] = error(trial[:5].fused()), _repeats(trial[:5])
         if ON_GPU or not loading.HAS_CARD:
             result["fusions"] = [_fusions(trial[:m]) for m in SIZES]
         if ON_GPU and case.has_stock:
@@ -81,19 +91,16 @@ def _fusions(trial):
     from tests.vllm.model_executor.kernels.fusions.graphs import in_a_graph, installed
     from vllm.model_executor.kernels.fusions import ops
     from vllm.model_executor.kernels.gemv.norm import RmsNorm
-    from vllm.model_executor.kernels.jit import fusing
 
     if not trial.block.kind.gate:  # The twin's graphs do not record vLLM's routers.
         return None
     given, device = RmsNorm.random(trial.x), trial.x.device.type
-    weights = torch.empty(1 << 20, device=device)
 
     def call():
         x, summed = ops.norm(*given[:4], given.epsilon, given.offset)
         outputs = replace(trial, x=x, shared_x=x).call(True)()
         shared, routed = outputs if isinstance(outputs, tuple) else (None, outputs)
         last = ops.norm(routed, shared, summed, given.weight, 1e-6, 0.0)
-        fusing.prefetch(weights)
         return x, routed, *last
 
     with installed(device) as counts:

@@ -39,11 +39,14 @@ def check(name, result):
     assert max(result["errors"]) < TOLERANCE
     assert result["reference"] < 1e-5
     assert result["repeats"]
-    for fused in result["fusions"]:
+    if name in ("gpt-oss", "fp8-block"):
+        assert result["split"][0] < TOLERANCE and result["split"][1]
+    for size, fused in enumerate(result["fusions"]):
         assert fused != "wrong" and (fused is None) == (
             "gate" not in case.parts.split()
         )
-        assert fused is None or {"norm in router", "prefetch"} <= set(fused)
+        if fused is not None:
+            assert ("norm in router" in fused) == (size == 0 and result["is_bf16"])
         assert name != "fp8-block" or "shared sum" in fused
     if HAS_CARD and case.has_stock:
         assert result["inaccuracy"] is None

@@ -24,7 +24,7 @@ TILED = {
     "qwen3-235b": (16, 1, 128, None, False, False, 1),
 }
 TOKENS = (256, 4096, 32768, 131072)
-BATCHES = (1, 4, 8)
+BATCHES = (1, 4, 8, 16)
 
 
 def bench(output: Path | None) -> None:

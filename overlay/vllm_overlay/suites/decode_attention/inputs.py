@@ -33,6 +33,7 @@ def attention_layer(
     device: str,
     sms: int | None = None,
     queries: int = 1,
+    crowds: bool = False,
 ) -> Iterator[FlashAttentionImpl]:
     """With fewer `sms` than the card has, the CPU runs fewer blocks."""
     sinks = None
@@ -46,5 +47,8 @@ def attention_layer(
     with kernels_on(device) as card:
         card = replace(card, sms=sms or card.sms)
         kernels = tuning.kernels_for(tuning.heads_of(layer, dtype), card, queries)
-        layer.decode_attention = Chosen({kernels: MOST_REQUESTS})
+        every = [kernels]
+        if crowds and isinstance(kernels, tuning.Single):
+            every += tuning.for_crowds(kernels)
+        layer.decode_attention = Chosen(dict.fromkeys(every, MOST_REQUESTS))
         yield layer

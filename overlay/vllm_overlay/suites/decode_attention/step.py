@@ -27,9 +27,10 @@ def time_step(
     heads: Heads, lengths: Sequence[int], queries: int
 ) -> tuple[float, ...] | None:
     """Stock's microseconds, ours and the floor. None if the batch is too large."""
-    with attention_layer(heads, _DTYPE, "cuda", queries=queries) as layer:
-        (kernels,) = layer.decode_attention.most_requests
-        if not kernels.blocks(len(lengths) * queries, len(lengths)):
+    with attention_layer(heads, _DTYPE, "cuda", None, queries, crowds=True) as layer:
+        step = len(lengths) * queries, len(lengths)
+        fitting = (n for n in layer.decode_attention.most_requests if n.blocks(*step))
+        if (kernels := next(fitting, None)) is None:
             return None
 
         def call(chosen: Paged | None, trial: Trial) -> torch.Tensor:

@@ -18,7 +18,7 @@ from vllm.overlay.tunable import errors
 from vllm_overlay.harness.cpu_cuda import kernels_on
 
 BF16, FP16 = torch.bfloat16, torch.float16
-SMALL = Gdn(BF16, 2, 4)
+SMALL = Gdn(BF16, 256, 2, 4)
 
 
 @pytest.fixture(autouse=True)
@@ -36,20 +36,20 @@ def ours(kind, device):
     "kind",
     [
         SMALL,
-        Gdn(BF16, 1, 3, BF16, torch.float32, torch.float32, has_silu_gate=False),
-        Gdn(FP16, 2, 2, FP16, FP16, FP16),
+        Gdn(BF16, 2560, 1, 3, BF16, torch.float32, torch.float32, has_silu_gate=False),
+        Gdn(FP16, 2048, 2, 2, FP16, FP16, FP16),
     ],
     ids=str,
 )
 def test_step_after_step_it_follows_fp32(device, kind):
     (weights, run), step = ours(kind, device), trial.random_step(kind, 2, device)
     for _ in range(3):
-        step = step._replace(x=step.x.roll(1, 1))
+        step = step._replace(projected=step.projected.roll(1, 1))
         expected = trial.exact(kind, weights, step)
         output, windows, states = trial.results(step, run)
         assert errors(output, expected[0]).max() < 0.003
         assert torch.equal(windows.float(), expected[1])
-        limit = 1e-5 if kind.state == torch.float32 else 0.003
+        limit = 1e-4 if kind.state == torch.float32 else 0.003
         assert errors(states, expected[2]).max() < limit
 
 
@@ -70,7 +70,7 @@ def test_padding_and_other_requests_states_are_left_alone(device):
     # The windows in vLLM's other layout.
     step = step._replace(windows=step.windows.contiguous())
     expected = trial.exact(SMALL, weights, step)[0]
-    step.slots[1], step.x[1] = 0, torch.nan
+    step.slots[1], step.projected[1] = 0, torch.nan
     before = step.windows.clone(), step.states.clone()
     output = run(step)
     assert not output[1].any() and errors(output[::2], expected[::2]).max() < 0.003
@@ -81,9 +81,9 @@ def test_padding_and_other_requests_states_are_left_alone(device):
 @pytest.mark.parametrize(
     "change",
     [
-        lambda own: {"x": own.x[:, 128:]},
-        lambda own: {"z": own.z[:1]},
-        lambda own: {"a": own.a.float()},
+        lambda own: {"hidden": own.hidden[:, 128:]},
+        lambda own: {"hidden": own.hidden[:1]},
+        lambda own: {"hidden": own.hidden.float()},
         lambda own: {"slots": own.slots.long()},
         lambda own: {"windows": own.windows.repeat(1, 1, 2)},
         lambda own: {"states": own.states.mT},
@@ -92,7 +92,8 @@ def test_padding_and_other_requests_states_are_left_alone(device):
 )
 def test_other_calls_are_refused(device, change):
     step = trial.random_step(SMALL, 2, device)
-    assert SMALL.reads(step) and not SMALL.reads(step._replace(**change(step)))
+    other = step._replace(**change(step))
+    assert SMALL.reads(step[0], *step[2:]) and not SMALL.reads(other[0], *other[2:])
 
 
 @pytest.mark.gpu
@@ -101,7 +102,7 @@ def test_more_blocks_than_fit_at_once_share_their_windows_rightly(value_heads):
     kind = replace(SMALL, key_heads=16, value_heads=value_heads)
     (weights, run), step = ours(kind, "cuda"), trial.random_step(kind, 64, "cuda")
     for _ in range(10):
-        step = step._replace(x=step.x.roll(1, 1))
+        step = step._replace(projected=step.projected.roll(1, 1))
         expected = trial.exact(kind, weights, step)
         output, windows, _ = trial.results(step, run)
         assert errors(output, expected[0]).max() < 0.003

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: Apache-2.0
 // One token of a gated delta net. A block takes one value head:
 //
+//   beta = sigmoid(W_b h);  decay = exp(-exp(decay_log) * softplus(W_a h + decay_bias))
 //   q, k, v = silu(convolution of the last four tokens); q and k are scaled to length 1
 //   S = decay * S;  S += beta * (v - S k) k^T;  o = S q / sqrt(128)
 //   output = rms_norm(o) * weight * gate(z)
@@ -9,11 +10,15 @@
 #pragma once
 
 constexpr int kSize = 128, kGroup = kValueHeads / kKeyHeads, kWarps = 16;
+constexpr int kChannels = (2 * kKeyHeads + kValueHeads) * kSize;
+// Half of the warps take each gate, and a thread eight columns at a time.
+constexpr int kGateThreads = 16 * kWarps, kPieces = (kHidden / 8 + kGateThreads - 1) / kGateThreads;
 
 // All strides count elements.
 struct Arguments {
-  const T *x, *z, *b, *a;
-  i64 x_stride, z_stride, b_stride, a_stride;
+  // The layer's input, and its projection: the channels, and then z.
+  const T *hidden, *projected;
+  i64 hidden_stride, projected_stride;
   const int* slots;
   i64 slots_stride;
   T* windows;
@@ -21,6 +26,8 @@ struct Arguments {
   State* states;
   i64 state_stride;
   const T* taps;
+  // The rows of W_b, and then those of W_a.
+  const T* gates;
   const float* decay_logs;
   const Bias* decay_biases;
   const Weight* weight;
@@ -48,10 +55,10 @@ inline float quad_sum(float value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, 2) decode_gdn(const Arguments arguments) {
+extern "C" __global__ void __launch_bounds__(32 * kWarps, kPieces == 1 ? 2 : 1) decode_gdn(const Arguments arguments) {
   // The queries, the keys and the values.
   __shared__ Four<float> mixed[3][kSize / 4];
-  __shared__ float squares[kWarps];
+  __shared__ float gate_sums[kWarps], squares[kWarps];
   __shared__ bool is_last_reader;
   const int head = blockIdx.x, token = blockIdx.y, row = threadIdx.x / 4, run = threadIdx.x % 4;
   T* output = arguments.output + (token * kValueHeads + head) * kSize + row;
@@ -84,6 +91,13 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 2) decode_gdn(const Ar
   }
   const float rate = -__expf(arguments.decay_logs[head]), bias = float(arguments.decay_biases[head]);
   const float weight = float(arguments.weight[row]);
+  const auto piece = [](int n) { return int(threadIdx.x % kGateThreads + n * kGateThreads); };
+  const auto load = [&](const T* row, int n) {
+    return ld_no_allocate(reinterpret_cast<const Words<4>*>(row) + min(piece(n), kHidden / 8 - 1));
+  };
+  Words<4> gates[kPieces];
+  UNROLL for (int n = 0; n < kPieces; ++n)
+    gates[n] = load(arguments.gates + (threadIdx.x / kGateThreads * kValueHeads + head) * kHidden, n);
   __syncthreads();
   // A group's heads share their queries' and keys' window. The last to have read it moves it on.
   if (threadIdx.x == 32 * kWarps - 1) {
@@ -93,16 +107,26 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps, 2) decode_gdn(const Ar
   }
   griddepcontrol_wait(), griddepcontrol_launch_dependents();
 
-  const T x = arguments.x[token * arguments.x_stride + channel];
-  const float z = float(arguments.z[token * arguments.z_stride + head * kSize + row]);
-  const float a = float(arguments.a[token * arguments.a_stride + head]) + bias;
-  const float beta = sigmoid(float(arguments.b[token * arguments.b_stride + head]));
+  const T* projected = arguments.projected + token * arguments.projected_stride;
+  const T x = projected[channel];
+  const float z = float(projected[kChannels + head * kSize + row]);
+  float product = 0;
+  UNROLL for (int n = 0; n < kPieces; ++n) {
+    const Words<4> hidden = load(arguments.hidden + token * arguments.hidden_stride, n);
+    const auto of = [](const Words<4>& words, int i) { return float(T{u16(words.at[i / 2] >> i % 2 * 16)}); };
+    UNROLL for (int i = 0; i < 8; ++i)
+      if (piece(n) < kHidden / 8) product += of(hidden, i) * of(gates[n], i);
+  }
+  product = warp_sum(product);
+  if (lane() == 0) gate_sums[threadIdx.x / 32] = product;
   if (convolves) {
     const float sum = own + float(x) * float(taps.at[3]);
     own = sum * sigmoid(sum);
   }
-  const float decay = __expf(rate * (a > 20 ? a : log1pf(expf(a))));
   __syncthreads();
+  float b = 0, a = bias;
+  UNROLL for (int n = 0; n < kWarps / 2; ++n) b += gate_sums[n], a += gate_sums[kWarps / 2 + n];
+  const float beta = sigmoid(b), decay = __expf(rate * (a > 20 ? a : __logf(1 + __expf(a))));
   if (convolves && (part == 2 || is_last_reader))
     UNROLL for (int n = 0; n < 3; ++n) window[n * arguments.tap_stride] = n < 2 ? past[n + 1] : x;
 

@@ -15,6 +15,7 @@ _THREADS = 512
 
 class Weights(NamedTuple):
     taps: torch.Tensor
+    gates: torch.Tensor
     decay_logs: torch.Tensor
     decay_biases: torch.Tensor
     weight: torch.Tensor
@@ -24,10 +25,8 @@ class Weights(NamedTuple):
 class Step(NamedTuple):
     """A row for each token, and then the caches that its slot is in."""
 
-    x: torch.Tensor
-    z: torch.Tensor
-    b: torch.Tensor
-    a: torch.Tensor
+    hidden: torch.Tensor
+    projected: torch.Tensor
     slots: torch.Tensor
     # By slot, channel and token.
     windows: torch.Tensor
@@ -38,6 +37,7 @@ class Step(NamedTuple):
 class Gdn(Kernels):
     file, headers = Path(__file__).with_name("kernel.cuh"), ("warp",)
     dtype: torch.dtype
+    hidden: int
     # One rank's.
     key_heads: int
     value_heads: int
@@ -59,7 +59,7 @@ class Gdn(Kernels):
             **{"T": self.dtype, "State": self.state},
             **{"Bias": self.bias, "Weight": self.weight},
             **{"kKeyHeads": self.key_heads, "kValueHeads": self.value_heads},
-            "kHasSiluGate": self.has_silu_gate,
+            **{"kHidden": self.hidden, "kHasSiluGate": self.has_silu_gate},
         }
 
     def new_readers(self, device: torch.device) -> torch.Tensor:
@@ -68,18 +68,20 @@ class Gdn(Kernels):
             MAX_TOKENS * self.key_heads, dtype=torch.int32, device=device
         )
 
-    def reads(self, step: Step) -> bool:
-        heads, states, windows = self.value_heads, step.states, step.windows
-        rows = zip(step[:4], (self.channels, heads * SIZE, heads, heads), strict=True)
+    def reads(
+        self,
+        hidden: torch.Tensor,
+        slots: torch.Tensor,
+        windows: torch.Tensor,
+        states: torch.Tensor,
+    ) -> bool:
+        heads = self.value_heads
         return (
-            all(
-                (each.dtype, each.shape[1:], each.stride(-1))
-                == (self.dtype, (width,), 1)
-                and len(each) >= len(step.slots)
-                for each, width in rows
-            )
-            and (step.slots.dtype, step.slots.ndim) == (torch.int32, 1)
-            and 0 < len(step.slots) <= MAX_TOKENS
+            (hidden.dtype, hidden.shape[1:]) == (self.dtype, (self.hidden,))
+            and hidden.is_contiguous()
+            and hidden.data_ptr() % 16 == 0
+            and (slots.dtype, slots.ndim) == (torch.int32, 1)
+            and 0 < len(slots) <= min(len(hidden), MAX_TOKENS)
             and (windows.dtype, windows.shape[1:])
             == (self.dtype, (self.channels, TAPS - 1))
             and (states.dtype, states.shape[1:]) == (self.state, (heads, SIZE, SIZE))
@@ -91,10 +93,9 @@ class Gdn(Kernels):
         self, weights: Weights, step: Step, readers: torch.Tensor
     ) -> torch.Tensor:
         """Rows past the last slot are left as they are allocated, as stock's are."""
-        output = step.z.new_empty(step.z.shape)
+        output = step.hidden.new_empty((len(step.hidden), self.value_heads * SIZE))
         strides = {
-            f"{name}_stride": getattr(step, name).stride(0)
-            for name in (*"xzba", "slots")
+            f"{name}_stride": getattr(step, name).stride(0) for name in Step._fields[:3]
         }
         names = "window_stride", "channel_stride", "tap_stride"
         words = self.pack(
@@ -106,7 +107,7 @@ class Gdn(Kernels):
             readers=readers,
             output=output,
         )
-        early = *weights[:4], step.slots, step.windows, step.states, readers
+        early = *weights[:5], step.slots, step.windows, step.states, readers
         grid = self.value_heads, len(step.slots)
         self.program().launch("decode_gdn", grid, _THREADS, words, early=early)
         return output

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""What a patched layer calls between its projections."""
+"""What a patched layer calls for all but its output projection."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -10,6 +10,7 @@ from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels.decode_gdn.launch import SIZE, TAPS, Gdn, Step, Weights
 from vllm.model_executor.layers.layernorm import RMSNormGated
+from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.overlay.paths.decode_gdn import PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
@@ -24,7 +25,12 @@ _FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 def weights_of(layer: Any) -> Weights:
     norm = layer.norm
     return Weights(
-        layer.conv1d.weight, layer.A_log, layer.dt_bias, norm.weight, norm.eps
+        layer.conv1d.weight,
+        layer.in_proj_ba.weight,
+        layer.A_log,
+        layer.dt_bias,
+        norm.weight,
+        norm.eps,
     )
 
 
@@ -32,6 +38,7 @@ def recognise(layer: Any) -> Gdn:
     refuse_for(_why_not_layer(layer))
     return Gdn(
         layer.conv1d.weight.dtype,
+        layer.hidden_size,
         layer.num_k_heads // layer.tp_size,
         layer.num_v_heads // layer.tp_size,
         layer.get_state_dtype()[1],
@@ -43,14 +50,27 @@ def recognise(layer: Any) -> Gdn:
 
 def _skipped(layer: Any) -> Iterator[object]:
     yield Members(layer, _SKIPPED)
-    yield from (layer.norm, layer.conv1d)
+    yield from (
+        layer.norm,
+        layer.conv1d,
+        layer.in_proj_ba,
+        layer.in_proj_ba.quant_method,
+    )
 
 
 @predicate
 def _why_not_layer(layer: Any) -> Checks:
-    norm, weights = layer.norm, weights_of(layer)
     yield defined_by(layer, *_SKIPPED) != {_LAYER}, "the layer's class is not known"
     yield unless(why_altered(_skipped(layer)))
+    norm, gates = layer.norm, layer.in_proj_ba
+    yield (
+        type(gates.quant_method) is not UnquantizedLinearMethod
+        or gates.bias is not None
+        or gates.weight.shape
+        != (2 * layer.num_v_heads // layer.tp_size, layer.hidden_size)
+        or layer.hidden_size % 8,
+        "its gates' projection is quantised or not split among the ranks",
+    )
     yield layer.use_replayssm, "ReplaySSM is enabled", "Leave out --use-replayssm."
     yield not layer.enable_packed_recurrent_decode, "vLLM's packed decode is off"
     yield layer.gqa_interleaved_layout, "its heads are interleaved"
@@ -72,13 +92,13 @@ def _why_not_layer(layer: Any) -> Checks:
         or norm.activation not in ("silu", "swish", "sigmoid"),
         "its gated norm is not known",
     )
-    window, state = layer.get_state_dtype()[:2]
+    weights, (window, state) = weights_of(layer), layer.get_state_dtype()[:2]
     yield (
         weights.taps.dtype not in _FLOATS[:2]
-        or window != weights.taps.dtype
+        or not window == weights.taps.dtype == weights.gates.dtype
         or state not in _FLOATS
         or weights.decay_logs.dtype != torch.float32
-        or not all(n.dtype in _FLOATS and n.is_contiguous() for n in weights[:4]),
+        or not all(n.dtype in _FLOATS and n.is_contiguous() for n in weights[:5]),
         "its weights or states have another dtype",
     )
 
@@ -89,11 +109,9 @@ class FusedDecode:
         self._readers = kernel.new_readers(layer.A_log.device)
         self._verdict = Verdict(lambda: _skipped(layer), lambda: _why_not_layer(layer))
 
-    def __call__(
-        self, x: torch.Tensor, z: torch.Tensor, b: torch.Tensor, a: torch.Tensor
-    ) -> torch.Tensor | None:
-        """The input of the output projection. None leaves the call to stock."""
-        if torch.compiler.is_compiling() or len(x) not in self.sizes:
+    def __call__(self, hidden: torch.Tensor, quantised: object) -> torch.Tensor | None:
+        """None leaves the call to stock. `quantised` may be the projection's input."""
+        if torch.compiler.is_compiling() or len(hidden) not in self.sizes:
             return None
         context, layer = get_forward_context(), self.layer
         every = context.attn_metadata
@@ -113,8 +131,9 @@ class FusedDecode:
         windows, states = layer.kv_cache[:2]
         windows = windows if is_conv_state_dim_first() else windows.mT
         slots = batch.non_spec_state_indices_tensor[: batch.num_actual_tokens]
-        step = Step(x, z.flatten(1), b, a, slots, windows, states)
-        if not self.kernel.reads(step):
+        if not self.kernel.reads(hidden, slots, windows, states):
             return None
+        projected, _ = layer.in_proj_qkvz(hidden if quantised is None else quantised)
         PATH.count("gdn")
+        step = Step(hidden, projected.contiguous(), slots, windows, states)
         return self.kernel(weights_of(layer), step, self._readers)

@@ -16,26 +16,29 @@ def random_step(kind: Gdn, tokens: int, device: torch.device | str) -> Step:
     def values(*shape: int, dtype: torch.dtype = kind.dtype) -> torch.Tensor:
         return torch.randn(shape, generator=random, device=device, dtype=dtype)
 
-    x, z = values(tokens, kind.channels + heads * SIZE).split(
-        [kind.channels, heads * SIZE], 1
-    )
-    b, a = values(tokens, 2 * heads).chunk(2, 1)
+    projected = values(tokens, kind.channels + heads * SIZE)
     slots = torch.arange(tokens, 0, -1, dtype=torch.int32, device=device)
     windows = values(tokens + 1, TAPS - 1, kind.channels).mT
     states = values(tokens + 1, heads, SIZE, SIZE, dtype=kind.state)
-    return Step(x, z, b, a, slots, windows, states)
+    return Step(values(tokens, kind.hidden), projected, slots, windows, states)
 
 
 def random_weights(kind: Gdn, device: torch.device | str) -> Weights:
     """Dummy weights are so small that the norm's epsilon would hide any error."""
     random, heads = torch.Generator().manual_seed(1), kind.value_heads
-    shapes = (kind.channels, 1, TAPS), (heads,), (heads,), (SIZE,)
-    dtypes = kind.dtype, torch.float32, kind.bias, kind.weight
-    taps, logs, biases, weight = (
+    shapes = (
+        (kind.channels, 1, TAPS),
+        (2 * heads, kind.hidden),
+        (heads,),
+        (heads,),
+        (SIZE,),
+    )
+    dtypes = kind.dtype, kind.dtype, torch.float32, kind.bias, kind.weight
+    taps, gates, logs, biases, weight = (
         torch.randn(shape, generator=random).to(device, dtype)
         for shape, dtype in zip(shapes, dtypes, strict=True)
     )
-    return Weights(taps, logs - 1, biases, weight, 1e-3)
+    return Weights(taps, gates * kind.hidden**-0.5, logs - 1, biases, weight, 1e-3)
 
 
 def results(step: Step, run: Callable[[Step], torch.Tensor]) -> list[torch.Tensor]:
@@ -47,7 +50,9 @@ def results(step: Step, run: Callable[[Step], torch.Tensor]) -> list[torch.Tenso
 def exact(kind: Gdn, weights: Weights, step: Step) -> list[torch.Tensor]:
     """As `results` gives them, in FP32."""
     slots, group = step.slots.long(), kind.value_heads // kind.key_heads
-    window = torch.cat([step.windows[slots], step.x[..., None]], 2).float()
+    x, z = step.projected.tensor_split([kind.channels], 1)
+    b, a = (step.hidden.float()[:, None] * weights.gates).sum(2).chunk(2, 1)
+    window = torch.cat([step.windows[slots], x[..., None]], 2).float()
     mixed = F.silu((window * weights.taps[:, 0]).sum(2)).unflatten(1, (-1, SIZE))
     *keyed, values = mixed.split([kind.key_heads, kind.key_heads, kind.value_heads], 1)
     queries, keys = (
@@ -56,39 +61,43 @@ def exact(kind: Gdn, weights: Weights, step: Step) -> list[torch.Tensor]:
         )
         for n in keyed
     )
-    rate = weights.decay_logs.exp() * F.softplus(step.a.float() + weights.decay_biases)
+    rate = weights.decay_logs.exp() * F.softplus(a + weights.decay_biases)
     state = step.states[slots] * (-rate).exp()[..., None, None]
     change = values - (state * keys[:, :, None]).sum(3)
-    change *= step.b.float().sigmoid()[..., None]
+    change *= b.sigmoid()[..., None]
     state += change[..., None] * keys[:, :, None]
     output = (state * queries[:, :, None]).sum(3) * SIZE**-0.5
     output = torch.rms_norm(output, (SIZE,), weights.weight.float(), weights.epsilon)
-    gate = (F.silu if kind.has_silu_gate else F.sigmoid)(step.z.float())
+    gate = (F.silu if kind.has_silu_gate else F.sigmoid)(z.float())
     return [output.flatten(1) * gate, window[..., 1:].flatten(1), state.flatten(1)]
 
 
-def stock(kind: Gdn, weights: Weights, step: Step) -> torch.Tensor:
-    """The three kernels of Qwen3.5's own step."""
+def stock(
+    kind: Gdn, weights: Weights, step: Step, ba: torch.Tensor | None = None
+) -> torch.Tensor:
+    """Qwen3.5's own kernels. It computes `ba` on another stream, so it may be given."""
     from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
         causal_conv1d_update,
         fused_recurrent_gated_delta_rule_packed_decode,
     )
     from vllm.models.qwen3_5.common.fused_gdn_gated_norm import fused_gdn_gated_rms_norm
 
+    x, z = step.projected.tensor_split([kind.channels], 1)
+    b, a = (ba if ba is not None else F.linear(step.hidden, weights.gates)).chunk(2, 1)
     mixed = causal_conv1d_update(
-        *(step.x, step.windows, weights.taps[:, 0], None, "silu"),
+        *(x, step.windows, weights.taps[:, 0], None, "silu"),
         conv_state_indices=step.slots,
     )
-    output = step.z.new_empty(step.z.shape)
+    output = z.new_empty(z.shape)
     fused_recurrent_gated_delta_rule_packed_decode(
-        *(mixed, step.a, step.b, weights.decay_logs, weights.decay_biases),
+        *(mixed, a, b, weights.decay_logs, weights.decay_biases),
         *(SIZE**-0.5, step.states, output.view(len(output), 1, -1, SIZE), step.slots),
         use_qk_l2norm_in_kernel=True,
     )
     fused_gdn_gated_rms_norm(
         *(
             output,
-            step.z,
+            z,
             weights.weight,
             output,
             weights.epsilon,

@@ -75,7 +75,12 @@ class DeltaNets(Tunable):
         """At the larger sizes, a step's states do not stay in the L2."""
         count = _CALLS if size < 16 else 1
         steps = [trial.random_step(self.kind, size, self._device) for _ in range(count)]
-        return [[partial(arm, step) for step in steps] for arm in self._arms()]
+        stock, ours = self._arms()
+        ba = steps[0].hidden.new_zeros(size, 2 * self.kind.value_heads)
+        return [
+            [partial(stock, n, ba) for n in steps],
+            [partial(ours, n) for n in steps],
+        ]
 
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
         sizes = winning_run({m: each[0] for m, each in (speedups or {}).items()})

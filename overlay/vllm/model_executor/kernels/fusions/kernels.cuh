@@ -52,9 +52,9 @@ inline u8 to_fp8(float value) {
 }
 
 // A warp takes one head of one token: its norm, its rotation and its write to the cache.
-extern "C" __global__ void __launch_bounds__(128) fused_rope(const RopeArguments arguments) {
-  constexpr int kPairs = 4;
-  griddepcontrol_launch_dependents();
+// A lane has kPairs pairs of columns, each of which rotate together.
+template <int kPairs>
+void rotate_head(const RopeArguments& arguments) {
   const int token = blockIdx.y, size = arguments.size, half = arguments.rotated / 2;
   int head = 4 * blockIdx.x + threadIdx.x / 32;
   const bool is_query = head < arguments.queries.count;
@@ -64,62 +64,66 @@ extern "C" __global__ void __launch_bounds__(128) fused_rope(const RopeArguments
   const Heads heads = is_query ? arguments.queries : is_value ? arguments.values : arguments.keys;
   if (head >= heads.count) return griddepcontrol_wait();
 
-  // The two columns that rotate together.
   const auto pair = [](int n) { return 32 * n + lane(); };
-  const auto column = [&](int n, int which) {
-    const int own = min(pair(n), size / 2 - 1);
-    return arguments.is_neox && own < half ? own + which * half : 2 * own + which;
-  };
+  int columns[kPairs][2];
   float weights[kPairs][2];
-  UNROLL for (int n = 0; n < 2 * kPairs; ++n)
-    weights[n / 2][n % 2] = heads.weight ? float(heads.weight[column(n / 2, n % 2)]) + arguments.offset : 1;
+  UNROLL for (int n = 0; n < 2 * kPairs; ++n) {
+    const int own = min(pair(n / 2), size / 2 - 1);
+    const int column = columns[n / 2][n % 2] = arguments.is_neox && own < half ? own + n % 2 * half : 2 * own + n % 2;
+    weights[n / 2][n % 2] = heads.weight ? float(heads.weight[column]) + arguments.offset : 1;
+  }
+  const int row_bytes = half * (arguments.has_fp32_table ? 8 : 4);
   const auto table_row = [&] {
-    const i64 position = ld_no_allocate(reinterpret_cast<const u32*>(arguments.positions + token));
-    return arguments.table + position * half * (arguments.has_fp32_table ? 8 : 4);
+    return arguments.table + i64(ld_no_allocate(reinterpret_cast<const u32*>(arguments.positions + token))) * row_bytes;
   };
   // The position may not be written yet. A wrong one only wastes the prefetch.
-  if (32 * lane() < half * (arguments.has_fp32_table ? 8 : 4)) prefetch_to_l1(table_row() + 32 * lane());
-  __syncwarp();
-  griddepcontrol_wait();
-
-  const T* from = heads.from + token * heads.stride + head * size;
-  float values[kPairs][2], squares = 0;
-  UNROLL for (int n = 0; n < 2 * kPairs; ++n) values[n / 2][n % 2] = float(from[column(n / 2, n % 2)]);
-  const u8* angles = table_row();
+  if (32 * lane() < row_bytes) prefetch_to_l1(table_row() + 32 * lane());
   const Cache& cache = arguments.cache;
-  const i64 slot = cache.data && !is_query ? arguments.slots[token] : -1;
+  const bool is_cached = cache.data && !is_query;
   const Scales scales = is_value ? arguments.value_scales : arguments.key_scales;
   const float* given = is_query ? arguments.query_scale : scales.data ? scales.data + head * scales.stride : nullptr;
   const float scale = given ? *given : 1;
+  const T* from = heads.from + token * heads.stride + head * size;
+  __syncwarp();
+  griddepcontrol_wait();
 
-  float factor = 1;
-  if (heads.weight) {
-    UNROLL for (int n = 0; n < 2 * kPairs; ++n)
-      if (pair(n / 2) < size / 2) squares += values[n / 2][n % 2] * values[n / 2][n % 2];
-    factor = rsqrtf(warp_sum(squares) / size + arguments.epsilon);
+  float values[kPairs][2], angles[kPairs][2], squares = 0;
+  UNROLL for (int n = 0; n < 2 * kPairs; ++n) values[n / 2][n % 2] = float(from[columns[n / 2][n % 2]]);
+  const i64 slot = is_cached ? arguments.slots[token] : -1;
+  const u8* row = table_row();
+  UNROLL for (int n = 0; n < 2 * kPairs; ++n) {
+    const int index = n % 2 * half + min(pair(n / 2), half - 1);
+    angles[n / 2][n % 2] = arguments.has_fp32_table ? *pointer<float>(row, index) : float(*pointer<T>(row, index));
+    if (pair(n / 2) < size / 2) squares += values[n / 2][n % 2] * values[n / 2][n % 2];
   }
-  const auto angle = [&](int index) {
-    return arguments.has_fp32_table ? *pointer<float>(angles, index) : float(*pointer<T>(angles, index));
-  };
+  const float factor = heads.weight ? rsqrtf(__fdividef(warp_sum(squares), size) + arguments.epsilon) : 1;
   UNROLL for (int n = 0; n < kPairs; ++n) {
     const float first = values[n][0] * factor * weights[n][0], second = values[n][1] * factor * weights[n][1];
     const bool rotates = !is_value && pair(n) < half;
-    const float cosine = angle(min(pair(n), half - 1)), sine = angle(half + min(pair(n), half - 1));
-    values[n][0] = rotates ? first * cosine - second * sine : first;
-    values[n][1] = rotates ? second * cosine + first * sine : second;
+    values[n][0] = rotates ? first * angles[n][0] - second * angles[n][1] : first;
+    values[n][1] = rotates ? second * angles[n][0] + first * angles[n][1] : second;
   }
 
-  const i64 output = (token * heads.count + head) * size;
-  const u32 page = u32(slot) / max(u32(cache.page_size), 1u), index = slot - page * cache.page_size;
-  const i64 cached = page * cache.page_stride + head * cache.head_stride + index * cache.slot_stride + is_value * size;
-  UNROLL for (int n = 0; n < 2 * kPairs; ++n) {
-    if (pair(n / 2) >= size / 2) break;
-    const int own = column(n / 2, n % 2);
-    const T value = T::round(values[n / 2][n % 2]);
-    if (is_query && given) heads.to[output + own] = to_fp8(values[n / 2][n % 2] / scale);
-    else if (!is_value) reinterpret_cast<T*>(heads.to)[output + own] = value;
-    if (slot < 0) continue;
-    if (given) cache.data[cached + own] = to_fp8(float(value) / scale);
-    else reinterpret_cast<T*>(cache.data)[cached + own] = value;
-  }
+  const auto store = [&](u8* to, i64 first, bool is_fp8, auto value_of) {
+    if (is_fp8) {
+      UNROLL for (int n = 0; n < 2 * kPairs; ++n)
+        if (pair(n / 2) < size / 2) to[first + columns[n / 2][n % 2]] = to_fp8(value_of(values[n / 2][n % 2]) / scale);
+    } else {
+      UNROLL for (int n = 0; n < 2 * kPairs; ++n)
+        if (pair(n / 2) < size / 2) reinterpret_cast<T*>(to)[first + columns[n / 2][n % 2]] = T::round(values[n / 2][n % 2]);
+    }
+  };
+  if (!is_value) store(heads.to, (token * heads.count + head) * size, is_query && given, [](float value) { return value; });
+  if (slot < 0) return;
+  const u32 page = u32(slot) / u32(cache.page_size), index = slot - page * cache.page_size;
+  // Rounded twice, as by a write of its own.
+  store(cache.data, page * cache.page_stride + head * cache.head_stride + index * cache.slot_stride + is_value * size,
+        given, [](float value) { return float(T::round(value)); });
+}
+
+extern "C" __global__ void __launch_bounds__(128) fused_rope(const RopeArguments arguments) {
+  griddepcontrol_launch_dependents();
+  if (arguments.size <= 64) rotate_head<1>(arguments);
+  else if (arguments.size <= 128) rotate_head<2>(arguments);
+  else rotate_head<4>(arguments);
 }

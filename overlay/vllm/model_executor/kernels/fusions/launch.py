@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from vllm.model_executor.kernels.gemv.norm import RmsNorm
 from vllm.model_executor.kernels.jit import fusing
@@ -71,7 +72,8 @@ class Rope(NamedTuple):
 class _Write(NamedTuple):
     values: torch.Tensor
     slots: torch.Tensor
-    arguments: dict[str, object]
+    cache: dict[str, object]
+    scales: dict[str, object]
 
 
 @dataclass(frozen=True)
@@ -99,14 +101,14 @@ class _Rotation(fusing.MakesKeys):
             and value.untyped_storage().data_ptr() not in outputs
         ):
             return False
-        write = _Write(value, slots, {"cache": cache, **scales})
+        write = _Write(value, slots, cache, scales)
         replace(self, write=write).launch(node)
         fusing.note_fused("cache write in rope")
         return True
 
     def launch(self, instead_of: "Node | None" = None) -> "Node | None":
         rope, write = self.rope, self.write
-        unwritten = dict.fromkeys(("cache", "key_scales", "value_scales"))
+        unwritten = dict.fromkeys(("key_scales", "value_scales"))
 
         def heads(given: torch.Tensor, weight: object, to: object) -> dict[str, object]:
             sizes = {"stride": given.stride(0), "count": given[0].numel() // rope.size}
@@ -127,11 +129,13 @@ class _Rotation(fusing.MakesKeys):
             table=rope.table,
             query_scale=rope.query_scale,
             slots=write and write.slots,
-            **(write.arguments if write else unwritten),
+            cache=write and write.cache,
+            **(write.scales if write else unwritten),
         )
         columns = rope.queries.shape[1] + rope.keys.shape[1] * (2 if write else 1)
         grid = cdiv(columns // rope.size, _HEADS_A_BLOCK), len(rope.queries)
-        early = rope.query_weight, rope.key_weight, rope.positions
+        early = [rope.query_weight, rope.key_weight, rope.query_scale, rope.positions]
+        early += filter(torch.is_tensor, tree_leaves(write and write.scales))
         launch = self.kernels.program().launch
         return launch(
             "fused_rope", grid, 32 * _HEADS_A_BLOCK, words, 0, early, instead_of

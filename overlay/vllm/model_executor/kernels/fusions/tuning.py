@@ -44,12 +44,13 @@ class Fusions(Tunable):
         if speedups is None:
             return None
         ops.kernels[self.kind.dtype], fusing.count = self.kind, PATH.count
-        op = ir.ops.fused_add_rms_norm
+        op, sizes = ir.ops.fused_add_rms_norm, f"up to {MAX_TOKENS} tokens"
         # Another provider in the first place is the user's own choice.
         if not self._is_compiled and op.get_priority()[:1] == ["vllm_c"]:
             _register()
             op.set_default([_PROVIDER, *op.get_priority()])
-        return f"up to {MAX_TOKENS} tokens"
+        PATH.report(f"rotary embeddings of {sizes}", of=self.kind, route="rope")
+        return f"norms of {sizes}"
 
 
 @functools.cache

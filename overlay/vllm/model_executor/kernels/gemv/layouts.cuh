@@ -12,6 +12,8 @@
 //   fetch     A lane's share of step `first + n`, as stored. `n` is known when compiling.
 //   operand   One MMA's weights from that, exact and unscaled.
 //   scale     A group's scale, for the lane's first or second row.
+//   kLift     If it has one, its operands are too small by the square of this power of two. The
+//             activations and the row's scale each make up for half, which takes fewer products.
 #pragma once
 
 #include <warp.cuh>
@@ -147,10 +149,11 @@ struct Fp8 : RowMajor<kRows, kColumns, kTileRows> {
 };
 
 // MXFP4 as triton_kernels swizzles it for Hopper, with eight warps. A word is one MMA's
-// share, and three of its four pairs are a shift away from being BF16.
+// share, and three of its four pairs are a shift away from being BF16, but for its exponent bias.
 template <int kRows, int kColumns>
 struct SwizzledMxfp4 : AdjacentRows {
   static constexpr int kRun = 2, kGroups = 2;
+  static constexpr float kLift = 0x1p63f;
   struct Step {
     Words<4> words;
     u32 scales;
@@ -170,8 +173,7 @@ struct SwizzledMxfp4 : AdjacentRows {
     const u32 word = step.words.at[mma];
     const u32 last = lop3_and_or(word << 1, twice(0x8000),
                              lop3_and_or(word >> 3, twice(0x180), word >> 7 & twice(0x40)));
-    return {rebias<Bf16, 1>(word & kBits), rebias<Bf16, 1>(word << 3 & kBits),
-            rebias<Bf16, 1>(word << 6 & kBits), rebias<Bf16, 1>(last)};
+    return {word & kBits, word << 3 & kBits, word << 6 & kBits, last};
   }
 
   static float scale(const Step& step, int group, int half) {
@@ -406,10 +408,16 @@ struct MarlinSecondScale {
   }
 };
 
+template <class Layout>
+constexpr float lift() {
+  if constexpr (requires { Layout::kLift; }) return Layout::kLift;
+  else return 1;
+}
+
 template <class Layout, class RowScales = Always<1>, class Biases = Always<0>>
 struct Stored : Layout {
   static float row_scale(const Matrix& matrix, int expert, int row) {
-    return RowScales::at(matrix.row_scales, expert, row);
+    return RowScales::at(matrix.row_scales, expert, row) * lift<Layout>();
   }
   static float bias(const Matrix& matrix, int expert, int row) {
     return Biases::at(matrix.biases, expert, row);

@@ -1,8 +1,8 @@
 // SPDX-License-Identifier: Apache-2.0
 // y = Finish(W * Prologue(x)) for up to kMostTokens tokens.
 //
-// A block takes one tile of rows, its warps split the columns, and shared memory adds their sums.
-// It fetches weights while the previous kernel ends, and reads `x` after griddepcontrol.wait.
+// A block takes kTiles tiles of rows for kBlockTokens tokens. Its warps split the columns, and shared memory
+// adds their sums. It fetches weights while the previous kernel ends, and reads `x` after griddepcontrol.wait.
 #pragma once
 
 struct Arguments {
@@ -14,15 +14,12 @@ struct Arguments {
   Matrix matrix;
   const float* token_scales;
   i64 token_scale_stride;
-  // In place of `x`, for `linear_gemv_after_norm`.
-  RmsNorm norm;
 };
 
 template <int kMost>
-const auto& multiply(const Arguments& arguments, int tile, auto ready) {
-  const int count = arguments.tokens;
-  const Input* x = arguments.x + blockIdx.y * arguments.group_stride;
-  if constexpr (kMost == kMmaTokens) {
+const auto& multiply(const Arguments& arguments, int tile, int first, int count, auto ready) {
+  const Input* x = arguments.x + blockIdx.y * arguments.group_stride + first * arguments.x_stride;
+  if constexpr (kMost == kMmaTokens && kTiles == 1) {
     __shared__ Rows<Weights, 1, kColumns, kWarps, kSteps> rows;
     const auto with = [&](auto tokens) {
       rows.multiply(arguments.matrix, 0, {tile}, tokens, Prologue{}, x + tokens.own() * arguments.x_stride, ready);
@@ -31,7 +28,7 @@ const auto& multiply(const Arguments& arguments, int tile, auto ready) {
     else with(Tokens<kMmaTokens>{count});
     return rows;
   } else {
-    __shared__ WideRows<Weights, kColumns, kWarps, kSteps, kMost> rows;
+    __shared__ WideRows<Weights, kTiles, kColumns, kWarps, kSteps, kMost> rows;
     const auto with = [&]<int kTokens>(Tokens<kTokens>) {
       rows.template multiply<kTokens>(arguments.matrix, tile, count, Prologue{}, x, arguments.x_stride, ready);
     };
@@ -45,55 +42,28 @@ const auto& multiply(const Arguments& arguments, int tile, auto ready) {
   }
 }
 
-// `product` multiplies, and returns a function that gives a row's sum for a token after a barrier.
-void compute_tile(const Arguments& arguments, int tile, auto product) {
-  const int count = arguments.tokens, index = threadIdx.x % kTileRows, row = Weights::row(tile, index);
+extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Arguments arguments) {
+  constexpr int kBlockRows = kTiles * kTileRows;
+  // The blocks that read the same weights are neighbours.
+  const u32 parts = kBlockTokens < kMostTokens ? (u32(arguments.tokens) + kBlockTokens - 1) / kBlockTokens : 1;
+  const int tile = blockIdx.y * u32(arguments.tiles) + blockIdx.x / parts * kTiles;
+  const int first = blockIdx.x % parts * kBlockTokens, count = min(int(arguments.tokens) - first, kBlockTokens);
+  const int own = threadIdx.x % kBlockRows / kTileRows, index = threadIdx.x % kTileRows;
+  const int row = Weights::row(tile + own, index);
   Finish finish;
   finish.fetch(arguments.matrix, 0, row);
-  const auto sum = product([&] {
+  const auto ready = [&] {
     griddepcontrol_wait(), griddepcontrol_launch_dependents();
     finish.load(arguments, row);
-  });
+  };
+  const auto& rows = multiply<kBlockTokens>(arguments, tile, first, count, ready);
   finish.share();
   __syncthreads();
-  NO_UNROLL for (int token = threadIdx.x / kTileRows; token < count; token += 32 * kWarps / kTileRows) {
-    const float value = finish.apply(sum(index, token), token);
+  static_assert(32 * kWarps % kBlockRows == 0);
+  NO_UNROLL for (int n = threadIdx.x / kBlockRows; n < count; n += 32 * kWarps / kBlockRows) {
+    const int token = first + n;
+    const float value = finish.apply(rows.sum(own, index, n), token);
     if (arguments.has_fp32_output) static_cast<float*>(arguments.output)[token * kRows + row] = value;
     else static_cast<T*>(arguments.output)[token * kRows + row] = T::round(value);
   }
-}
-
-extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv(const Arguments arguments) {
-  const int tile = blockIdx.y * u32(arguments.tiles) + blockIdx.x;
-  compute_tile(arguments, tile, [&](auto ready) {
-    const auto* rows = &multiply<kMostTokens>(arguments, tile, ready);
-    return [=](int index, int token) { return rows->sum(0, index, token); };
-  });
-}
-
-template <int kMost>
-void normalize_and_multiply(const Arguments& arguments) {
-  if constexpr (kMost > 0) {
-    using Norm = Normalizing<T, kColumns, kWarps>;
-    const int count = arguments.tokens, tile = blockIdx.x - count;
-    if (tile < 0)
-      return normalize_token<T, Norm::kPieces>(arguments.norm, blockIdx.x, kColumns,
-                                               [] { griddepcontrol_wait(), griddepcontrol_launch_dependents(); });
-    compute_tile(arguments, tile, [&](auto ready) {
-      __shared__ Rows<Weights, 1, kColumns, kWarps, kSteps> rows;
-      const auto with = [&](auto tokens) {
-        const Norm norm(arguments.norm, tokens.own());
-        rows.multiply(arguments.matrix, 0, {tile}, tokens, norm, norm.x, ready);
-        norm.share(tokens);
-      };
-      if (kMost <= kFewTokens || count <= kFewTokens) with(Tokens<kFewTokens>{count});
-      else with(Tokens<kMost>{count});
-      return [&](int index, int token) { return rows.sum(0, index, token) * Norm::factor(arguments.norm, token); };
-    });
-  }
-}
-
-// The first blocks write the norm's own outputs, a token each.
-extern "C" __global__ void __launch_bounds__(32 * kWarps) linear_gemv_after_norm(const Arguments arguments) {
-  normalize_and_multiply<kNormalizedTokens>(arguments);
 }

@@ -15,8 +15,6 @@ from vllm.model_executor.kernels.gemv.layouts import (
     steps,
 )
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
-from vllm.model_executor.kernels.gemv.norm import RmsNorm, norm_before
-from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv, round_down
@@ -29,13 +27,11 @@ _SHAPES = {
     16: ((16, 2048), (8, 2048), (16, 1024)),
     64: ((8, 2048), (4, 2048)),
 }
-# A larger matrix is still arriving when a norm beside it has ended.
-_SMALL_BYTES = 12 << 20
 
 
 @dataclass(frozen=True)
 class Kernel(Kernels):
-    file, headers = Path(__file__).with_suffix(".cuh"), ("layouts", "product", "norm")
+    file, headers = Path(__file__).with_suffix(".cuh"), ("layouts", "product")
     stored: Stored
     dtype: torch.dtype
     tile_rows: int
@@ -46,8 +42,9 @@ class Kernel(Kernels):
     most_tokens: int = 8
     # Whether it reads the tokens through prologue.cuh's `Transposed`.
     transposes: bool = False
-    # The most tokens for which it takes a norm as its prologue.
-    normalized_tokens: int = 0
+    # A block has so many tiles, and one of so many parts of the tokens.
+    tiles: int = 1
+    token_parts: int = 1
 
     def __call__(
         self,
@@ -56,15 +53,8 @@ class Kernel(Kernels):
         bias: torch.Tensor | None = None,
         fp32: bool = False,
         token_scales: torch.Tensor | None = None,
-        norm: RmsNorm | None = None,
     ) -> torch.Tensor:
-        """An `x` of [tokens, groups, K] gives each group an equal share of the rows.
-
-        With a `norm`, it computes that first, and `x` is one of its outputs.
-        """
-        node = None
-        if len(x) <= self.normalized_tokens and (found := norm_before(x)):
-            node, norm = found
+        """An `x` of [tokens, groups, K] gives each group an equal share of the rows."""
         groups = x.shape[1:-1].numel()
         rows = self.stored.layout.rows // groups
         dtype = torch.float32 if fp32 else self.dtype
@@ -82,15 +72,11 @@ class Kernel(Kernels):
             matrix=matrix.tensors._asdict(),
             token_scales=token_scales,
             token_scale_stride=token_scales is not None and token_scales.numel() > 1,
-            norm=norm and norm._asdict(),
         )
-        name, grid, early = "linear_gemv", (tiles, groups), list(matrix.tensors)
-        if norm:
-            name, grid = "linear_gemv_after_norm", (len(x) + tiles, 1)
-            early.append(norm.weight)
-        self.program().launch(name, grid, 32 * self.warps, arguments, 0, early, node)
-        if node:
-            fusing.note_fused("norm in linear")
+        launch, threads = self.program().launch, 32 * self.warps
+        parts = cdiv(len(x), self.most_tokens // self.token_parts)
+        grid = tiles // self.tiles * parts, groups
+        launch("linear_gemv", grid, threads, arguments, early=matrix.tensors)
         return output
 
     def constants(self) -> dict[str, object]:
@@ -103,7 +89,8 @@ class Kernel(Kernels):
         return {
             "T": self.dtype,
             "kMostTokens": self.most_tokens,
-            "kNormalizedTokens": self.normalized_tokens,
+            "kBlockTokens": self.most_tokens // self.token_parts,
+            "kTiles": self.tiles,
             "Weights": replace(self.stored, layout=layout).cpp(),
             "Prologue": "FromE4m3<T>" if self.takes_fp8 else sixteen_bits,
             "Input": "Prologue::Input",
@@ -119,7 +106,6 @@ def candidates(
     device: Device,
     takes_fp8: bool = False,
     most_tokens: int = 8,
-    follows_norm: bool = False,
 ) -> list[Kernel]:
     """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
     layout = stored.layout
@@ -141,10 +127,6 @@ def candidates(
     if isinstance(layout, Humming | Machete):
         transposing = [replace(each, transposes=True) for each in kernels]
         kernels = [transposing[0], *kernels] if most_tokens == 8 else transposing
-    if follows_norm and most_tokens == 8 and layout.value_bytes <= _SMALL_BYTES:
-        # Every block repeats the norm, so with many blocks only a few tokens pay.
-        most = 8 if layout.rows // height <= device.sms else 2
-        kernels = [replace(each, normalized_tokens=most) for each in kernels]
     return list(dict.fromkeys(kernels))
 
 

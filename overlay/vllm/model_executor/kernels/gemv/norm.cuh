@@ -62,27 +62,26 @@ void normalize_token(const RmsNorm& norm, int token, int columns, auto ready) {
   }
 }
 
-// The prologue, with no addend. The square root comes last, as a factor of the product, so the
-// operands are not normalised and need BF16's range. Other blocks run `normalize_token`.
+// The prologue for one token, with no addend. The square root comes last, as a factor of the
+// product, so the operands are not normalised and need BF16's range.
 template <class T, int kColumns, int kWarps>
 struct Normalizing : Plain<T> {
+  // For the block that runs `normalize_token` meanwhile.
   static constexpr int kPieces = (kColumns / 8 + 32 * kWarps - 1) / (32 * kWarps);
   const RmsNorm& norm;
-  // The lane's own token.
-  const T* x;
   mutable float squares = 0;
 
-  Normalizing(const RmsNorm& norm, int token) : norm(norm), x(pointer<T>(norm.x, token * kColumns)) {
+  explicit Normalizing(const RmsNorm& norm) : norm(norm) {
     NO_UNROLL for (int n = 32 * threadIdx.x; n < 2 * kColumns; n += 1024 * kWarps) prefetch_to_l1(norm.weight + n);
   }
 
   template <int kRun>
-  void read(Words<8>& to, const T* from, int step, bool is_new) const {
-    constexpr int kLoaded = kRun == 2 ? 8 : kRun;
+  void read(Words<8>& to, const T* x, int step, bool is_new) const {
+    const int column = x - pointer<T>(norm.x, 0);
     Words<8> residual, weights;
-    Plain<T>::template read<kLoaded>(to, from, step);
-    Plain<T>::template read<kLoaded>(residual, pointer<T>(norm.residual, from - pointer<T>(norm.x, 0)), step);
-    Plain<T>::template read<kLoaded>(weights, pointer<T>(norm.weight, from - x), step);
+    Plain<T>::template read<kRun>(to, x, step);
+    Plain<T>::template read<kRun>(residual, pointer<T>(norm.residual, column), step);
+    Plain<T>::template read<kRun>(weights, pointer<T>(norm.weight, column), step);
     float own = 0;
     UNROLL for (int n = 0; n < 8; ++n) {
       float pair[2];
@@ -94,27 +93,23 @@ struct Normalizing : Plain<T> {
       to.at[n] = T::pack(pair[0], pair[1]);
     }
     if (is_new) squares += own;
-    if constexpr (kRun == 2) Transposed<T>::transpose(to);
   }
 
-  // After the product, and before a barrier.
-  template <int kMost>
-  void share(Tokens<kMost>) const {
-    float sum = squares;
-    UNROLL for (int bit = 1; bit < 32; bit *= 2)
-      if (bit < 4 || bit >= 4 * Tokens<kMost>::kColumns) sum += __shfl_xor_sync(kAllLanes, sum, bit);
-    if (lane_run() == 0) totals()[threadIdx.x / 32][lane_row()] = sum;
+  // After the product, and before a barrier. An MMA's columns hold the token twice.
+  void share() const {
+    const float sum = warp_sum(squares) / kFewTokens;
+    if (lane() == 0) totals()[threadIdx.x / 32] = sum;
   }
 
-  // After that barrier. The token is one of the product's.
-  static float factor(const RmsNorm& norm, int token) {
+  // After that barrier.
+  static float factor(const RmsNorm& norm) {
     float sum = 0;
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += totals()[warp][token];
+    UNROLL for (int warp = 0; warp < kWarps; ++warp) sum += totals()[warp];
     return rsqrtf(sum / kColumns + norm.epsilon);
   }
 
-  static auto& totals() {
-    __shared__ float each[kWarps][kMmaTokens];
+  static float* totals() {
+    __shared__ float each[kWarps];
     return each;
   }
 };

@@ -42,16 +42,15 @@ class RmsNorm(NamedTuple):
 
     @classmethod
     def random(cls, like: torch.Tensor) -> "RmsNorm":
-        """For a trial. Each token's root mean square is a power of two.
+        """For a trial. The root mean square is a power of two.
 
         So a prologue rounds exactly as the norm by itself does.
         """
         random = torch.Generator().manual_seed(0)
         x, odd = torch.randint(-8, 9, (2, *like.shape), generator=random)
-        sizes = 2 ** (torch.arange(len(like))[:, None] % 5)
         residual = odd % 2 * 2 - 1 - x
         weight = torch.randn(like.shape[1], generator=random) / 4
-        x, residual = (x * sizes).to(like), (residual * sizes).to(like)
+        x, residual = (4 * x).to(like), (4 * residual).to(like)
         return cls.of(x, None, residual, weight.to(like), 0.0, 1.0)
 
     def exact(self) -> tuple[torch.Tensor, torch.Tensor]:

@@ -89,21 +89,9 @@ void multiply_bursts(const Burst<Layout, kSteps> (&bursts)[kTiles], const Prolog
 
 // Work through the units `unit`, `unit + stride`, ... below `end`. Each is fetched
 // before `ready` is called.
-template <bool kAhead = false, class Fetcher, class Ready, class User>
+template <class Fetcher, class Ready, class User>
 void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use) {
   if (unit >= end) return ready();
-  if constexpr (kAhead) {
-    auto fetched = fetch(unit);
-    ready();
-    NO_UNROLL for (; unit + stride < end; unit += stride) {
-      const auto next = fetch(unit + stride);
-      __syncwarp();
-      use(fetched, unit);
-      fetched = next;
-    }
-    __syncwarp();
-    return use(fetched, unit);
-  }
   NO_UNROLL do {
     const auto fetched = fetch(unit);
     ready();
@@ -114,7 +102,7 @@ void stream(int unit, int stride, int end, Fetcher fetch, Ready ready, User use)
 }
 
 // Whole rows of kTiles tiles times `x`, split among a block's warps by columns.
-template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps, int kRun = Layout::kRun, bool kAhead = false>
+template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps>
 struct Rows {
   float parts[kWarps][kTiles][16][kMmaTokens];
 
@@ -134,9 +122,9 @@ struct Rows {
       return unit;
     };
     const auto use = [&](const Unit& unit, int index) {
-      multiply_bursts<kRun, Tokens<kMost>>(unit.tiles, prologue, x + index * kSteps * kStepColumns, sums);
+      multiply_bursts<Layout::kRun, Tokens<kMost>>(unit.tiles, prologue, x + index * kSteps * kStepColumns, sums);
     };
-    stream<kAhead>(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
+    stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
     UNROLL for (int n = 0; n < kTiles; ++n) {
       tokens.gather(sums[n]);
       UNROLL for (int i = 0; i < 4; i += kMost == 1 ? 2 : 1)
@@ -152,42 +140,48 @@ struct Rows {
   }
 };
 
-// As `Rows`, for one tile and up to kMost tokens. A step's weights are decoded once for all of them.
-template <class Layout, int kColumns, int kWarps, int kSteps, int kMost>
+// As `Rows`, for up to kMost tokens. A step's weights are decoded once for all the tokens, and a
+// step's tokens are loaded once for all the tiles.
+template <class Layout, int kTiles, int kColumns, int kWarps, int kSteps, int kMost>
 struct WideRows {
   // Padded, so that a warp's stores meet no bank twice.
-  float parts[kWarps][kMost][20];
+  float parts[kWarps][kMost][16 * kTiles + 4];
 
-  // `x` is the first token. There are at most kTokens.
+  // `tile` and `x` are the first. There are at most kTokens.
   template <int kTokens, class Prologue, class Ready>
   void multiply(const Matrix& matrix, int tile, int count, const Prologue& prologue,
                 const typename Prologue::Input* x, int stride, Ready ready) {
     constexpr int kGroups = kTokens / kMmaTokens;
-    const int warp = threadIdx.x / 32;
-    float sums[kGroups][4] = {};
-    const auto fetch = [&](int index) {
-      Burst<Layout, kSteps> burst;
-      burst.fetch(matrix, 0, tile, index);
-      return burst;
+    struct Unit {
+      Burst<Layout, kSteps> tiles[kTiles];
     };
-    const auto use = [&](const Burst<Layout, kSteps>& burst, int index) {
+    const int warp = threadIdx.x / 32;
+    float sums[kTiles][kGroups][4] = {};
+    const auto fetch = [&](int index) {
+      Unit unit;
+      UNROLL for (int n = 0; n < kTiles; ++n) unit.tiles[n].fetch(matrix, 0, tile + n, index);
+      return unit;
+    };
+    const auto use = [&](const Unit& unit, int index) {
       UNROLL for (int step = 0; step < kSteps; ++step)
-        UNROLL for (int n = 0; n < kGroups; ++n) {
-          const int token = min(n * kMmaTokens + lane_row(), count - 1);
+        UNROLL for (int group = 0; group < kGroups; ++group) {
+          const int token = min(group * kMmaTokens + lane_row(), count - 1);
           Words<8> values;
           prologue.template read<Layout::kRun>(values, x + token * stride + index * kSteps * kStepColumns, step);
-          burst.template multiply<typename Prologue::Operand>(step, values, true, sums[n]);
+          UNROLL for (int n = 0; n < kTiles; ++n)
+            unit.tiles[n].template multiply<typename Prologue::Operand>(step, values, true, sums[n][group]);
         }
     };
     stream(warp, kWarps, kColumns / kStepColumns / kSteps, fetch, ready, use);
-    UNROLL for (int n = 0; n < 4 * kGroups; ++n)
-      parts[warp][n / 4 * kMmaTokens + 2 * lane_run() + n % 2][lane_row() + n / 2 % 2 * 8] = sums[n / 4][n % 4];
+    UNROLL for (int n = 0; n < kTiles; ++n)
+      UNROLL for (int i = 0; i < 4 * kGroups; ++i)
+        parts[warp][i / 4 * kMmaTokens + 2 * lane_run() + i % 2][16 * n + lane_row() + i / 2 % 2 * 8] = sums[n][i / 4][i % 4];
   }
 
   // Call this after a barrier.
-  float sum(int, int index, int token) const {
+  float sum(int tile, int index, int token) const {
     float total = 0;
-    UNROLL for (int warp = 0; warp < kWarps; ++warp) total += parts[warp][token][index];
+    UNROLL for (int warp = 0; warp < kWarps; ++warp) total += parts[warp][token][16 * tile + index];
     return total;
   }
 };

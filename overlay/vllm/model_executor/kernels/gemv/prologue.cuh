@@ -23,7 +23,18 @@ struct Plain {
   }
 };
 
-// The same from whole 16-byte loads, for runs of two. Each load of `Plain` takes a pass of the L1
+// The same, times a layout's kLift if it has one.
+template <class T, class Layout>
+struct Lifted : Plain<T> {
+  template <int kRun>
+  void read(Words<8>& to, const T* x, int step, bool = true) const {
+    Plain<T>::template read<kRun>(to, x, step);
+    if constexpr (lift<Layout>() != 1)
+      UNROLL for (u32& pair : to.at) pair = T::multiply(pair, T::pack(lift<Layout>(), lift<Layout>()));
+  }
+};
+
+// As `Plain`, from whole 16-byte loads, for runs of two. Each load of `Plain` takes a pass of the L1
 // for every token, and there are eight a step. Here there are two, and four lanes trade their words.
 template <class T>
 struct Transposed : Plain<T> {
@@ -31,10 +42,6 @@ struct Transposed : Plain<T> {
   void read(Words<8>& to, const T* x, int step, bool = true) const {
     static_assert(kRun == 2);
     Plain<T>::template read<8>(to, x, step);
-    transpose(to);
-  }
-
-  static void transpose(Words<8>& to) {
     UNROLL for (int bit = 1; bit < 4; bit *= 2)
       UNROLL for (int n = 0; n < 8; ++n) {
         if (n & bit) continue;

@@ -20,13 +20,10 @@ if TYPE_CHECKING:
     from vllm.model_executor.kernels.jit.nvrtc import Node
 
 _Work = TypeVar("_Work")
-# A smaller matrix arrives in one trip. Of a larger one, only so much fits into a pause.
-_LEAST_PREFETCH, _MOST_PREFETCH = 1 << 20, 12 << 20
 
 # It counts a fusion by name. While this is None, nothing is fused.
 count: Callable[[str], None] | None = None
 _last: "tuple[Node, Any] | None" = None
-_pause: "Launch | None" = None
 
 
 @dataclass
@@ -106,24 +103,6 @@ def try_sum(first: torch.Tensor, second: torch.Tensor) -> torch.Tensor | None:
     launch.amend(total=total.data_ptr())
     note_fused("shared sum")
     return total
-
-
-def offer_pause(launch: Launch) -> None:
-    """It leaves the memory idle, and takes `next_weights` and `next_bytes`."""
-    global _pause
-    _pause = launch if launch.node and count else None
-
-
-def prefetch(weights: torch.Tensor) -> None:
-    """Have the last pause bring these to the L2."""
-    global _pause
-    if _pause is None or weights.nbytes < _LEAST_PREFETCH:
-        return
-    launch, _pause = _pause, None
-    if count and launch.node and launch.node.is_open():
-        size = min(weights.nbytes, _MOST_PREFETCH)
-        launch.amend(next_weights=weights.data_ptr(), next_bytes=size)
-        count("prefetch")
 
 
 def is_same(one: torch.Tensor, other: torch.Tensor) -> bool:

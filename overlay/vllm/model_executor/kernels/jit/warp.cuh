@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// A thread's place in its warp, sums over the warp, and a block's part of a prefetch.
+// A thread's place in its warp, and sums over the warp.
 #pragma once
 
 constexpr u32 kAllLanes = 0xffffffff;
@@ -18,12 +18,4 @@ inline u32 running_sum(u32 value) {
 inline float warp_sum(float value) {
   UNROLL for (int bit = 16; bit; bit /= 2) value += __shfl_xor_sync(kAllLanes, value, bit);
   return value;
-}
-
-// One thread brings a part of some bytes to the L2. Before sm_90, that takes too many instructions.
-inline void prefetch_part(const u8* data, u32 bytes, u32 part, u32 parts) {
-#if __CUDA_ARCH__ >= 900
-  const u32 size = (bytes / parts + 127) / 128 * 128, first = part * size;
-  if (first + 16 <= bytes) prefetch_to_l2(data + first, min(size, (bytes - first) / 16 * 16));
-#endif
 }

@@ -12,15 +12,16 @@ from vllm.model_executor.kernels.fusions.launch import Small
 from vllm.model_executor.kernels.jit import fusing
 from vllm_overlay.harness.cpu_cuda import capturing, kernels_on
 
+DTYPES = torch.bfloat16, torch.float16
+
 
 @contextmanager
 def installed(device):
     """Yields the counts of the fusions."""
     counts = Counter()
-    kernels = {each: Small(each) for each in (torch.bfloat16, torch.float16)}
     with (
-        kernels_on(device),
-        mock.patch.dict(ops.kernels, kernels),
+        kernels_on(device) as card,
+        mock.patch.dict(ops.kernels, {n: Small(n, card.has_fp8) for n in DTYPES}),
         mock.patch.object(fusing, "count", lambda name: counts.update([name])),
     ):
         yield counts

@@ -17,12 +17,10 @@ from vllm import ir
 from vllm.config import CompilationMode, CUDAGraphMode, VllmConfig
 from vllm.model_executor.kernels.attention.decode.launch import Heads
 from vllm.model_executor.kernels.attention.decode.tuning import kernels_for
+from vllm.model_executor.kernels.decode_gdn.launch import Gdn
+from vllm.model_executor.kernels.decode_gdn.trial import random_step, random_weights
 from vllm.model_executor.kernels.fusions import ops, trial, tuning
 from vllm.model_executor.kernels.fusions.launch import FP8, Small
-from vllm.model_executor.kernels.gemv import linear_kernel
-from vllm.model_executor.kernels.gemv.backends import row_major
-from vllm.model_executor.kernels.gemv.layouts import Machete, Tensors
-from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.overlay import tuner
@@ -150,93 +148,48 @@ def test_other_keys_are_written_by_themselves(device, fused):
     assert not fused and cache[0, :, 5, :128].eq(1).all()
 
 
-def linear(device, layout, rows=64, columns=512):
-    random = torch.Generator().manual_seed(0)
-    if layout == "bf16":
-        matrix = row_major(
-            torch.randn(rows, columns, generator=random).to(device, BF16), BF16
-        )
-    else:
-        values = torch.randint(256, (rows * columns // 2,), generator=random).byte()
-        scales = torch.rand(rows * columns // 128, generator=random).to(device, BF16)
-        stored = Stored(Machete(rows, columns, 128, BF16, False))
-        matrix = Matrix(stored, Tensors(values.to(device), scales))
-    kernels = linear_kernel.candidates(matrix.stored, BF16, h200(), follows_norm=True)
-    return kernels[0], matrix
+@pytest.mark.parametrize("case", ["kernel between", "off"])
+def test_only_the_last_kernel_takes_over(device, fused, monkeypatch, case):
+    other = Gdn(BF16, 256, 1, 1)
+    given = random_weights(other, device), random_step(other, 1, device)
+    readers = other.new_readers(device)
+    other(*given, readers)
 
+    def between(keys):
+        if case == "kernel between":
+            other(*given, readers)
+        return keys
 
-@pytest.mark.parametrize("layout", ["bf16", "int4"])
-@pytest.mark.parametrize(
-    ("tokens", "columns"), [(1, 384), (2, 384), (7, 384), (2, 4096)]
-)
-def test_a_linear_layer_takes_over_the_norm(device, fused, layout, tokens, columns):
-    kernel, matrix = linear(device, layout, columns=columns)
-    given = trial.random_norm(tokens, columns, BF16, device)._replace(addend=None)
-    bias = given.weight[:64].clone()
-
-    def call():
-        normed, summed = normalized(given)
-        return normed, summed, kernel(matrix, normed.view(-1, columns), bias)
-
-    apart, outputs = call(), in_a_graph(call, device)
-    assert fused == {"norm in linear": 1}
-    assert torch.equal(outputs[1], apart[1])
-    assert errors(outputs[0], given.exact()[0]).max() < TOLERANCE
-    assert errors(outputs[2], matrix.apply(given.exact()[0]) + bias).max() < 0.004
-
-
-def test_a_padded_tokens_nan_stays_its_own(device, fused):
-    kernel, matrix = linear(device, "bf16", columns=384)
-    given = trial.random_norm(2, 384, BF16, device)._replace(addend=None)
-    given.x[1] = torch.nan
-    kernel(matrix, normalized(given)[0])
-    output = in_a_graph(lambda: kernel(matrix, normalized(given)[0]), device)
-    assert fused and output[0].isfinite().all()
-
-
-@pytest.mark.parametrize(
-    "case", ["addend", "residual", "part", "kernel between", "off"]
-)
-def test_a_linear_layer_leaves_other_norms(device, fused, monkeypatch, case):
-    kernel, matrix = linear(device, "bf16", columns=384)
-    given = trial.random_norm(2, 384, BF16, device)
-    if case != "addend":
-        given = given._replace(addend=None)
     if case == "off":
         monkeypatch.setattr(fusing, "count", None)
-
-    def call():
-        normed, summed = normalized(given)
-        if case == "kernel between":
-            kernel(matrix, given.x)
-        return kernel(
-            matrix, {"residual": summed, "part": normed[:1]}.get(case, normed)
-        )
-
-    assert torch.equal(call(), in_a_graph(call, device))
+    expected = write_after_rope(device, False)()[2]
+    assert torch.equal(
+        in_a_graph(write_after_rope(device, False, between), device)[2], expected
+    )
     assert not fused
 
 
 @pytest.mark.gpu
-def test_a_change_by_one_of_torchs_kernels_is_not_missed():
-    kernel, matrix = linear("cuda", "bf16")
-    given = trial.random_norm(2, 512, BF16, "cuda")._replace(addend=None)
-
-    def call():
-        return kernel(matrix, normalized(given)[0].neg_())
-
-    with installed("cuda") as fused:
-        assert torch.equal(call(), in_a_graph(call, "cuda"))
-        assert not fused
+def test_a_change_by_one_of_torchs_kernels_is_not_missed(fused):
+    expected = write_after_rope("cuda", False, torch.neg_)()[2]
+    cache = in_a_graph(write_after_rope("cuda", False, torch.neg_), "cuda")[2]
+    assert torch.equal(cache, expected) and not fused
 
 
 def test_a_note_of_another_graph_is_not_taken(device, fused):
-    kernel, matrix = linear(device, "bf16", columns=384)
-    given = trial.random_norm(2, 384, BF16, device)._replace(addend=None)
-    expected = kernel(matrix, normalized(given)[0])
-    normed, _ = in_a_graph(lambda: normalized(given), device)
-    assert torch.equal(in_a_graph(lambda: kernel(matrix, normed), device), expected)
-    assert not fused
+    rope = trial.random_rope(3, BF16, device)
+    in_a_graph(lambda: ops.rope(*rope), device)
+    assert in_a_graph(lambda: fusing.last(fusing.MakesKeys), device) is None
+
+
+def test_a_padded_tokens_nan_stays_its_own(device, fused):
+    given, rope = (
+        trial.random_norm(2, 384, BF16, device),
+        trial.random_rope(2, BF16, device),
+    )
+    given.x[1], rope.queries[1], rope.keys[1] = torch.nan, torch.nan, torch.nan
+    for output in (*normalized(given), *ops.rope(*rope)):
+        assert output[0].isfinite().all() and output[1].isnan().all()
 
 
 def engine(**compilation):
@@ -265,7 +218,7 @@ def start(device, fused, monkeypatch):
 
 def test_a_start_turns_it_on_where_there_are_graphs(start, monkeypatch, log):
     assert start()
-    assert "Step fusions for bfloat16: up to 64 tokens." in log.text
+    assert "Step fusions for bfloat16: norms of up to 64 tokens." in log.text
     assert ir.ops.fused_add_rms_norm.get_priority() == ["native"]
     assert not start(capability=100)
     assert not start(cudagraph_mode=CUDAGraphMode.NONE)

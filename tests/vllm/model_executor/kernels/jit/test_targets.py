@@ -47,7 +47,7 @@ def linear(device):
 
     for layout in layouts(5120, 2048):
         for most in SIZES:
-            yield candidates(Stored(layout), BF16, device, False, most, True)[0]
+            yield candidates(Stored(layout), BF16, device, False, most)[0]
 
 
 def block(device):
@@ -79,6 +79,8 @@ def attention(device):
             kernels = tuning.kernels_for(launch.Heads(*shape), device, queries)
             if kernels.shared_bytes <= device.shared_bytes:
                 yield kernels
+                if isinstance(kernels, tuning.Single):
+                    yield from tuning.for_crowds(kernels)
             else:
                 assert kernels.shape.size == 256
 
@@ -96,7 +98,8 @@ def small(device):
     from vllm.model_executor.kernels.fusions.launch import Small
 
     yield Small(BF16, device.has_fp8)
-    yield Gdn(BF16, 16, 32)
+    yield Gdn(BF16, 2048, 16, 32)
+    yield Gdn(BF16, 5120, 16, 48)
 
 
 def spills(source, directories, device):

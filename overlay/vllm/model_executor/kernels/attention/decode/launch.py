@@ -122,10 +122,10 @@ class Paged(Kernels):
             and (slots.dtype, slots.stride()) == (torch.int64, (1,))
         ):
             return False
-        if (last := fusing.last(fusing.MakesKeys)) and last[1].also_write(
-            last[0], key, value, slots, _describe(cache), scales
-        ):
-            return True
+        if last := fusing.last(fusing.MakesKeys):
+            node, work = last
+            if work.also_write(node, key, value, slots, _describe(cache), scales):
+                return True
         arguments = self.pack(
             "WriteArguments",
             cache=_describe(cache),
@@ -183,8 +183,6 @@ class Paged(Kernels):
             requests=len(starts) - 1,
             scale=layer.scale,
             sinks=layer.sinks,
-            next_weights=None,
-            next_bytes=0,
             sums=results,
             norms=results.data_ptr() + rows * shape.size * results.itemsize,
             **own,
@@ -195,11 +193,7 @@ class Paged(Kernels):
         grid, threads = (blocks, shape.kv_heads), 32 * self.warps
         launch("decode_attention_attend", grid, threads, arguments, shared, early)
         grid, threads = (shape.heads, tokens), 2 * shape.size
-        combine = fusing.Launch(
-            self, "decode_attention_combine", grid, threads, arguments
-        )
-        combine.start(early)
-        fusing.offer_pause(combine)
+        launch("decode_attention_combine", grid, threads, arguments, early=early)
         PATH.count(self.route)
         return True
 

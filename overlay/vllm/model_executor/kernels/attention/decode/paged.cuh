@@ -93,23 +93,14 @@ struct Part {
 // A block merges `count` results for one head of one token, in eight teams of threads.
 // `read(index, piece)` gives four columns of one. With none, the output is zero.
 template <int kAtOnce>
-void combine(const auto& arguments, int token, int head, int count, int keys, auto read) {
+void combine(const auto& arguments, int token, int head, int count, auto read) {
   constexpr int kTeams = 8;
   __shared__ Four sums[kTeams][kSize / 4];
   __shared__ Norm norms[kTeams];
   const int team = threadIdx.x / (kSize / 4), piece = threadIdx.x % (kSize / 4);
   Part own;
   if (arguments.sinks && team == 0) own.norm = {fmaxf(float(arguments.sinks[head]) * kLog2e, 2 * kLowest), 1};
-  const auto prefetch = [&] {
-    if (threadIdx.x == 0)
-      prefetch_part(arguments.next_weights, arguments.next_bytes, blockIdx.y * gridDim.x + blockIdx.x,
-                    gridDim.x * gridDim.y);
-  };
-  // Many keys would push the weights out of the L2 again.
-  const bool is_short = i64(keys) * arguments.requests * (gridDim.x / kGroup) * 2 * kSize * sizeof(Kv) <= 12 << 20;
-  if (is_short) prefetch();
   griddepcontrol_wait();
-  if (!is_short) prefetch();
 
   NO_UNROLL for (int first = team; first < count; first += kTeams * kAtOnce) {
     Part parts[kAtOnce];

@@ -1,5 +1,5 @@
 // SPDX-License-Identifier: Apache-2.0
-// Causal attention for up to eight tokens, each with its own pass over a 16-bit cache.
+// Causal attention for up to kMostTokens tokens, each with its own pass over a 16-bit cache.
 //
 // `attend` gives each KV head kBlocks blocks, which the tokens share in proportion to their keys.
 // A warp takes 16 keys at a time, straight from global memory, for all the query heads of its KV head.
@@ -7,7 +7,7 @@
 
 #include <paged.cuh>
 
-constexpr int kMostTokens = 8, kMmaHeads = 8;
+constexpr int kMmaHeads = 8;
 constexpr int kChunks = kSize / 64;
 
 struct Arguments {
@@ -18,9 +18,6 @@ struct Arguments {
   i64 query_stride, output_stride, pages_stride, tokens, requests, window;
   double scale;
   const Sink* sinks;
-  // What the next linear layer will read.
-  const u8* next_weights;
-  i64 next_bytes;
   // By KV head, block and query head.
   Four (*sums)[kBlocks][kMmaHeads][kSize / 4];
   Norm (*norms)[kBlocks][kMmaHeads];
@@ -196,7 +193,7 @@ extern "C" __global__ void __launch_bounds__(2 * kSize) decode_attention_combine
   griddepcontrol_launch_dependents();
   const int head = blockIdx.x, token = blockIdx.y;
   const Share share = Share::of_lane(arguments).of_token(token);
-  combine<kBlocks <= 16 ? 2 : 5>(arguments, token, head, share.blocks, share.end - share.begin, [&](int index, int piece) {
+  combine<(kBlocks <= 16 || kMostTokens > 8) ? 2 : 5>(arguments, token, head, share.blocks, [&](int index, int piece) {
     const int block = share.first_block + index;
     return Part{arguments.sums[head / kGroup][block][head % kGroup][piece],
                 arguments.norms[head / kGroup][block][head % kGroup]};

@@ -22,9 +22,6 @@ struct Arguments {
   i64 query_stride, output_stride, pages_stride, tokens, requests, blocks, before, after;
   double scale;
   const Sink* sinks;
-  // What the next linear layer will read.
-  const u8* next_weights;
-  i64 next_bytes;
   Scales query_scales, key_scales, value_scales;
   // By KV head and block, and then by row.
   Four (*sums)[kRows][kSize / 4];
@@ -254,7 +251,7 @@ extern "C" __global__ void __launch_bounds__(2 * kSize) decode_attention_combine
   const Unit each = Unit::of_lane(arguments);
   const Unit unit = each.where(u32(row - each.first_row) < u32(each.rows));
   const int first = head / kGroup * int(arguments.blocks) + unit.first_block, own = row - unit.first_row;
-  combine<3>(arguments, token, head, unit.blocks, unit.end - unit.begin, [&](int index, int piece) {
+  combine<3>(arguments, token, head, unit.blocks, [&](int index, int piece) {
     return Part{arguments.sums[first + index][own][piece], arguments.norms[first + index][own]};
   });
 }

@@ -3,7 +3,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -58,10 +58,13 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
         reason = f"a step verifies more than {_MOST_QUERIES - 1} drafts"
         PATH.report(PATH.otherwise, reason, f"{queries.pop()} queries")
     where, longest = config.device_config.device, config.model_config.max_model_len
+    most_requests = config.scheduler_config.max_num_seqs
     found: list[Tunable] = []
     for (heads, _), own in by_kind(PATH, modules, recognise).items():
-        for count in dict.fromkeys(queries):
-            kernels = kernels_for(heads, device, count)
+        every = [kernels_for(heads, device, count) for count in dict.fromkeys(queries)]
+        if isinstance(few := every[0], Single) and few.most_tokens < most_requests:
+            every += for_crowds(few)
+        for kernels in every:
             if kernels.shared_bytes <= device.shared_bytes:
                 found.append(Attentions(kernels, own, where, longest))
             else:
@@ -84,6 +87,12 @@ def kernels_for(heads: Heads, device: Device, queries: int) -> Paged:
     )
 
 
+def for_crowds(few: Single) -> list[Single]:
+    """The kernels for the next larger batches, if a size that is timed fits them."""
+    crowd = replace(few, is_for_crowds=True)
+    return [crowd] if any(crowd.blocks(1 << n, 1 << n) for n in range(5)) else []
+
+
 @dataclass(frozen=True)
 class Kind:
     kernels: Paged
@@ -95,7 +104,7 @@ class Kind:
 
 
 class Attentions(Tunable):
-    """A size is requests, and the keys of each. `Single` beats version 3 untimed."""
+    """A size is requests and their keys. `Single` on a few beats version 3 untimed."""
 
     kind: Kind
 
@@ -110,8 +119,9 @@ class Attentions(Tunable):
         self.candidates, self.route = [kernels], kernels.route
         self.layers, self._device = layers, device
         fitting = [n for n in range(1, 17) if kernels.blocks(n * kernels.queries, n)]
-        self._most = max(fitting)
-        if isinstance(kernels, Tiled) or layers[0].vllm_flash_attn_version != 3:
+        self._fitting, self._most = fitting, max(fitting)
+        is_few = isinstance(kernels, Single) and not kernels.is_for_crowds
+        if not is_few or layers[0].vllm_flash_attn_version != 3:
             self.sizes = [
                 (n, keys)
                 for n in fitting
@@ -127,7 +137,7 @@ class Attentions(Tunable):
             _CHECKED[n % len(_CHECKED)] + self.kind.kernels.queries
             for n in range(self._most)
         ]
-        for requests in checked(range(1, self._most + 1), [len(_CHECKED)]):
+        for requests in checked(self._fitting, [max(len(_CHECKED), self._fitting[0])]):
             both = []
             for kernels in (None, self.kind.kernels):
                 trial = self._trial(keys[:requests])

@@ -14,7 +14,6 @@ from vllm.model_executor.kernels.gemv.backends import machete, row_major
 from vllm.model_executor.kernels.gemv.dense.direct import call_directly
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
-from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.kernels.jit.requirements import why_not_kernels
 from vllm.overlay.device import Device, current_device
 from vllm.overlay.paths.linear_gemv import ENABLED, PATH
@@ -96,7 +95,6 @@ def try_matrix(
         matrix = recognise()
     except Unsupported:
         return None
-    fusing.prefetch(matrix.tensors.values)
     kernel = kernels.get((matrix.stored, x.dtype, len(x)))
     if (
         kernel is None

@@ -12,11 +12,9 @@ from vllm.model_executor.kernels.gemv.dense import grouped, hooks, kinds
 from vllm.model_executor.kernels.gemv.linear import linear_kernel
 from vllm.model_executor.kernels.gemv.linear_kernel import (
     SIZES,
-    Kernel,
     candidates,
     served_tokens,
 )
-from vllm.model_executor.kernels.gemv.norm import MOST_COLUMNS, RmsNorm
 from vllm.overlay.device import Device
 from vllm.overlay.paths.linear_gemv import ENABLED
 from vllm.overlay.reasons import Checks, refuse_for
@@ -44,9 +42,8 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     largest = config.scheduler_config.max_num_seqs * (1 + config.num_speculative_tokens)
     if ENABLED.read() == "always":  # Only timing tells whether a wider kernel wins.
         largest = 1
-    hidden = config.model_config.get_hidden_size()
     return [
-        Linears(replace(kind, most_tokens=most), layers, device, hidden)
+        Linears(replace(kind, most_tokens=most), layers, device)
         for most in SIZES
         if min(served_tokens(most)) <= largest
         for kind, layers in found.items()
@@ -57,25 +54,11 @@ class Linears(Tunable):
     kind: kinds.Kind
 
     def __init__(
-        self,
-        kind: kinds.Kind,
-        layers: list[kinds.AnyLayer],
-        device: Device,
-        hidden: int = 0,
+        self, kind: kinds.Kind, layers: list[kinds.AnyLayer], device: Device
     ) -> None:
         self.kind, self.layers, self.sizes = kind, layers, SIZES[kind.most_tokens]
-        follows_norm = (
-            kind.stored.layout.columns == hidden <= MOST_COLUMNS
-            and kind.input_dtype == torch.bfloat16
-            and not kind.groups
-        )
         self.candidates = candidates(
-            kind.stored,
-            kind.dtype,
-            device,
-            kind.takes_fp8,
-            kind.most_tokens,
-            follows_norm,
+            kind.stored, kind.dtype, device, kind.takes_fp8, kind.most_tokens
         )
         self.route = "grouped" if kind.groups else "gemv"
         # Not the layers themselves, whose weights a reload frees.
@@ -102,29 +85,6 @@ class Linears(Tunable):
                 for each in self.candidates
             )
             yield Outputs(layer.exact(x).flatten(), layer.stock(x).flatten(), ours)
-        if most := self.candidates[0].normalized_tokens:
-            yield from map(self._after_norm, checked(range(1, most + 1), {2, most}))
-
-    def _after_norm(self, tokens: int) -> Outputs:
-        """Three rows: the product, and the norm's two outputs."""
-        layer, given = self.layers[0], RmsNorm.random(self.random_tokens(tokens))
-        normed, summed = given.exact()
-        rounded = normed.to(given.x.dtype)
-
-        def joined(*outputs: torch.Tensor) -> torch.Tensor:
-            flat = [each.float().flatten() for each in outputs]
-            return torch.nn.utils.rnn.pad_sequence(flat, batch_first=True)
-
-        def ours(kernel: Kernel) -> torch.Tensor:
-            norm = RmsNorm.random(given.x)
-            product = kernel(layer.matrix, norm.normed, norm=norm)
-            return joined(product, norm.normed, norm.summed)
-
-        return Outputs(
-            joined(layer.exact(normed), normed, summed),
-            joined(layer.stock(rounded), rounded, summed),
-            map(ours, self.candidates),
-        )
 
     def checks(self) -> Checks:
         yield from super().checks()

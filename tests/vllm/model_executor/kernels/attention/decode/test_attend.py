@@ -40,12 +40,14 @@ PLAIN = Heads(8, 2, 128)
         (Heads(8, 1, 256), BF16, 48, (1100,), 48),
         (Heads(6, 1, 64), FP16, 32, (5, 33, 1, 700, 64, 2, 90, 31), 32),
         (Heads(16, 2, 64, 128, True), BF16, 32, (1000, 128, 129, 3), 16),
+        (PLAIN, BF16, 32, (900, *range(1, 16)), 16),
+        (Heads(16, 2, 64, 128, True), BF16, 16, (1, 300, 129, 17, 40, 2, 77, 8, 9), 16),
     ],
 )
 def test_it_is_fp32s_attention_but_for_rounding(
     device, heads, dtype, sms, lengths, page_size
 ):
-    with attention_layer(heads, dtype, device, sms) as layer:
+    with attention_layer(heads, dtype, device, sms, crowds=True) as layer:
         trial = Trial.make(layer, dtype, device, lengths, None, page_size)
         poison_unused_slots(trial)
         before, output = PATH.calls["attend"], trial.run()

@@ -31,14 +31,12 @@ struct Arguments {
   const bool* is_padding;
   const int* expert_map;
   u8* plan;
-  // The tokens in the order of `Merged`, if the first projection has short runs.
-  u8* merged;
+  // If blocks of `down` share a tile: their sums, and for each tile how many have ended.
+  float* parts;
+  u32* ended;
   Mlp routed, shared;
   // If it is wanted, the sum of both outputs.
   u8* total;
   // If `moe_block_gate_after_norm` runs, `x` is this one's output.
   RmsNorm norm;
-  // What the next linear layer will read.
-  const u8* next_weights;
-  i64 next_bytes;
 };

@@ -5,7 +5,7 @@
 //   gate  The router's logits. A block takes four experts' rows for eight tokens.
 //   plan  Top-k, and the list of visits. One block, whose warps take the tokens.
 //   up    Gate and up projections, and the activation. A block takes 32 rows for one visit.
-//   down  The down projection. A block takes 16 output columns, and its warps share the visits.
+//   down  The down projection. The warps of one or more blocks share the visits to 16 output columns.
 //
 // They overlap through programmatic dependent launch. None calls launch_dependents before all that
 // precedes the block has finished, so all but the first may read `x` at once, unless the first
@@ -49,15 +49,15 @@ void gate_rows(const Arguments& arguments, const u8* tokens, const Matrix& matri
   finish.fetch(matrix, 0, row);
   const auto ready = [] { wait_and_launch_dependents(); };
   if constexpr (kNormalizes) {
-    const GateNorm norm(arguments.norm, first + own.own());
-    rows.multiply(matrix, 0, {tile}, own, norm, norm.x, ready);
-    norm.share(own);
+    const GateNorm norm(arguments.norm);
+    rows.multiply(matrix, 0, {tile}, own, norm, token_row(arguments.norm.x, 0), ready);
+    norm.share();
   } else {
     rows.multiply(matrix, 0, {tile}, own, Plain<T>{}, token_row(tokens, first + own.own()), ready);
   }
   __syncthreads();
   if (token >= own.count) return;
-  const float factor = kNormalizes ? GateNorm::factor(arguments.norm, token) : 1;
+  const float factor = kNormalizes ? GateNorm::factor(arguments.norm) : 1;
   const float logit = finish.apply(rows.sum(0, index, token) * factor, token);
   Logit& to = static_cast<Logit*>(logits)[(first + token) * width + row];
   if constexpr (sizeof(Logit) == 4) to = logit;
@@ -81,48 +81,32 @@ moe_block_gate(const Arguments arguments) {
   gate<false>(arguments);
 }
 
-// The last blocks write the norm's own outputs, a token each.
+// For one token. The last block writes the norm's own outputs.
 extern "C" __global__ void __launch_bounds__(32 * Block::kGateWarps, 1)
 moe_block_gate_after_norm(const Arguments arguments) {
   if constexpr (Block::kNormalizes) {
-    const int own = blockIdx.x - (kGateTiles + Block::kHasSharedGate), token = 8 * blockIdx.y + own;
-    if (own < 0) gate<true>(arguments);
-    else if (token < arguments.tokens)
-      normalize_token<T, GateNorm::kPieces>(arguments.norm, token, Block::kHidden, wait_and_launch_dependents);
+    if (blockIdx.x < gridDim.x - 1) gate<true>(arguments);
+    else normalize_token<T, GateNorm::kPieces>(arguments.norm, 0, Block::kHidden, [] { wait_and_launch_dependents(); });
   }
 }
 
-// With short runs, a lane would load a step of its token in up to eight pieces.
-inline void merge_token(const Arguments& arguments, int token) {
-  const u32* from = pointer<u32>(arguments.x, token * Block::kHidden / 2);
-  u32* to = reinterpret_cast<u32*>(arguments.merged) + token * Block::kHidden / 2;
-  griddepcontrol_wait();
-  NO_UNROLL for (int first = threadIdx.x; first < Block::kHidden / 2; first += 4 * blockDim.x) {
-    u32 pairs[4];
-    const auto own = [&](int n) { return min(int(first + n * blockDim.x), Block::kHidden / 2 - 1); };
-    UNROLL for (int n = 0; n < 4; ++n) pairs[n] = from[own(n)];
-    UNROLL for (int n = 0; n < 4; ++n) to[Merged<Routed::Up>::position(2 * own(n)) / 2] = pairs[n];
-  }
-}
-
-// After the first block comes one for each token that is to be merged.
 extern "C" __global__ void __launch_bounds__(32 * (Block::kTokens < 32 ? Block::kTokens : 32))
 moe_block_plan(const Arguments arguments) {
   if constexpr (kHasPlanKernel) {
     if (!kHasGateKernel) griddepcontrol_wait();
     griddepcontrol_launch_dependents();
-    if (Block::kMerges && blockIdx.x) return merge_token(arguments, blockIdx.x - 1);
     Plan& plan = *reinterpret_cast<Plan*>(arguments.plan);
     Routing<Router>::plan_many(arguments, plan.visits, &plan.count, [] { griddepcontrol_wait(); });
+    if constexpr (Block::kDownSplits > 1)
+      NO_UNROLL for (int n = threadIdx.x; n < Block::kHidden / 16; n += blockDim.x) arguments.ended[n] = 0;
   }
 }
 
-// One thread brings a part of an expert's matrix to the L2.
-template <class Bytes>
-void prefetch_expert(const Matrix& matrix, int expert, u32 part, u32 parts) {
-  prefetch_part(matrix.values + i64(expert) * Bytes::kValues, Bytes::kValues, part, parts);
-  if (Bytes::kScales >= 128 * parts)
-    prefetch_part(matrix.scales + i64(expert) * Bytes::kScales, Bytes::kScales, part, parts);
+// One thread brings a block's part of an expert's bytes to the L2.
+template <u32 kBytes, u32 kParts>
+void prefetch_part(const u8* experts, int expert, u32 part) {
+  constexpr u32 kSize = kBytes / kParts / 16 * 16;
+  if constexpr (kSize > 0 && kBytes % 16 == 0) prefetch_to_l2(experts + i64(expert) * kBytes + part * kSize, kSize);
 }
 
 template <class Expert>
@@ -147,12 +131,11 @@ float activate(float gate, float up) {
 }
 
 // From two tiles of the first projection, 16 activations for each token of a visit, or with no gate 32.
-template <class Expert, bool kIsMerged>
+template <class Expert>
 void project_up(const Mlp& mlp, int number, int slice, int expert, int count, const T* x, void* memory,
                 auto ready, auto done) {
   using Up = typename Expert::Up;
-  using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps,
-                       kIsMerged ? Merged<Up>::kRun : Up::kRun, Block::kUpTwice>;
+  using Product = Rows<Up, 2, Block::kHidden, Block::kUpWarps, Expert::kUpSteps>;
   constexpr Pairing kPairing = Expert::kPairing;
   constexpr int kSlices = Expert::kBlocks, kNext = Up::kNextRow;
   int tiles[2] = {slice, slice + kSlices};
@@ -172,19 +155,20 @@ void project_up(const Mlp& mlp, int number, int slice, int expert, int count, co
   UNROLL for (int n = 0; n < 2; ++n) finish[n].fetch(mlp.up, expert, Up::row(tile[n] ? tiles[1] : tiles[0], index[n]));
 
   Product& rows = *static_cast<Product*>(memory);
-  rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, Plain<T>{}, x, ready);
+  rows.multiply(mlp.up, expert, tiles, VisitTokens{count}, Lifted<T, Up>{}, x, ready);
   done();
   __syncthreads();
 
   const auto position = [](int channel) { return Merged<typename Expert::Down>::position(channel); };
+  const auto stored = [](float value) { return T::round(value * lift<typename Expert::Down>()); };
   T* inner = reinterpret_cast<T*>(mlp.inner);
   NO_UNROLL for (int column = threadIdx.x / 16; column < count; column += 2 * Block::kUpWarps) {
     float values[2];
     UNROLL for (int n = 0; n < 2; ++n) values[n] = finish[n].apply(rows.sum(tile[n], index[n], column), column);
     T* to = inner + (number * kVisitTokens + column) * Expert::kWidth;
     if constexpr (kPairing == Pairing::kNoGate)
-      UNROLL for (int n = 0; n < 2; ++n) to[position(Up::row(tiles[n], own))] = T::round(function<Expert>(values[n]));
-    else to[position(channel)] = T::round(activate<Expert>(values[0], values[1]));
+      UNROLL for (int n = 0; n < 2; ++n) to[position(Up::row(tiles[n], own))] = stored(function<Expert>(values[n]));
+    else to[position(channel)] = stored(activate<Expert>(values[0], values[1]));
   }
 }
 
@@ -202,7 +186,7 @@ moe_block_up(const Arguments arguments) {
     const auto ready = [&] {
       if (Block::kNormalizes && arguments.norm.x) griddepcontrol_wait();
     };
-    return project_up<Shared, false>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory, ready, [] {});
+    return project_up<Shared>(arguments.shared, group, blockIdx.x % kSlices, 0, count, x, memory, ready, [] {});
   }
 
   constexpr u32 kSlices = Routed::kBlocks;
@@ -213,19 +197,14 @@ moe_block_up(const Arguments arguments) {
   if (!kHasPlanKernel)
     NO_UNROLL for (int n = threadIdx.x * 16; n < Block::kHidden; n += 512 * Block::kUpWarps)
       prefetch_to_l1(token_row(arguments.x, 0) + n);
-  int expert, count = 1, token = 0, later = -1;
-  bool is_late = true;
+  int expert, count = 1, token = 0;
   if constexpr (kHasPlanKernel) {
     const Plan& plan = *reinterpret_cast<const Plan*>(arguments.plan);
     // Load the visit together with the count, which saves a round trip to the L2.
     const u32 visits = ld_no_allocate(reinterpret_cast<const u32*>(&plan.count));
     const Words<4> head = ld_no_allocate(reinterpret_cast<const Words<4>*>(&plan.visits[number]));
-    if (Block::kUpAhead > 0) later = plan.visits[min(number + Block::kUpAhead, int(arguments.visits) - 1)].expert;
     __syncwarp();
     if (number >= visits) return;
-    if (Block::kUpAhead == 0) later = head.at[0];
-    if (number + Block::kUpAhead >= visits) later = -1;
-    is_late = visits <= Block::kDownFirst;
     expert = head.at[0], count = head.at[1];
     token = prmt(head.at[2], head.at[3], VisitTokens{count}.own()) & 0xff;
   } else {
@@ -240,28 +219,20 @@ moe_block_up(const Arguments arguments) {
     __syncthreads();
     if ((expert = chosen) < 0) return;
   }
-  const T* x = token_row(Block::kMerges ? arguments.merged : arguments.x, token);
-  bool is_first = threadIdx.x == 0;
-  const auto down = [&] {
-    if (is_late) prefetch_expert<Routed::DownBytes>(arguments.routed.down, expert, slice, kSlices);
+  // `down` does not fit beside these blocks, and the memory would be idle until it starts.
+  const auto prefetch = [&] {
+    if (!Block::kPrefetchesDown || threadIdx.x) return;
+    prefetch_part<Routed::kDownValueBytes, kSlices>(arguments.routed.down.values, expert, slice);
+    prefetch_part<Routed::kDownScaleBytes, kSlices>(arguments.routed.down.scales, expert, slice);
   };
-  const auto ready = [&] {
-    if (!is_first) return;
-    is_first = false;
-    if (Block::kUpAhead >= 0 && !kHasPlanKernel) later = expert;
-    if (Block::kUpAhead >= 0 && later >= 0) prefetch_expert<Routed::UpBytes>(arguments.routed.up, later, slice, kSlices);
-    if (Block::kDownWhen == 1) down();
-  };
-  project_up<Routed, Block::kMerges>(arguments.routed, number, slice, expert, count, x, memory, ready, [&] {
-    if (Block::kDownWhen == 2 && threadIdx.x == 0) down();
-  });
+  project_up<Routed>(arguments.routed, number, slice, expert, count, token_row(arguments.x, token), memory, [] {}, prefetch);
 }
 
 using TokenSums = float[Block::kTokens][16];
 
 // One warp's share of a tile of the second projection, over all visits, added to `sums`.
 template <class Expert>
-void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, TokenSums& sums, auto ready) {
+void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, TokenSums& sums) {
   using Down = typename Expert::Down;
   constexpr int kSteps = Expert::kDownSteps;
   constexpr u32 kBursts = Expert::kWidth / kStepColumns / kSteps;
@@ -273,9 +244,6 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
     const int expert = visits[number / kBursts].expert;
     Unit unit;
     unit.burst[0].fetch(mlp.down, expert, blockIdx.x, number % kBursts);
-    if (Expert::kDownAhead > 0 && number % kBursts == 0 && number / kBursts + Expert::kDownAhead < count && lane() == 0)
-      prefetch_expert<typename Expert::DownBytes>(mlp.down, visits[number / kBursts + Expert::kDownAhead].expert,
-                                                  blockIdx.x, Block::kHidden / 16);
     UNROLL for (int half = 0; half < 2; ++half) {
       const int row = Down::row(blockIdx.x, lane_row() + 8 * half);
       unit.scales[half] = Down::row_scale(mlp.down, expert, row);
@@ -298,20 +266,29 @@ void project_down(const Mlp& mlp, const Visit* visits, int count, int warp, Toke
       sums[visit.tokens[column]][lane_row() + 8 * half] += value * visit.weights[column];
     }
   };
-  stream<Block::kDownTwice>(warp, Expert::kDownWarps, count * kBursts, fetch, [&] { griddepcontrol_wait(), ready(); }, use);
-}
-
-// Where in an output a row of this block's tile is.
-template <class Expert>
-int place_of(int token, int index) {
-  return token * Block::kHidden + Expert::Down::row(blockIdx.x, index);
+  const int split = Block::kDownSplits > 1 ? blockIdx.y : 0;
+  stream(split * Expert::kDownWarps + warp, Block::kDownSplits * Expert::kDownWarps, count * kBursts, fetch,
+         [] { wait_and_launch_dependents(); }, use);
 }
 
 template <class Expert>
-T store_sum(const Mlp& mlp, const TokenSums* sums, int token, int index) {
+float sum_of_warps(const TokenSums* sums, int output) {
   float total = 0;
-  UNROLL for (int warp = 0; warp < Expert::kDownWarps; ++warp) total += sums[warp][token][index];
-  return reinterpret_cast<T*>(mlp.output)[place_of<Expert>(token, index)] = T::round(total);
+  UNROLL for (int warp = 0; warp < Expert::kDownWarps; ++warp) total += sums[warp][output / 16][output % 16];
+  return total;
+}
+
+// Where blocks share a tile, the last to end has them all.
+inline bool is_last_of_tile(const Arguments& arguments) {
+  __shared__ bool is_last;
+  __syncthreads();
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicAdd(arguments.ended + blockIdx.x, 1u) == Block::kDownSplits - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
 }
 
 constexpr int kDownWarps = Routed::kDownWarps + Shared::kDownWarps;
@@ -346,28 +323,39 @@ moe_block_down(const Arguments arguments) {
     }
   __syncthreads();
 
-  // One token's weights have arrived by the time that `up` ends.
-  bool prefetches = threadIdx.x == 0;
-  const auto prefetch = [&] {
-    if (prefetches) prefetch_part(arguments.next_weights, arguments.next_bytes, blockIdx.x, Block::kHidden / 16);
-    prefetches = false;
-  };
   if (warp < Routed::kDownWarps)
-    project_down<Routed>(arguments.routed, plan.visits, plan.count, warp, sums[warp], [&] {
-      if (!kHasPlanKernel) prefetch();
-    });
+    project_down<Routed>(arguments.routed, plan.visits, plan.count, warp, sums[warp]);
   else if constexpr (kHasShared)
     project_down<Shared>(arguments.shared, shared_visits, token_groups(arguments),
-                         warp - Routed::kDownWarps, sums[warp], [] {});
-  prefetch();
+                         warp - Routed::kDownWarps, sums[warp]);
   __syncthreads();
 
+  const auto own = [&](bool is_shared, int n) {
+    return is_shared ? sum_of_warps<Shared>(sums + Routed::kDownWarps, n) : sum_of_warps<Routed>(sums, n);
+  };
+  const auto part = [&](int split, bool is_shared, int n) {
+    return arguments.parts + ((blockIdx.x * Block::kDownSplits + split) * (1 + kHasShared) + is_shared) * outputs + n;
+  };
+  if constexpr (Block::kDownSplits > 1) {
+    NO_UNROLL for (int n = threadIdx.x; n < outputs; n += 32 * kDownWarps)
+      UNROLL for (int is_shared = 0; is_shared <= kHasShared; ++is_shared) *part(blockIdx.y, is_shared, n) = own(is_shared, n);
+    if (!is_last_of_tile(arguments)) return;
+  }
+  const auto total = [&](bool is_shared, int n) {
+    if (Block::kDownSplits == 1) return own(is_shared, n);
+    float sum = 0;
+    UNROLL for (int split = 0; split < Block::kDownSplits; ++split) sum += *static_cast<volatile float*>(part(split, is_shared, n));
+    return sum;
+  };
+  const auto store = [](u8* output, int n, int row, float value) {
+    return float(reinterpret_cast<T*>(output)[n / 16 * Block::kHidden + row] = T::round(value));
+  };
   NO_UNROLL for (int n = threadIdx.x; n < outputs; n += 32 * kDownWarps) {
-    const T routed = store_sum<Routed>(arguments.routed, sums, n / 16, n % 16);
+    const int row = Routed::Down::row(blockIdx.x, n % 16);
+    const float routed = store(arguments.routed.output, n, row, total(false, n));
     if constexpr (kHasShared) {
-      const T shared = store_sum<Shared>(arguments.shared, sums + Routed::kDownWarps, n / 16, n % 16);
-      if (arguments.total)
-        reinterpret_cast<T*>(arguments.total)[place_of<Routed>(n / 16, n % 16)] = T::round(float(routed) + float(shared));
+      const float shared = store(arguments.shared.output, n, Shared::Down::row(blockIdx.x, n % 16), total(true, n));
+      if (arguments.total) store(arguments.total, n, row, routed + shared);
     }
   }
 }

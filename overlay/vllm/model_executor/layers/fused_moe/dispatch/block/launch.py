@@ -72,7 +72,12 @@ def run_block(
     if kind.shared:
         shared = x.new_empty((groups, columns, kind.shared.width)), torch.empty_like(x)
     total = torch.empty_like(x) if source.adds else None
-    merged = torch.empty_like(x) if source.merges else None
+    tiles, splits = kind.hidden // 16, source.tiling.down_splits
+    sums, ended = None, None
+    if splits > 1:
+        outputs = 2 if kind.shared else 1
+        sums = x.new_empty((splits, outputs, *x.shape), dtype=torch.float32)
+        ended = x.new_empty(tiles, dtype=torch.int32)
 
     router = parts.router
     arguments = source.pack(
@@ -93,13 +98,12 @@ def run_block(
         is_padding=call.is_padding,
         expert_map=parts.expert_map,
         plan=plan,
-        merged=merged,
+        parts=sums,
+        ended=ended,
         routed=_mlp(parts.routed, *routed),
         shared=_mlp(parts.shared, *shared),
         total=None,
         norm=norm and norm._asdict(),
-        next_weights=None,
-        next_bytes=0,
     )
 
     launch = source.program().launch
@@ -109,13 +113,12 @@ def run_block(
     if gates := gates + bool(kind.shared_gate):
         name, grid = "moe_block_gate", (gates, groups)
         if norm:
-            name, grid = "moe_block_gate_after_norm", (gates + min(tokens, 8), groups)
+            name, grid = "moe_block_gate_after_norm", (gates + 1, 1)
         launch(name, grid, 32 * source.gate_warps, arguments, 0, early, node)
     if node:
         fusing.note_fused("norm in router")
     if plan is not None:
-        grid, threads = (1 + source.merges * tokens, 1), 32 * min(tokens, 32)
-        launch("moe_block_plan", grid, threads, arguments, early=early)
+        launch("moe_block_plan", (1, 1), 32 * min(tokens, 32), arguments, early=early)
     if not norm and (gates or plan is not None):
         early += (x, call.shared_x, shared[0])
     rows = visits * kind.routed.up_rows
@@ -125,11 +128,10 @@ def run_block(
     # `up` has waited for the routing.
     early += (logits, shared_logits, plan, call.is_padding, call.token_ids)
     early += (call.expert_ids, call.expert_weights)
-    grid, threads = (kind.hidden // 16, 1), 32 * source.tiling.down.warps
+    grid, threads = (tiles, splits), 32 * source.tiling.down.warps
     memory = source.down_shared_bytes
     down = fusing.Launch(source, "moe_block_down", grid, threads, arguments, memory)
     down.start(early)
-    fusing.offer_pause(down)
     if total is not None and shared[1] is not None:
         fusing.offer(down.node, fusing.Addends(down, shared[1], routed[1], total))
     return shared[1], routed[1]

@@ -56,19 +56,10 @@ class Source(Kernels):
 
     @cached_property
     def normalizes(self) -> bool:
-        """Whether the router's kernel takes a norm as its prologue."""
+        """Whether the router takes a norm as its prologue, which pays for one token."""
         kind = self.kind
-        is_bf16 = kind.dtype == torch.bfloat16
-        return kind.gate is not None and is_bf16 and kind.hidden <= MOST_COLUMNS
-
-    @cached_property
-    def merges(self) -> bool:
-        """Whether `plan` copies the tokens, for a layout with short runs."""
-        return (
-            self.tiling.merges
-            and self.capacity > 1
-            and self.kind.routed.up.layout.bits == 4
-        )
+        is_fit = (self.capacity, kind.dtype) == (1, torch.bfloat16)
+        return kind.gate is not None and is_fit and kind.hidden <= MOST_COLUMNS
 
     @cached_property
     def adds(self) -> bool:
@@ -105,14 +96,8 @@ class Source(Kernels):
             kHasGate=kind.gate is not None,
             kHasSharedGate=kind.shared_gate is not None,
             kNormalizes=self.normalizes,
-            kMerges=self.merges,
-            kUpAhead=tiling.up.ahead
-            if tiling.up.ahead <= 0
-            else -(-tiling.up.ahead // kind.routed.up.layout.value_bytes),
-            kUpTwice=tiling.up.twice,
-            kDownTwice=tiling.down.twice,
-            kDownWhen=tiling.down_when,
-            kDownFirst=tiling.down_first // kind.routed.down.layout.value_bytes,
+            kPrefetchesDown=tiling.prefetches_down,
+            kDownSplits=tiling.down_splits,
             kGateRows=GATE_ROWS,
             kGateWarps=self.gate_warps,
             kGateSteps=self.gate_steps,
@@ -142,9 +127,8 @@ class Source(Kernels):
         return dict(
             Up=mlp.up.cpp(),
             Down=mlp.down.cpp(),
-            UpBytes=dict(zip(("kValues", "kScales"), mlp.up.sizes())),
-            DownBytes=dict(zip(("kValues", "kScales"), mlp.down.sizes())),
-            kDownAhead=-(-max(self.tiling.down.ahead, 0) // down.value_bytes),
+            kDownValueBytes=mlp.down.sizes()[0],
+            kDownScaleBytes=mlp.down.sizes()[1],
             kWidth=mlp.width,
             kBlocks=mlp.up_rows // UP_ROWS,
             kFunction=f"Function::{mlp.activation.function.value}",

@@ -9,7 +9,7 @@ from vllm.overlay.device import Device
 from vllm.utils.math_utils import cdiv
 
 # The kernels are compiled for each of these largest token counts.
-CAPACITIES = (1, 16, 64)
+CAPACITIES = (1, 8, 16, 64)
 
 
 @dataclass(frozen=True)
@@ -20,24 +20,30 @@ class Shape:
     # The bytes of weights that a warp fetches at once.
     burst: int
     registers: int
-    ahead: int = -1
-    twice: bool = False
 
 
 @dataclass(frozen=True)
 class Tiling:
     up: Shape
     down: Shape
-    merges: bool = True
-    down_when: int = 0
-    down_first: int = 16 << 20
+    # How many blocks of `down` share 16 columns.
+    down_splits: int = 1
+    # Whether `up` brings the second projection's weights to the L2 as it ends.
+    prefetches_down: bool = False
 
 
 def tiling(kind: Kind, capacity: int, device: Device) -> Tiling:
     """From sweeps over the models of `bench moe-block`, on an H100 and an H200."""
     if not device.is_hopper:  # Hopper's tight limits on registers spill elsewhere.
         return Tiling(Shape(4, 4096, 128), Shape(16, 4096, 128))
-    return Tiling(_up(kind, capacity), _down(kind, capacity, device))
+    up, down = _up(kind, capacity), _down(kind, capacity, device)
+    if capacity == 1:
+        size = kind.router.top_k * kind.routed.down.layout.value_bytes
+        return Tiling(up, down, prefetches_down=size <= device.l2_bytes // 2)
+    # A few more tiles than SMs would give some SMs twice the work of the others.
+    if device.sms < kind.hidden // 16 <= 3 * device.sms // 2:
+        return Tiling(up, Shape(8, 3072, 80), down_splits=2)
+    return Tiling(up, down)
 
 
 def _up(kind: Kind, capacity: int) -> Shape:
@@ -46,7 +52,9 @@ def _up(kind: Kind, capacity: int) -> Shape:
         return Shape(8, 4096, 80)
     if capacity == 1 and kind.shared:
         return Shape(8, 2048, 64) if layout.bits == 8 else Shape(4, 4096, 96)
-    return Shape(4, 4096, 128)
+    if isinstance(layout, SwizzledMxfp4):
+        return Shape(4, 4096, 96)
+    return Shape(2 if layout.bits == 4 and capacity > 8 else 4, 4096, 128)
 
 
 def _down(kind: Kind, capacity: int, device: Device) -> Shape:
@@ -55,11 +63,10 @@ def _down(kind: Kind, capacity: int, device: Device) -> Shape:
     if capacity == 1:
         return Shape(12, 4096, 80) if is_wide or kind.shared else Shape(24, 2048, 80)
     if is_wide:
-        return Shape(12, 4096, 80) if kind.shared else Shape(16, 3072, 64)
-    # Each warp has sums for every token in shared memory.
-    if capacity > 16:
+        return Shape(16, 2048, 64) if kind.shared else Shape(16, 3072, 64)
+    if capacity > 16 and kind.routed.down.layout.bits > 4:
         return Shape(16, 6144, 128)
-    return Shape(24, 4096 if kind.routed.down.layout.bits == 8 else 2048, 80)
+    return Shape(32, 2048, 64)
 
 
 def shared_warps(kind: Kind, capacity: int, warps: int) -> int:

@@ -109,11 +109,10 @@ class Blocks(Tunable):
         sizes = checked(EVERY_SIZE, CAPACITIES)
         yield Outputs(fp32, trial[:_TOKENS].unfused(), map(fused, sizes), 1)
         if source_for(self.kind, 1, self.first.device).normalizes:
-            yield from map(self._after_norm, checked(EVERY_SIZE, (1, 9, 17)))
+            yield self._after_norm(trial[:1])
 
-    def _after_norm(self, tokens: int) -> Outputs:
+    def _after_norm(self, trial: Trial) -> Outputs:
         """The norm's two outputs, and then the block's, against the same unfused."""
-        trial = Trial.audible(self.first, tokens)
         expected = trial.after_norm(is_prologue=False)
         return Outputs(expected, expected, [trial.after_norm(is_prologue=True)])
 
