@@ -48,9 +48,6 @@ class CpuNode:
     name: str
     run: "functools.partial[None]"
 
-    def is_open(self) -> bool:
-        return self in (_graph or ())
-
     def is_last(self) -> bool:
         return [self] == (_graph or [])[-1:]
 
@@ -64,7 +61,8 @@ def capturing() -> Iterator[list[CpuNode]]:
     from vllm.model_executor.kernels.jit.kernels import Kernels
 
     global _graph
-    _graph = nodes = []
+    nodes: list[CpuNode] = []
+    _graph = nodes
     try:
         # The mock keeps each call's tensors, as a graph's pool keeps their memory.
         with mock.patch.object(

@@ -56,9 +56,16 @@ def install(capability, note=note):
     from vllm.overlay import timing
 
     timing.gpu_is_shared = lambda: False
-    nvrtc.Program = lambda *_: SimpleNamespace(
-        load=lambda *_: None, launch=lambda name, *_, **__: note(name, ())
-    )
+
+    def launch(name, grid, threads, words, shared_bytes=0, early=(), instead_of=None):
+        """Its node takes no notice of vLLM's kernels."""
+        if not instead_of:
+            note(name, ())
+        last[0] = node = SimpleNamespace(is_last=lambda: last[0] is node)
+        return node if card.Graph.capturing else None
+
+    last = [None]
+    nvrtc.Program = lambda *_: SimpleNamespace(load=lambda *_: None, launch=launch)
     with suppress(ImportError):  # An older release has no step graphs.
         from vllm.v1.worker.gpu.step_graphs import verify
 

@@ -19,6 +19,7 @@ _OTHERS = {
     "VLLM_OVERLAY_MOE_BACKEND": "upstream",
     "VLLM_OVERLAY_DECODE_MHC": "0",
     "VLLM_OVERLAY_LINEAR_GEMV": "0",
+    "VLLM_OVERLAY_STEP_FUSIONS": "0",
     "VLLM_OVERLAY_STEP_GRAPHS": "off",
 }
 _ARMS = ARMS | {"overlay": _OTHERS}

@@ -14,7 +14,7 @@ from vllm_overlay.suites.moe_dispatch.block_models import (
     write_model,
 )
 
-SIZES = (1, 2, 4, 8, 16, 32)
+SIZES = (1, 2, 4, 8, 16, 32, 64)
 
 
 class Engine(engine.Engine):

@@ -21,4 +21,6 @@ WITHOUT = {
     "decode-attention": {"VLLM_OVERLAY_DECODE_ATTENTION": "0"},
     "draft-head": {"VLLM_OVERLAY_DRAFT_HEAD": "0"},
     "decode-mhc": {"VLLM_OVERLAY_DECODE_MHC": "0"},
+    "step-fusions": {"VLLM_OVERLAY_STEP_FUSIONS": "0"},
+    "decode-gdn": {"VLLM_OVERLAY_DECODE_GDN": "0"},
 }

@@ -7,6 +7,7 @@ vLLM's passes run first, and keep the norms that they fuse with an all-reduce.
 
 import inspect
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -51,8 +52,8 @@ class StepFusionPass(VllmInductorPass):
                 _replace_rope(node)
 
     def uuid(self) -> str:
-        modules = inspect.getmodule(self), ops
-        return str(self.hash_source(*map(inspect.getsource, modules)))
+        sources = map(inspect.getsource, (sys.modules[__name__], ops))
+        return str(self.hash_source(*sources))
 
 
 def _replace_norm(node: fx.Node) -> None:
@@ -69,7 +70,7 @@ def _replace_norm(node: fx.Node) -> None:
         or not ops.suits_norm(*_values((weight, *addends, residual)))
     ):
         return
-    x, addend = *addends, *[None] * (2 - len(addends))
+    x, addend = [*addends, None][:2]
     arguments = x, addend, residual, weight, epsilon, offset
     _replace(node, torch.ops.vllm.step_norm.default, arguments, outputs)
 

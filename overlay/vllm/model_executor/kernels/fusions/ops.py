@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from vllm import ir
+from vllm.ir import ops as ir_ops
+from vllm.ir.op import IrOp
 from vllm.model_executor.kernels.fusions.eligibility import MAX_TOKENS
 from vllm.model_executor.kernels.fusions.launch import FP8, MOST_HEAD_SIZE, Rope, Small
 from vllm.model_executor.kernels.gemv.norm import MOST_COLUMNS, RmsNorm
@@ -105,7 +106,7 @@ def stock_norm(
     """For a compiled graph that runs before the kernels' check, or after it failed."""
     x = x if addend is None else x + addend
     weight = weight.float() + offset if offset else weight
-    return _stock(ir.ops.fused_add_rms_norm, x, residual, weight, epsilon)
+    return _stock(ir_ops.fused_add_rms_norm, x, residual, weight, epsilon)
 
 
 def rope(
@@ -140,10 +141,10 @@ def stock_rope(rope: Rope) -> Outputs:
             return heads
         weight = weight.float() + rope.offset if rope.offset else weight
         each = heads.unflatten(1, (-1, rope.size))
-        return _stock(ir.ops.rms_norm, each, weight, rope.epsilon).flatten(1)
+        return _stock(ir_ops.rms_norm, each, weight, rope.epsilon).flatten(1)
 
     queries, keys = _stock(
-        ir.ops.rotary_embedding,
+        ir_ops.rotary_embedding,
         rope.positions[: len(rope.queries)],
         normed(rope.queries, rope.query_weight),
         normed(rope.keys, rope.key_weight),
@@ -155,7 +156,7 @@ def stock_rope(rope: Rope) -> Outputs:
     return queries.contiguous(), keys.contiguous()
 
 
-def _stock(op: ir.op.IrOp, *arguments: Any) -> Any:
+def _stock(op: IrOp, *arguments: Any) -> Any:
     """vLLM's CUDA kernel if that takes the call, and otherwise its torch code."""
     kernel = op.impls["vllm_c"]
     is_taken = arguments[0].device.type == "cuda" and kernel.supports_args(*arguments)

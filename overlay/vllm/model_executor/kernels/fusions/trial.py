@@ -2,6 +2,7 @@
 """Seeded inputs for the small kernels, and their outputs beside stock's and FP32."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -45,12 +46,13 @@ def random_rope(
 
 def exact_rope(rope: Rope) -> tuple[torch.Tensor, torch.Tensor]:
     """vLLM's torch code in FP32, which leaves the queries unquantised."""
-    wide = (
-        each.cpu().float()
-        if torch.is_tensor(each) and each.is_floating_point()
-        else each
-        for each in rope._replace(query_scale=None, positions=rope.positions.cpu())
-    )
+
+    def widened(each: Any) -> Any:
+        if not torch.is_tensor(each):
+            return each
+        return each.cpu().float() if each.is_floating_point() else each.cpu()
+
+    wide = map(widened, rope._replace(query_scale=None))
     queries, keys = ops.stock_rope(Rope._make(wide))
     return queries.to(rope.queries.device), keys.to(rope.queries.device)
 

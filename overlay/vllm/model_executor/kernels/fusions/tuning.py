@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
-from vllm import ir
 from vllm.config import CompilationMode, VllmConfig
+from vllm.ir import ops as ir_ops
 from vllm.model_executor.kernels.fusions import ops, trial
 from vllm.model_executor.kernels.fusions.eligibility import MAX_TOKENS, why_not_engine
 from vllm.model_executor.kernels.fusions.launch import Small
@@ -44,12 +44,14 @@ class Fusions(Tunable):
         if speedups is None:
             return None
         ops.kernels[self.kind.dtype], fusing.count = self.kind, PATH.count
-        op, sizes = ir.ops.fused_add_rms_norm, f"up to {MAX_TOKENS} tokens"
+        op, sizes = ir_ops.fused_add_rms_norm, f"up to {MAX_TOKENS} tokens"
         # Another provider in the first place is the user's own choice.
         if not self._is_compiled and op.get_priority()[:1] == ["vllm_c"]:
             _register()
             op.set_default([_PROVIDER, *op.get_priority()])
-        PATH.report(f"rotary embeddings of {sizes}", of=self.kind, route="rope")
+        if self._is_compiled:
+            PATH.report(f"rotary embeddings of {sizes}", of=self.kind, route="rope")
+        PATH.report("the MoE block's sum", of=self.kind, route="shared sum")
         return f"norms of {sizes}"
 
 
@@ -68,7 +70,7 @@ def _register() -> None:
             return False
         return ops.takes_norm(weight, x, x_residual)
 
-    @ir.ops.fused_add_rms_norm.register_impl(_PROVIDER, supports_args=supports)
+    @ir_ops.fused_add_rms_norm.register_impl(_PROVIDER, supports_args=supports)
     def fused_add_rms_norm(
         x: torch.Tensor,
         x_residual: torch.Tensor,

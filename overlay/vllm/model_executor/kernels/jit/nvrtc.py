@@ -26,10 +26,6 @@ class Node:
     capture: int
     address: int
 
-    def is_open(self) -> bool:
-        """Whether this stream is still capturing its graph."""
-        return any(each.capture == self.capture for each in _last_nodes())
-
     def is_last(self) -> bool:
         """Whether the stream's next launch would depend on it alone."""
         return _last_nodes() == [self]
@@ -79,7 +75,7 @@ class Program:
         """`early` is all that it may touch before it waits for the kernel before it.
 
         Nothing checks that on a GPU. The twin for CPUs does. While a graph is captured,
-        it returns its node, which may be an open one that it takes over.
+        it returns its node, which may be the last one, taken over.
         """
         function = self.load(name, shared_bytes)
         arguments = np.array([words.ctypes.data], np.uint64)

@@ -1,0 +1,4 @@
+# SPDX-License-Identifier: Apache-2.0
+"""`decode-gdn`: a check, and its line in the README."""
+
+CHECKS_ON = (90,)
