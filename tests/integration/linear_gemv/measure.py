@@ -81,8 +81,10 @@ def _install(module, dtype, x, bias):
                 _check_if_stock_adds(each, linears) for each in (bias, bias.roll(2))
             ]
         for most in SIZES:
-            own = replace(kind, most_tokens=most)
-            Linears(own, [layer], current_device()).attach(own, wins)
+            own = Linears(replace(kind, most_tokens=most), [layer], current_device())
+            if most > 8:  # The last has several tiles a block.
+                own.candidates.reverse()
+            own.attach(own.kind, wins)
     if not result:  # Another layer may have the shape that this one is padded to.
         kind = kinds.Kind(linear_weights(module, dtype, False).stored, dtype)
         Linears(kind, [], current_device()).attach(kind, wins)

@@ -3,6 +3,7 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -17,15 +18,32 @@ from vllm.model_executor.kernels.gemv.layouts import (
 from vllm.model_executor.kernels.gemv.matrix import Matrix, Stored
 from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.device import Device
-from vllm.utils.math_utils import cdiv, round_down
+from vllm.utils.math_utils import cdiv, round_down, round_up
 
 # By the most tokens that a kernel takes: those at which it is timed.
 SIZES = {8: (1, 2, 4, 8), 16: (16,), 64: (32, 64)}
-# Likewise: the most warps of a block, and the bytes that each fetches at once.
+
+
+class _Shape(NamedTuple):
+    most_warps: int
+    # The bytes of a tile that a warp fetches at once.
+    burst: int
+    tiles: int = 1
+    token_parts: int = 1
+
+
+# Every block reads all of its tokens, so many tokens want few blocks of several tiles.
 _SHAPES = {
-    8: ((16, 2048), (16, 4096), (8, 4096), (16, 1024)),
-    16: ((16, 2048), (8, 2048), (16, 1024)),
-    64: ((8, 2048), (4, 2048)),
+    8: (_Shape(16, 2048), _Shape(16, 4096), _Shape(8, 4096), _Shape(16, 1024)),
+    16: (
+        *(_Shape(16, 2048), _Shape(8, 2048), _Shape(16, 1024)),
+        *(_Shape(8, 2048, 2), _Shape(8, 1024, 4), _Shape(16, 1024, 2, 2)),
+    ),
+    64: (
+        *(_Shape(8, 2048), _Shape(4, 2048)),
+        *(_Shape(8, 1024, 4, 4), _Shape(8, 2048, 2, 2), _Shape(4, 1024, 4, 2)),
+        _Shape(16, 1024, 2, 4),
+    ),
 }
 
 
@@ -106,6 +124,7 @@ def candidates(
     device: Device,
     takes_fp8: bool = False,
     most_tokens: int = 8,
+    groups: int = 1,
 ) -> list[Kernel]:
     """A matrix with few rows takes lower tiles, or it would leave SMs idle."""
     layout = stored.layout
@@ -115,14 +134,15 @@ def candidates(
     enough = round_down(device.sms, 16)
     height = next((n for n in heights if layout.rows // n >= enough), heights[-1])
     kernels = []
-    for most, burst in _SHAPES[most_tokens]:
+    for most, burst, tiles, parts in _SHAPES[most_tokens]:
+        if tiles > 1 and (height < 16 or layout.rows // groups % (16 * tiles)):
+            continue
         count = steps(layout.columns, layout.bits, burst)
         bursts = layout.columns // STEP // count
-        # No more warps than get an equal number of bursts.
-        warps = cdiv(bursts, cdiv(bursts, most))
-        kernels.append(
-            Kernel(stored, dtype, height, warps, count, takes_fp8, most_tokens)
-        )
+        # No more warps than get an equal number of bursts, and a thread for each row.
+        warps = round_up(cdiv(bursts, cdiv(bursts, most)), cdiv(tiles, 2))
+        kernel = Kernel(stored, dtype, height, warps, count, takes_fp8, most_tokens)
+        kernels.append(replace(kernel, tiles=tiles, token_parts=parts))
     # These layouts have runs of two. Transposing pays from about four tokens.
     if isinstance(layout, Humming | Machete):
         transposing = [replace(each, transposes=True) for each in kernels]

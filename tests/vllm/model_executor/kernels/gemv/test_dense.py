@@ -49,8 +49,8 @@ from vllm_overlay.suites.linear_gemv.inputs import (
 BF16, FP16, FP8 = torch.bfloat16, torch.float16, torch.float8_e4m3fn
 MORE_OPERATIONS = """
 template <class Inner> struct Negated : Inner {
-  template <int kRun> void read(Words<8>& to, const auto* x, int step) const {
-    Inner::template read<kRun>(to, x, step);
+  template <int kRun> void read(Words<8>& to, auto... given) const {
+    Inner::template read<kRun>(to, given...);
     for (u32& pair : to.at) pair ^= 0x80008000;
   }
 };
@@ -111,6 +111,30 @@ def test_so_is_that_of_up_to_64_tokens(device, rows, columns, stored, most, cand
             assert PATH.calls["gemv"] == before + 1
             assert weights.error(output, x, bias) < TOLERANCE
             assert torch.equal(output, hooks.try_gemv(x, *weights, bias))
+
+
+@pytest.mark.parametrize(("stored", "most"), [(BF16, 16), (FP8, 64)])
+def test_so_is_that_of_blocks_with_several_tiles(device, stored, most):
+    """Some warps get no columns, and the last part of the tokens is not full."""
+    weights = make_weights(2048, 192 if stored is BF16 else 128, stored, device)
+    matrix = row_major(
+        weights.values, BF16, weights.scales, weights.block and [128] * 2
+    )
+    bias = 9 * make_weights(1, 2048, BF16, device).values[0]
+    x = tokens(11 if most == 16 else 35, weights.values.shape[1], BF16, device)
+    with kernels_on(device):
+        offered = linear_kernel.candidates(matrix.stored, BF16, h200(), False, most)
+        tall = [each for each in offered if each.tiles > 1]
+        assert tall
+        for each in tall:
+            assert weights.error(each(matrix, x, bias), x, bias) < TOLERANCE, each
+
+
+def test_a_blocks_tiles_never_cross_into_another_group():
+    stored = row_major(torch.empty(4096 + 128, 64, dtype=BF16), BF16).stored
+    for groups, tallest in (1, 4), (4, 2), (8, 1):
+        offered = linear_kernel.candidates(stored, BF16, h200(), False, 64, groups)
+        assert max(each.tiles for each in offered) == tallest
 
 
 @pytest.mark.parametrize("has_zero_points", [False, True])

@@ -58,7 +58,12 @@ class Linears(Tunable):
     ) -> None:
         self.kind, self.layers, self.sizes = kind, layers, SIZES[kind.most_tokens]
         self.candidates = candidates(
-            kind.stored, kind.dtype, device, kind.takes_fp8, kind.most_tokens
+            kind.stored,
+            kind.dtype,
+            device,
+            kind.takes_fp8,
+            kind.most_tokens,
+            kind.groups or 1,
         )
         self.route = "grouped" if kind.groups else "gemv"
         # Not the layers themselves, whose weights a reload frees.

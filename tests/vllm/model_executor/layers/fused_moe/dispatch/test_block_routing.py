@@ -80,7 +80,7 @@ def assert_same(ours, expected):
     torch.testing.assert_close(ours, expected, rtol=2**-8, atol=0)
 
 
-@pytest.mark.parametrize("tokens", [1, 11, full(32)])
+@pytest.mark.parametrize("tokens", [1, 11, full(32), full(64)])
 @pytest.mark.parametrize(
     "name", ["softmax", "sigmoid", "grouped", *map(full, ("renormalised", "v3", "v4"))]
 )
@@ -108,7 +108,7 @@ def test_padding_gets_no_expert_and_nan_stays_in_its_row(device, tokens):
     assert_same(ours, expected)
 
 
-@pytest.mark.parametrize("tokens", [1, 27])
+@pytest.mark.parametrize("tokens", [1, 43])
 def test_vllms_own_routes_under_expert_parallelism(device, tokens):
     """Some are another rank's, unrouted or repeated. Expert 5 has every token."""
     random = torch.Generator().manual_seed(0)

@@ -33,7 +33,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block import router, start, t
 
 CARD = "NVIDIA H20"
 KEY = table.BlockKey("int4", MoEShape(128, 768, 2048, 8), 1)
-SPEEDUPS = {1: 2.0, 2: 1.5, 4: 1.03, 8: 1.01, 16: 1.2, 24: 1, 32: 1}
+SPEEDUPS = {1: 2.0, 2: 1.5, 4: 1.03, 8: 1.01, 16: 1.2, 24: 1, 32: 1, 48: 1, 64: 1}
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,9 @@ class Unloaded(tuning.Blocks):
         return [[SPEEDUPS[size]], [1]]
 
 
-@pytest.mark.parametrize(("drafts", "more"), [(0, set()), (2, {3}), (40, set())])
+@pytest.mark.parametrize(
+    ("drafts", "more"), [(0, set()), (2, {3}), (40, {41}), (70, set())]
+)
 def test_one_requests_step_is_among_the_timed_sizes(drafts, more):
     block = SimpleNamespace(kind=Kind(), runner=SimpleNamespace(layer_name="first"))
     assert Unloaded([block], drafts).sizes == tuple(sorted({*SPEEDUPS, *more}))
@@ -110,11 +112,11 @@ def test_only_the_first_start_measures_and_it_writes_no_table(sizes, path):
     assert said("fused block from M=1 to M=4")
 
 
-@pytest.mark.parametrize("edges", [(2, 8), (3, 11), (5, 5), (1, 64)])
+@pytest.mark.parametrize("edges", [(2, 8), (3, 11), (5, 5), (1, 99)])
 def test_a_table_comes_before_a_starts_timing(sizes, path, edges):
     sizes()
     save(path, dict.fromkeys(edges, 2))
-    assert sizes() == range(edges[0], min(edges[1], 32) + 1)
+    assert sizes() == range(edges[0], min(edges[1], 64) + 1)
 
 
 def test_a_tables_loss_holds_too(sizes, path):
