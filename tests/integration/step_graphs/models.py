@@ -277,5 +277,7 @@ def kimi_k3(directory):
     own |= {"num_attention_heads": 16, "num_key_value_heads": 16, "mla_use_nope": True}
     own |= {"kv_lora_rank": 512, "q_lora_rank": 128, "v_head_dim": 128}
     own |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64}
+    # With the default of 0, vLLM's activation kernel divides by a width of zero.
+    own |= {"num_shared_experts": 1}
     own |= {"num_experts": 8, "num_experts_per_token": 2, "linear_attn_config": linear}
     models.write_config(directory, _SMALL | own)
