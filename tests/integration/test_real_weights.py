@@ -51,7 +51,7 @@ def test_perplexity_is_stocks(tmp_path, format, capability):
 
 
 def test_fused_norms_keep_it_too(tmp_path):
-    """Granite scales before it adds. SmolLM2 does not, in vLLM's Mistral code."""
+    """Granite scales before it adds. SmolLM2 gets all, in vLLM's Mistral code."""
     for file in trained.files_of(trained.SMOLLM2_135M):
         (tmp_path / file.name).symlink_to(file)
     result = tmp_path / "result.json"

@@ -22,13 +22,18 @@ _HEADER = ("Model", "Name", "-tp", "Experts", "vLLM's backend", "Fast paths")
 def row(name: str) -> tuple[object, ...]:
     model = MODELS[name]
     found = explanation(name, CARDS["H200"], model.ranks)
-    kinds = found["moe"]
+    kinds, on = found["moe"], (n["name"] for n in found["patches"] if n["active"])
     return (
         *(model.title, f"`{name}`", model.ranks),
         ", ".join(dict.fromkeys(kind["format"] for kind in kinds)),
         ", ".join(dict.fromkeys(kind["backend"] for kind in kinds)),
-        ", ".join(each["name"] for each in found["patches"] if each["gain"]) or "none",
+        ", ".join(filter(_is_fast_path, on)) or "none",
     )
+
+
+def _is_fast_path(patch: str) -> bool:
+    declarations = Series.default().overlay / "vllm/overlay/paths"
+    return (declarations / f"{patch.replace('-', '_')}.py").exists()
 
 
 def render() -> str:

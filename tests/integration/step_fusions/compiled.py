@@ -41,6 +41,8 @@ CASES = {
         {"kv_cache_dtype": "fp8"},
         {"norm": 4, "rope": 2},
     ),
+    # On the Transformers backend, which rotates in torch's own operations.
+    "llama": (family("Llama", "llama"), {"model_impl": "transformers"}, {"norm": 4}),
     # Its norms add 1, and Inductor fuses them in pairs.
     "gemma3": (
         family("Gemma3", "gemma3_text", tie_word_embeddings=True),
@@ -89,8 +91,9 @@ def measure(name, work):
             torch.arange(tokens, device=device) * 3,
         )
         PATH.calls.clear()
-        output, calls = model.model(*inputs, None), dict(PATH.calls)
-        return errors(output, model.model.forward(*inputs, None)).max().item(), calls
+        output, calls = model(*inputs), dict(PATH.calls)
+        with mock.patch.object(model.model, "do_not_compile", True):
+            return errors(output, model(*inputs)).max().item(), calls
 
     with _without_the_absent_card(), tuner.trying(config):
         ranges = config.compilation_config.compile_ranges_endpoints

@@ -47,7 +47,12 @@ class StepFusionPass(VllmInductorPass):
     def __call__(self, graph: fx.Graph) -> None:
         for node in list(graph.nodes):
             if is_func(node, vllm_ir.fused_add_rms_norm.default):
-                _replace_norm(node)
+                _replace_norm(node, _outputs(node), *node.args)
+            elif is_func(node, vllm_ir.rms_norm.default):
+                # The Transformers backend, for one, adds the residual by itself.
+                total, *others = node.args
+                if terms := _inputs(total, aten.add.Tensor):
+                    _replace_norm(total, {0: node, 1: total}, *terms[::-1], *others)
             elif is_func(node, vllm_ir.rotary_embedding.default):
                 _replace_rope(node)
 
@@ -56,11 +61,11 @@ class StepFusionPass(VllmInductorPass):
         return str(self.hash_source(*sources))
 
 
-def _replace_norm(node: fx.Node) -> None:
-    x, residual, weight, epsilon, *variance_size = node.args
+def _replace_norm(node: fx.Node, outputs: dict[int, fx.Node], *given: Any) -> None:
+    """`given` is what `fused_add_rms_norm` would be."""
+    x, residual, weight, epsilon, *variance_size = given
     weight, offset = _weight(weight)
     addends = _inputs(x, aten.add.Tensor) or [x]
-    outputs = _outputs(node)
     if (
         weight is None
         or any(variance_size)

@@ -22,10 +22,10 @@ kernels: dict[torch.dtype, Small] = {}
 def suits_norm(weight: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> bool:
     """As far as a compiler's fake tensors tell."""
     return (
-        x.ndim == 2
-        and x.shape[1] % 8 == 0
-        and 0 < x.shape[1] <= MOST_COLUMNS
-        and weight.shape == x.shape[1:]
+        x.ndim >= 2
+        and x.shape[-1] % 8 == 0
+        and 0 < x.shape[-1] <= MOST_COLUMNS
+        and weight.shape == x.shape[-1:]
         and all(each.shape == x.shape for each in others)
         and all(n.dtype == x.dtype and n.is_contiguous() for n in (weight, x, *others))
     )
@@ -59,7 +59,7 @@ def suits_rope(rope: Rope) -> bool:
 def takes_norm(weight: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> bool:
     return (
         not torch.compiler.is_compiling()
-        and 0 < x.shape[0] <= MAX_TOKENS
+        and 0 < x.shape[:-1].numel() <= MAX_TOKENS
         and x.dtype in kernels
         and suits_norm(weight, x, *others)
         and not any(each.data_ptr() % 16 for each in (weight, x, *others))
@@ -85,6 +85,10 @@ def norm(
     offset: float,
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The normed tokens and the new residual, by the formula of `struct RmsNorm`."""
+    if x.ndim > 2:  # Transformers' models have a dimension for the batch.
+        terms = [n if n is None else n.flatten(0, -2) for n in (x, addend, residual)]
+        normed, summed = norm(*terms, weight, epsilon, offset)
+        return normed.view(x.shape), summed.view(x.shape)
     addend, x = add_shared(addend, x)
     others = [residual] if addend is None else [residual, addend]
     if not takes_norm(weight, x, *others):

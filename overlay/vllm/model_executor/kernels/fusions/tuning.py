@@ -12,6 +12,8 @@ from vllm.model_executor.kernels.fusions import ops, trial
 from vllm.model_executor.kernels.fusions.eligibility import MAX_TOKENS, why_not_engine
 from vllm.model_executor.kernels.fusions.launch import Small
 from vllm.model_executor.kernels.jit import fusing
+from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.overlay.device import Device
 from vllm.overlay.paths.step_fusions import PATH
 from vllm.overlay.reasons import refuse_for
@@ -26,19 +28,19 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     refuse_for(why_not_engine(config, device))
     kernels = Small(config.model_config.dtype, device.has_fp8)
     is_compiled = config.compilation_config.mode != CompilationMode.NONE
-    return [Fusions(kernels, next(model.parameters()).device, is_compiled)]
+    return [Fusions(kernels, model, is_compiled)]
 
 
 class Fusions(Tunable):
     kind: Small
     route = "norm"
 
-    def __init__(self, kind: Small, device: torch.device, is_compiled: bool) -> None:
+    def __init__(self, kind: Small, model: torch.nn.Module, is_compiled: bool) -> None:
         self.kind, self.candidates = kind, [kind]
-        self._device, self._is_compiled = device, is_compiled
+        self._model, self._is_compiled = model, is_compiled
 
     def outputs(self) -> Iterator[Outputs]:
-        return trial.outputs(self.kind, self._device)
+        return trial.outputs(self.kind, next(self._model.parameters()).device)
 
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
         if speedups is None:
@@ -49,10 +51,13 @@ class Fusions(Tunable):
         if not self._is_compiled and op.get_priority()[:1] == ["vllm_c"]:
             _register()
             op.set_default([_PROVIDER, *op.get_priority()])
-        if self._is_compiled:
+        modules = list(self._model.modules())
+        has_rope = any(isinstance(each, RotaryEmbeddingBase) for each in modules)
+        if self._is_compiled and has_rope:
             PATH.report(f"rotary embeddings of {sizes}", of=self.kind, route="rope")
-        PATH.report("the MoE block's sum", of=self.kind, route="shared sum")
-        return f"norms of {sizes}"
+        if any(isinstance(n, MoERunner) and n.shared_experts for n in modules):
+            PATH.report("the shared expert's add", of=self.kind, route="shared sum")
+        return f"any norm after a residual add, for {sizes}"
 
 
 @functools.cache

@@ -218,12 +218,18 @@ def start(device, fused, monkeypatch):
 
 def test_a_start_turns_it_on_where_there_are_graphs(start, monkeypatch, log):
     assert start()
-    assert "Step fusions for bfloat16: norms of up to 64 tokens." in log.text
+    assert "bfloat16: any norm after a residual add, for up to 64 tokens." in log.text
     assert ir.ops.fused_add_rms_norm.get_priority() == ["native"]
     assert not start(capability=100)
     assert not start(cudagraph_mode=CUDAGraphMode.NONE)
     monkeypatch.setenv("VLLM_OVERLAY_STEP_FUSIONS", "0")
     assert not start()
+
+
+def test_it_names_no_part_that_the_model_lacks(start):
+    PATH.decisions.clear()
+    assert start(mode=CompilationMode.VLLM_COMPILE)
+    assert [each.route for each in PATH.decisions] == ["norm"]
 
 
 def test_a_model_that_is_not_compiled_gets_the_norm_from_its_ir_op(
