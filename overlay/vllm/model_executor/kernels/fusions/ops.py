@@ -86,7 +86,8 @@ def norm(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The normed tokens and the new residual, by the formula of `struct RmsNorm`."""
     if x.ndim > 2:  # Transformers' models have a dimension for the batch.
-        terms = [n if n is None else n.flatten(0, -2) for n in (x, addend, residual)]
+        addend = None if addend is None else addend.flatten(0, -2)
+        terms = x.flatten(0, -2), addend, residual.flatten(0, -2)
         normed, summed = norm(*terms, weight, epsilon, offset)
         return normed.view(x.shape), summed.view(x.shape)
     addend, x = add_shared(addend, x)
