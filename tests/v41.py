@@ -27,8 +27,8 @@ CHANGES = {
 OUTER = ("architectures", "model_type", "quantization_config", "dtype")
 
 
-def write_config(directory):
-    model.write_config(directory, RATIOS, **CHANGES)
+def write_config(directory, **more):
+    model.write_config(directory, RATIOS, **CHANGES | more)
     text = json.loads((directory / "config.json").read_text())
     outer = {name: text.pop(name) for name in OUTER}
     (directory / "config.json").write_text(json.dumps(outer | {"text_config": text}))

@@ -24,6 +24,13 @@ _MODEL_STATES = (
     "vllm.models.qwen4_exp.nvidia.model_state.Qwen4ExpModelState",
     "vllm.models.kimi_k3.nvidia.model_state.KimiK3ModelState",
 )
+# These have graphs of their own for a decode's attention metadata, on several streams.
+_REPLAYING_STATES = (
+    (
+        "vllm.models.deepseek_v41.nvidia.specialized_decode.runtime.model_state"
+        ".DeepseekV41MetadataGraphModelState"
+    ),
+)
 # For a batch of decodes, what these launch depends on its shape alone, and reads the
 # lengths on the GPU. None sizes a buffer, or takes a branch, by vLLM's largest prefill
 # graph. They are named, not imported, since most are another model's.
@@ -102,7 +109,7 @@ def why_not_runner(runner: "GPUModelRunner") -> Checks:
     manager, state = runner.cudagraph_manager, runner.model_state
     yield name_of(manager) != _MANAGER, unverified(manager)
     yield name_of(runner) != _RUNNER, unverified(runner)
-    yield name_of(state) not in _MODEL_STATES, unverified(state)
+    yield name_of(state) not in _MODEL_STATES + _REPLAYING_STATES, unverified(state)
     yield getattr(state, "host_staged_modules", ()), "embeddings are kept on the host"
     text = getattr(state, "language_model", None)
     yield (
@@ -132,6 +139,11 @@ def to_get_default_backend(config: VllmConfig, spec: KVCacheSpec) -> str | None:
 def plans_on_host(builder: AttentionMetadataBuilder) -> bool:
     """Other GPUs have these by default. No GPU has run them with the graphs."""
     return OTHER_GPUS.read() == "1" and name_of(builder) in _PLANNERS
+
+
+def replays_metadata(runner: "GPUModelRunner") -> bool:
+    """Its model state then prepares each step as on stock, with all of its builders."""
+    return name_of(runner.model_state) in _REPLAYING_STATES
 
 
 def for_text(builder: AttentionMetadataBuilder) -> AttentionMetadataBuilder:

@@ -16,6 +16,8 @@ import torch
 from tests.integration.absent_card import card, libraries, recording
 from vllm_overlay.harness.absent import launches
 
+_CANDIDATES = "vllm.models.deepseek_v41.nvidia.ops.candidate_indexer"
+
 
 def install():
     from vllm.v1.attention.backends.mla import flashattn_mla
@@ -36,6 +38,8 @@ def install():
         if kda := sys.modules.get("vllm.models.kimi_k3.nvidia.kda_metadata"):
             kda.current_platform = copy.copy(kda.current_platform)
             kda.current_platform.device_type = "cpu"  # It checks its tensors' device.
+        if v41 := sys.modules.get(_CANDIDATES):
+            v41._candidate_rows = _candidate_rows
         for model in filter(None, (runner.get_model(), runner.get_draft_model())):
             model.forward = _forward(config.get_hidden_size(), config.dtype)
 
@@ -56,6 +60,15 @@ def _forward(width, dtype):
         return (output, output.repeat(1, copies)) if copies > 1 else output
 
     return forward
+
+
+@recording.kernel
+def _candidate_rows(starts, lengths, keys, owners, ratio):
+    """A CuTe kernel: each query's number of compressed keys, and its request."""
+    request = torch.repeat_interleave(starts.diff().long())
+    later = starts[1:][request] - 1 - torch.arange(len(request))
+    keys[: len(request)] = (lengths[request] - later).clamp(min=0) // ratio
+    owners[: len(request)] = request
 
 
 @recording.kernel

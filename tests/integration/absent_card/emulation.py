@@ -57,9 +57,8 @@ def _any_top_k():
     route.TOP_KS = eligibility.TOP_KS = (*route.TOP_KS, 64)
 
 
-def _attention():
-    from vllm.models.deepseek_v4.nvidia.portable import attention
-
+def reference_attention():
+    """With the arguments of vLLM's Ampere kernel."""
     source = unpacked_release(Install.find().version())
     reference = runpy.run_path(str(source / _REFERENCE))["sparse_mla"]
 
@@ -69,7 +68,13 @@ def _attention():
         inputs = (x.contiguous() if torch.is_tensor(x) else x for x in inputs)
         out.copy_(reference(*inputs, v4_records=v4_records))
 
-    attention.sparse_mla = sparse_mla
+    return sparse_mla
+
+
+def _attention():
+    from vllm.models.deepseek_v4.nvidia.portable import attention
+
+    attention.sparse_mla = reference_attention()
     # So that one step has a long prefill beside a short one.
     attention.MIN_WIDENED_TOKENS = 64
 

@@ -22,6 +22,9 @@ def build(capability, checkpoint):
 
     card.install(capability)
     compilers.install(capability)
+    from vllm.overlay import tuner
+
+    tuner.check = lambda _: None  # No kernel computes here.
     llm = start(
         checkpoint,
         max_model_len=140000,

@@ -71,6 +71,10 @@ def measure(case):
             "reference": error(reference(trial)),
             "repeats": all(_repeats(trial[:m]) for m in SIZES),
         }
+        result["tilings"] = [
+            max(error(trial[:m].fused(choice)) for m in SIZES)
+            for choice in blocks.candidates[1:]
+        ]
         if case.model == "gpt-oss-20b" or (kind.shared and kind.format == "fp8-block"):
             # With a few more tiles than SMs, two blocks share each.
             small = replace(h200(), sms=kind.hidden // 16 - 1)

@@ -36,7 +36,7 @@ def check(name, result):
     assert result["parts"] == case.parts
     assert ("kSignAndSize" in result["layout"]) == case.is_narrow
     assert result["calls"] == len(result["errors"])
-    assert max(result["errors"]) < TOLERANCE
+    assert max(result["errors"] + result["tilings"]) < TOLERANCE
     assert result["reference"] < 1e-5
     assert result["repeats"]
     if name in ("gpt-oss", "fp8-block"):
@@ -75,6 +75,7 @@ def test_so_does_the_build_for_other_gpus(tmp_path):
     results, _ = measure(tmp_path, names, VLLM_OVERLAY_OTHER_GPUS="1")
     for name in names:
         check(name, results[name])
+        assert len(results[name]["tilings"]) == 2
 
 
 @pytest.mark.gpu

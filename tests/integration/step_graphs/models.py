@@ -7,6 +7,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
+from tests import v41
 from tests.integration import trained
 from vllm_overlay.harness import models
 from vllm_overlay.harness.random_model import write_tokenizer
@@ -199,6 +200,21 @@ def gpt_oss(directory, experts=8):
 def v4(directory):
     """With FP8 experts, whose kernels give the same bits in every run."""
     deepseek_v4.write_config(directory, (0, 4, 128))
+
+
+def v4_1(directory):
+    """With an Engram layer, which looks back at a request's earlier tokens."""
+    from transformers import AutoTokenizer
+
+    from vllm.models.deepseek_v41.common.engram import build_compressed_token_map
+
+    directory.mkdir()
+    write_tokenizer(directory, deepseek_v4.VOCABULARY)
+    _, distinct = build_compressed_token_map(AutoTokenizer.from_pretrained(directory))
+    engram = {"layer_ids": [1], "num_embeddings": [4096], "max_ngram_size": 4}
+    engram |= {"n_heads": 8, "head_dim": 256, "vocab_size": 64, "pad_token_id": 0}
+    engram |= {"compressed_vocab_size": distinct}
+    v41.write_config(directory, **{f"engram_{k}": v for k, v in engram.items()})
 
 
 def sparse_mla(directory, name):

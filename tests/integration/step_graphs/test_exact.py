@@ -42,6 +42,8 @@ SOME_DRAFTS = mtp(rejection_sample_method="synthetic", synthetic_acceptance_leng
 # With stale block counts, a hybrid model's engine crashes.
 SEEDS = ("stale seeds",)
 V4 = TRITON | {"kv_cache_dtype": "fp8"}
+V4_1 = {"language_model_only": True, "skip_tokenizer_init": True}
+V4_1 |= {"engram_config": {"cpu_offload": False}}
 # Decode steps cross this bound. Below 2048 tokens the indexer has no ties to break.
 BUCKET = {"VLLM_OVERLAY_CONTEXT_BUCKETS": "100"}
 # So few blocks that the scheduler preempts by itself.
@@ -147,6 +149,7 @@ FAMILIES = {
         TRITON | CASES["tensor-parallel"].options | SOME_DRAFTS | {"block_size": 64},
     ),
     "glm-5-fp8": Case(partial(models.sparse_mla, name="glm-5"), V4 | SOME_DRAFTS),
+    "v4.1": Case(models.v4_1, V4 | V4_1),
     "qwen4": Case(models.qwen4, HYBRID, faults=SEEDS),
     "qwen4-mtp": Case(models.qwen4, HYBRID | SOME_DRAFTS, faults=SEEDS),
     "nemotron": Case(models.nemotron, HYBRID, faults=SEEDS),
@@ -201,7 +204,7 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
     assert calls["inputs"] > (10 if "data-parallel" in name else calls["stock step"])
     assert calls["inputs"] == calls["sampling"] + calls["stock sampling"]
     assert min(calls["sampling"], calls["stock sampling"]) >= 5
-    is_planned = name in ("flashinfer", "cpu-planned")
+    is_planned = name in ("flashinfer", "cpu-planned", "v4.1")
     assert calls.get("planned", 0) == calls["inputs"] * is_planned
     assert first["off"]["calls"] == {}
     if "data-parallel" not in name:

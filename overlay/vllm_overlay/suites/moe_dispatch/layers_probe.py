@@ -63,7 +63,7 @@ class Probe:
         if path is MOE:
             place = moe_table_directories()[0], current_device().name
             table_file.save_block(*place, tunable.table_key(), best)
-        else:
+        if path is not MOE or len(tunable.candidates) > 1:
             store.save(path, tunable, speedups)
         (choice,) = {tunable.attach(each, speedups) for each in tunable.members()}
         cells = [f"{n:.2f}x at M={m}, " for m, n in best.items() if isinstance(m, int)]

@@ -47,7 +47,8 @@ def linear(device):
 
     for layout in layouts(5120, 2048):
         for most in SIZES:
-            yield candidates(Stored(layout), BF16, device, False, most)[0]
+            first, *others = candidates(Stored(layout), BF16, device, False, most)
+            yield from (first, *(each for each in others if each.tiles > 1))
 
 
 def block(device):
@@ -65,7 +66,8 @@ def block(device):
         own = Stored(up), Stored(down), parts.Pairing.GATE_FIRST, parts.Activation()
         kind = parts.Kind(BF16, 2048, 128, router, parts.MlpKind(768, *own), gate)
         for tokens in tiling.CAPACITIES:
-            yield launch.source_for(kind, tokens, device)
+            for choice in tiling.choices(device):
+                yield launch.source_for(kind, tokens, device, choice)
 
 
 def attention(device):

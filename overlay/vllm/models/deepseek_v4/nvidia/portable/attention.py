@@ -65,10 +65,10 @@ class PortableAttention(DeepseekV4Attention):
         )
         config = vllm_config.model_config.hf_config
         top_k = config.index_topk if self.compress_ratio == 4 else 0
-        self._widened = WidenedAttention(
+        self.widened = WidenedAttention(
             self.n_local_heads, self.window_size, self.compress_ratio, top_k
         )
-        warm_up.register_warmup(WidenedAttention.compile, self._widened)
+        warm_up.register_warmup(WidenedAttention.compile, self.widened)
         # Marlin would repack this weight for one product, and it takes one a group.
         self.wo_a.quant_method = DequantizedAtLoad()
         # The rest of the decoder layer needs DeepGEMM in this one place.
@@ -95,7 +95,7 @@ class PortableAttention(DeepseekV4Attention):
         metadata = get_forward_context().attn_metadata
         if not isinstance(metadata, dict):
             # The profile run has no caches. Show vLLM the most that a step allocates.
-            self._widened.new_keys(q, self.max_model_len)
+            self.widened.new_keys(q, self.max_model_len)
             output.zero_()
             return
         window: DeepseekSparseSWAMetadata = metadata[self.swa_cache_layer.prefix]
@@ -134,9 +134,9 @@ class PortableAttention(DeepseekV4Attention):
                 positions[rows],
                 lengths,
                 *self._pages(own, window, window.num_decodes + prefill),
-                self.topk_indices_buffer[rows] if self._widened.top_k else None,
+                self.topk_indices_buffer[rows] if self.widened.top_k else None,
             )
-            self._widened(
+            self.widened(
                 request, q[rows], self.attn_sink, self.scale, cos_sin, output[rows]
             )
 

@@ -37,7 +37,7 @@ class PortableCompressor(DeepseekCompressor):
     ) -> None:
         cache = self._static_forward_context[self.k_cache_prefix].kv_cache
         table = state_metadata.block_table
-        _launch(self.head_dim, self.compress_ratio)(
+        launch_for(self.head_dim, self.compress_ratio)(
             (len(state_metadata.slot_mapping),),
             state_cache,
             self.norm.weight,
@@ -57,14 +57,14 @@ class PortableCompressor(DeepseekCompressor):
         )
 
 
-def _launch(dim: int, ratio: int) -> Launch:
+def launch_for(dim: int, ratio: int) -> Launch:
     return Launch(portable_compress, {"DIM": dim, "RATIO": ratio})
 
 
 def _compile(dim: int, ratio: int) -> None:
     values = (torch.float32, torch.bfloat16, torch.float32, torch.uint8)
     indices = (*[torch.int64] * 3, torch.int32, torch.int32)
-    _launch(dim, ratio).compile(*values, *indices, 16, 16, 0, 0, 0, 1.0)
+    launch_for(dim, ratio).compile(*values, *indices, 16, 16, 0, 0, 0, 1.0)
 
 
 @triton.jit(

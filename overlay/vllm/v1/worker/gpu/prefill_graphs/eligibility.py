@@ -53,6 +53,7 @@ def why_not_graphs(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
     yield unless(steps.why_not_runner(runner))
     yield unless(why_not_config(runner.vllm_config, current_device()))
+    yield steps.replays_metadata(runner), unverified(runner.model_state)
     yield (
         runner.cudagraph_manager.cudagraph_mode.mixed_mode() != CUDAGraphMode.PIECEWISE,
         "vLLM captures no prefill in pieces",

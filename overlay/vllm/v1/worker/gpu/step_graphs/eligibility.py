@@ -54,7 +54,7 @@ def why_not_steps(runner: GPUModelRunner) -> Checks:
     yield runner.req_states.num_reqs, "the engine already holds requests"
     mode = runner.cudagraph_manager.cudagraph_mode
     yield not mode.has_full_cudagraphs(), NO_MODEL_GRAPH
-    for groups in runner.attn_groups:
+    for groups in () if steps.replays_metadata(runner) else runner.attn_groups:
         for group in groups_with_metadata_builders(groups):
             advice = steps.to_get_default_backend(
                 runner.vllm_config, group.kv_cache_spec

@@ -26,7 +26,7 @@ class Planned(NamedTuple):
 
     def build(self, runner: GPUModelRunner, batch: InputBatch) -> dict[str, Any]:
         """By layer. The batch must have the host's view of the lengths by now."""
-        return runner.model_state.prepare_attn(
+        metadata: dict[str, Any] = runner.model_state.prepare_attn(
             batch,
             CUDAGraphMode.FULL,
             self.block_tables,
@@ -34,10 +34,31 @@ class Planned(NamedTuple):
             self.groups,
             runner.kv_cache_config,
         )
+        if steps.replays_metadata(runner):
+            runner.model_state.prepare_inputs(batch, runner.req_states)
+        return metadata
 
 
-def split(groups: Groups) -> tuple[Groups, Groups]:
-    """Those that an input graph holds, and those that plan on the host."""
+class LeftToTheHost:
+    """A model state that adds nothing to an input graph."""
+
+    def __init__(self, state: object) -> None:
+        self._state = state
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._state, name)
+
+    def prepare_attn(self, *_: object, **__: object) -> dict[str, Any]:
+        return {}
+
+    prepare_inputs = prepare_attn
+
+
+def split(runner: GPUModelRunner) -> tuple[Groups, Groups]:
+    """The groups that an input graph holds, and those that plan on the host."""
+    groups = runner.attn_groups
+    if steps.replays_metadata(runner):
+        return [[] for _ in groups], groups
     planned = [
         [
             group

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from vllm.compilation.cudagraph_pool import capture_outside_cumem_pool, capture_pool
+from vllm.overlay import steps
 from vllm.sampling_params import SamplingParams
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.input_batch import InputBatch
@@ -24,7 +25,7 @@ from vllm.v1.worker.gpu.model_runner import (
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.step_graphs.inputs import StaticInputs
-from vllm.v1.worker.gpu.step_graphs.planned import Planned, split
+from vllm.v1.worker.gpu.step_graphs.planned import LeftToTheHost, Planned, split
 from vllm.v1.worker.gpu.step_graphs.sampling import Draw, SamplingGraph
 
 _PREFIX = "_step_graphs_"
@@ -61,7 +62,9 @@ class Recorder(GPUModelRunner):
         self.step_graphs = None
         self.uses_inputs_embeds = False
         self.kv_connector = NO_OP_KV_CONNECTOR
-        self.attn_groups, self._planned_groups = split(runner.attn_groups)
+        self.attn_groups, self._planned_groups = split(runner)
+        if steps.replays_metadata(runner):
+            self.model_state = LeftToTheHost(runner.model_state)
         # What the step that was last prepared has left to the host.
         self.planned: Planned | None = None
         self._inputs = inputs

@@ -24,6 +24,7 @@ from vllm.overlay import tuner
 from vllm.overlay.paths import moe_dispatch
 from vllm.overlay.paths.moe_dispatch import PATH
 from vllm.overlay.reasons import Unsupported
+from vllm_overlay.harness.cpu_cuda import h200
 from vllm_overlay.suites.moe_dispatch import table_file
 
 if not has_block():
@@ -53,14 +54,17 @@ class Unloaded(tuning.Blocks):
 
     def arms(self, size):
         self.timed.append(size)
-        return [[SPEEDUPS[size]], [1]]
+        # On other GPUs, the second tiling is best for one token, and the third for 8.
+        ours = [1, 0.5 if size == 1 else 2, 0.8 if 1 < size <= 8 else 2]
+        return [[SPEEDUPS[size]], *([ours[n]] for n in self.candidates)]
 
 
 @pytest.mark.parametrize(
     ("drafts", "more"), [(0, set()), (2, {3}), (40, {41}), (70, set())]
 )
 def test_one_requests_step_is_among_the_timed_sizes(drafts, more):
-    block = SimpleNamespace(kind=Kind(), runner=SimpleNamespace(layer_name="first"))
+    runner = SimpleNamespace(layer_name="first")
+    block = SimpleNamespace(kind=Kind(), runner=runner, device=h200())
     assert Unloaded([block], drafts).sizes == tuple(sorted({*SPEEDUPS, *more}))
 
 
@@ -87,6 +91,7 @@ def sizes(path, cache, pretend, monkeypatch):
             return [Unloaded(blocks)]
 
         tuner.tune(PATH, offer, VllmConfig(), None)
+        start_once.block = runners[0].block
         found = [each.block.sizes if each.block else range(0) for each in runners]
         return found if len(found) > 1 else found[0]
 
@@ -117,6 +122,20 @@ def test_a_table_comes_before_a_starts_timing(sizes, path, edges):
     sizes()
     save(path, dict.fromkeys(edges, 2))
     assert sizes() == range(edges[0], min(edges[1], 64) + 1)
+
+
+def test_other_gpus_get_each_capacitys_best_tiling(sizes, path, pretend):
+    pretend(89, name=CARD)
+    best = {1: 1, 8: 2, 16: 0, 64: 0}
+    assert sizes() == range(1, 17) and sizes.block.choices == best
+    save(path, {1: 2, 5: 2})
+    assert sizes() == range(1, 6) and sizes.block.choices == best
+
+
+def test_with_no_timings_a_table_gets_the_first_tiling(sizes, path, pretend):
+    pretend(89, name=CARD)
+    save(path, {1: 2, 5: 2})
+    assert sizes() == range(1, 6) and not any(sizes.block.choices.values())
 
 
 def test_a_tables_loss_holds_too(sizes, path):

@@ -17,7 +17,7 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.source import (
     Source,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
-    CAPACITIES,
+    capacity_for,
     tiling,
 )
 from vllm.overlay.device import Device
@@ -46,9 +46,9 @@ class Call:
 
 
 @cache
-def source_for(kind: Kind, tokens: int, device: Device) -> Source:
-    capacity = next(each for each in CAPACITIES if each >= tokens)
-    return Source(kind, capacity, tiling(kind, capacity, device))
+def source_for(kind: Kind, tokens: int, device: Device, choice: int = 0) -> Source:
+    capacity = capacity_for(tokens)
+    return Source(kind, capacity, tiling(kind, capacity, device, choice))
 
 
 def run_block(

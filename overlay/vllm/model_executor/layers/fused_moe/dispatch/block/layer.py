@@ -24,6 +24,10 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import (
     recognise,
 )
 from vllm.model_executor.layers.fused_moe.dispatch.block.shared import projections
+from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
+    CAPACITIES,
+    capacity_for,
+)
 from vllm.model_executor.layers.fused_moe.router.base_router import (
     get_moe_padding_mask,
 )
@@ -46,6 +50,8 @@ class MoEBlock:
     def __init__(self, runner: MoERunner, parts: Parts, device: Device) -> None:
         self.runner, self.device, self.sizes = runner, device, EVERY_SIZE
         self.parts, self.kind = parts, parts.kind
+        # The tuner's choice of a tiling, by the kernels' capacity.
+        self.choices = dict.fromkeys(CAPACITIES, 0)
         self._verdict = Verdict(partial(bypassed, runner), self._recognise_anew)
 
     def __call__(
@@ -55,8 +61,9 @@ class MoEBlock:
         shared_input: torch.Tensor | None,
         token_ids: torch.Tensor | None,
         runner: MoERunner | None = None,
+        choice: int | None = None,
     ) -> Output | None:
-        """Return None if stock has to compute this call. A trial has its own runner."""
+        """Return None if stock has to compute this call. A trial gives the last two."""
         # Under tracing, the token count is symbolic and one graph would serve them all.
         if torch.compiler.is_compiling() or x.shape[0] not in self.sizes:
             return None
@@ -75,7 +82,8 @@ class MoEBlock:
             shared_input
         )
         call = replace(call, shared_x=shared_input)
-        source = source_for(self.kind, len(x), self.device)
+        choice = self.choices[capacity_for(len(x))] if choice is None else choice
+        source = source_for(self.kind, len(x), self.device, choice)
         shared, routed = run_block(source, self.parts, call)
         if stock_shared is not None:
             stock_shared(shared_input, SharedExpertsOrder.NO_OVERLAP)

@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """How the kernels divide their work. A step is 16 rows by 64 columns."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from vllm.model_executor.kernels.gemv.layouts import SwizzledMxfp4
 from vllm.model_executor.layers.fused_moe.dispatch.block.parts import Kind, MlpKind
@@ -32,10 +32,30 @@ class Tiling:
     prefetches_down: bool = False
 
 
-def tiling(kind: Kind, capacity: int, device: Device) -> Tiling:
-    """From sweeps over the models of `bench moe-block`, on an H100 and an H200."""
-    if not device.is_hopper:  # Hopper's tight limits on registers spill elsewhere.
-        return Tiling(Shape(4, 4096, 128), Shape(16, 4096, 128))
+# For other GPUs, where Hopper's tight limits on registers spill. The last is for one
+# with more SMs than the second projection has tiles.
+_UNSWEPT = (
+    Tiling(Shape(4, 4096, 128), Shape(16, 4096, 128)),
+    Tiling(Shape(8, 2048, 128), Shape(16, 2048, 128)),
+    Tiling(Shape(2, 4096, 128), Shape(8, 3072, 128), down_splits=2),
+)
+
+
+def capacity_for(tokens: int) -> int:
+    return next(each for each in CAPACITIES if each >= tokens)
+
+
+def choices(device: Device) -> range:
+    """The tuner times each of these."""
+    return range(1 if device.is_hopper else len(_UNSWEPT))
+
+
+def tiling(kind: Kind, capacity: int, device: Device, choice: int = 0) -> Tiling:
+    """Hopper's is from sweeps over the models of `bench moe-block`."""
+    if not device.is_hopper:
+        chosen = _UNSWEPT[choice]
+        # The count of a tile's blocks is cleared by a kernel that one token skips.
+        return chosen if capacity > 1 else replace(chosen, down_splits=1)
     up, down = _up(kind, capacity), _down(kind, capacity, device)
     if capacity == 1:
         size = kind.router.top_k * kind.routed.down.layout.value_bytes

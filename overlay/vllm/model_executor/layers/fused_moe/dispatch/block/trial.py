@@ -64,20 +64,20 @@ class Trial:
         )
         return weights, ids
 
-    def call(self, is_fused: bool) -> Callable[[], Output]:
+    def call(self, is_fused: bool, choice: int | None = None) -> Callable[[], Output]:
         """With no block, the layer runs on stock's kernels or on the GEMV."""
         runner = self._runner()
         if is_fused:
-            runner.block = partial(self.block, runner=runner)
+            runner.block = partial(self.block, runner=runner, choice=choice)
         return partial(self._call, runner)
 
-    def fused(self) -> torch.Tensor:
-        return _stacked(self.call(True)())
+    def fused(self, choice: int | None = None) -> torch.Tensor:
+        return _stacked(self.call(True, choice)())
 
     def unfused(self) -> torch.Tensor:
         return _stacked(self.call(False)())
 
-    def after_norm(self, is_prologue: bool) -> torch.Tensor:
+    def after_norm(self, is_prologue: bool, choice: int = 0) -> torch.Tensor:
         """A random norm's two outputs, and the block's for the first of them."""
         block, norm = self.block, RmsNorm.random(self.x)
         if not is_prologue:
@@ -87,9 +87,8 @@ class Trial:
                 output.copy_(exact)
         x = norm.normed
         call = Call(x, x, token_ids=self.token_ids, norm=norm if is_prologue else None)
-        outputs = run_block(
-            source_for(block.kind, len(x), block.device), block.parts, call
-        )
+        source = source_for(block.kind, len(x), block.device, choice)
+        outputs = run_block(source, block.parts, call)
         return torch.stack([x, norm.summed, *(n for n in outputs if n is not None)])
 
     def _runner(self) -> MoERunner:

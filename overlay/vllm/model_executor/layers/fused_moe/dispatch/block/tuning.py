@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Offer the tuner each kind of MoE layer, with the fused block as its one candidate."""
+"""Offer the tuner each kind of MoE layer, with the fused block's tilings."""
 
 import itertools
 from collections.abc import Iterator
@@ -14,13 +14,18 @@ from vllm.model_executor.layers.fused_moe.dispatch.block.parts import EVERY_SIZE
 from vllm.model_executor.layers.fused_moe.dispatch.block.recognise import recognise
 from vllm.model_executor.layers.fused_moe.dispatch.block.reference import reference
 from vllm.model_executor.layers.fused_moe.dispatch.block.source import Source
-from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import CAPACITIES
+from vllm.model_executor.layers.fused_moe.dispatch.block.tiling import (
+    CAPACITIES,
+    capacity_for,
+    choices,
+)
 from vllm.model_executor.layers.fused_moe.dispatch.block.trial import Trial
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
+from vllm.overlay import store
 from vllm.overlay.device import Device
 from vllm.overlay.paths.moe_dispatch import CALIBRATE, PATH
 from vllm.overlay.reasons import Reason, refuse_if
-from vllm.overlay.timing import Calls
+from vllm.overlay.timing import MIN_SPEEDUP, Calls
 from vllm.overlay.tunable import (
     LOSES,
     STOCK_ERROR,
@@ -57,18 +62,20 @@ def find_blocks(
 class Blocks(Tunable):
     kind: Kind
     sizes: tuple[int, ...] = _SIZES
-    candidates, route, needs_every_rank = ("block",), "block", True
+    route, needs_every_rank = "block", True
 
     def __init__(self, blocks: list[MoEBlock], drafts: int = 0) -> None:
         # One request's step matters most, and may lie between a win and a loss.
         self.sizes = tuple(sorted({*_SIZES, min(1 + drafts, _SIZES[-1])}))
         self.kind, self.first = blocks[0].kind, blocks[0]
+        self.candidates = choices(self.first.device)
         self.blocks = {each.runner.layer_name: each for each in blocks}
         runners = [each.runner for each in blocks]
         self.layout = lambda: [n.block.layout() for n in runners if n.block is not None]
 
     def kernels(self) -> list[Source]:
-        return [source_for(self.kind, each, self.first.device) for each in CAPACITIES]
+        every = itertools.product(CAPACITIES, [self.first.device], self.candidates)
+        return list(dict.fromkeys(source_for(self.kind, *each) for each in every))
 
     def backend(self) -> str:
         kernel = self.first.runner.routed_experts.quant_method.moe_kernel
@@ -90,7 +97,14 @@ class Blocks(Tunable):
                 PATH.note(f"its table entry is from {others}. {advice}", self.kind)
             sizes = range(entry.sizes.start, min(entry.sizes.stop, EVERY_SIZE.stop))
         edges = sorted({*self.sizes, *sizes[:1], *sizes[-1:]})
-        return {m: [WINS if m in sizes else LOSES] for m in edges}
+        count = len(self.candidates)
+        # A table has only the sizes. Timings that `calibrate` kept rank the tilings.
+        timed = (count > 1 and store.load(PATH, self)) or {}
+        wins = {m: [MIN_SPEEDUP + n for n in own] for m, own in timed.items()}
+        return {
+            m: wins.get(m, [WINS] * count) if m in sizes else [LOSES] * count
+            for m in edges
+        }
 
     def untimed(self) -> None:
         name = CALIBRATE.name
@@ -102,19 +116,21 @@ class Blocks(Tunable):
         trial = Trial.audible(self.first, CAPACITIES[-1])
         fp32 = reference(trial[:_TOKENS])
 
-        def fused(capacity: int) -> torch.Tensor:
+        def fused(capacity: int, choice: int) -> torch.Tensor:
             calls = (trial[n : n + capacity] for n in range(0, _TOKENS, capacity))
-            return torch.cat([each.fused() for each in calls], 1)[:, :_TOKENS]
+            return torch.cat([each.fused(choice) for each in calls], 1)[:, :_TOKENS]
 
-        sizes = checked(EVERY_SIZE, CAPACITIES)
-        yield Outputs(fp32, trial[:_TOKENS].unfused(), map(fused, sizes), 1)
+        every = itertools.product(checked(EVERY_SIZE, CAPACITIES), self.candidates)
+        yield Outputs(
+            fp32, trial[:_TOKENS].unfused(), itertools.starmap(fused, every), 1
+        )
         if source_for(self.kind, 1, self.first.device).normalizes:
-            yield self._after_norm(trial[:1])
+            yield from (self._after_norm(trial[:1], each) for each in self.candidates)
 
-    def _after_norm(self, trial: Trial) -> Outputs:
+    def _after_norm(self, trial: Trial, choice: int) -> Outputs:
         """The norm's two outputs, and then the block's, against the same unfused."""
-        expected = trial.after_norm(is_prologue=False)
-        return Outputs(expected, expected, [trial.after_norm(is_prologue=True)])
+        expected = trial.after_norm(False, choice)
+        return Outputs(expected, expected, [trial.after_norm(True, choice)])
 
     def members(self) -> list[str]:
         return list(self.blocks)
@@ -133,12 +149,19 @@ class Blocks(Tunable):
 
     def arms(self, size: int) -> list[Calls]:
         trials = self.trials(size)
-        return [[each.call(fused) for each in trials] for fused in (False, True)]
+        ours = ([each.call(True, n) for each in trials] for n in self.candidates)
+        return [[each.call(False) for each in trials], *ours]
 
     def attach(self, member: str, speedups: Speedups | None) -> str | None:
-        block = self.blocks[member]
+        block, speedups = self.blocks[member], speedups or {}
+        block.choices = {each: self._best(speedups, each) for each in CAPACITIES}
         block.sizes = sizes = winning_run(
-            {m: n[0] for m, n in (speedups or {}).items()}
+            {m: own[block.choices[capacity_for(m)]] for m, own in speedups.items()}
         )
         block.runner.block = block if sizes else None
         return f"fused block from M={sizes[0]} to M={sizes[-1]}" if sizes else None
+
+    def _best(self, speedups: Speedups, capacity: int) -> int:
+        """Over the timed sizes that share those kernels."""
+        own = [m for m in self.sizes if m in speedups and capacity_for(m) == capacity]
+        return max(self.candidates, key=lambda n: sum(speedups[m][n] for m in own))
