@@ -3,7 +3,7 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 import torch
 
@@ -17,6 +17,13 @@ if TYPE_CHECKING:
         FlashAttentionImpl,
         FlashAttentionMetadata,
     )
+    from vllm.v1.attention.backends.triton_attn import (
+        TritonAttentionImpl,
+        TritonAttentionMetadata,
+    )
+
+    Backend: TypeAlias = FlashAttentionImpl | TritonAttentionImpl
+    Metadata: TypeAlias = FlashAttentionMetadata | TritonAttentionMetadata
 
 SIZES = (64, 128, 256)
 FP8 = torch.float8_e4m3fn
@@ -84,7 +91,7 @@ class Paged(Kernels):
     @abstractmethod
     def own_arguments(
         self,
-        layer: "FlashAttentionImpl",
+        layer: "Backend",
         module: "Attention",
         blocks: int,
         causal: bool,
@@ -142,11 +149,11 @@ class Paged(Kernels):
 
     def attend(
         self,
-        layer: "FlashAttentionImpl",
+        layer: "Backend",
         module: "Attention",
         query: torch.Tensor,
         cache: torch.Tensor,
-        batch: "FlashAttentionMetadata",
+        batch: "Metadata",
         output: torch.Tensor,
     ) -> bool:
         """False leaves the call to stock.
@@ -213,7 +220,7 @@ class Paged(Kernels):
             for name, each in tensors.items()
         }
 
-    def _suits(self, layer: "FlashAttentionImpl") -> bool:
+    def _suits(self, layer: "Backend") -> bool:
         """Stock reads these settings in each call, so they may have changed."""
         sinks = None if layer.sinks is None else layer.sinks.dtype
         return (
@@ -223,11 +230,15 @@ class Paged(Kernels):
         )
 
     @staticmethod
-    def _is_plain(batch: "FlashAttentionMetadata") -> bool:
+    def _is_plain(batch: "Metadata") -> bool:
         integers = batch.query_start_loc, batch.seq_lens, batch.block_table
+        if hasattr(batch, "mm_prefix_query_range_tensor"):
+            is_plain = batch.mm_prefix_query_range_tensor is None
+        else:  # Triton's window never reaches later keys.
+            is_plain = batch.mm_prefix_range_tensor is None and batch.causal is True
         return (
-            isinstance(batch.causal, bool)
-            and batch.mm_prefix_query_range_tensor is None
+            is_plain
+            and isinstance(batch.causal, bool)
             and batch.rswa_prefix_lens is None
             and 0 < len(batch.query_start_loc) - 1 <= MOST_REQUESTS
             and all(n.dtype == torch.int32 and n.stride(-1) == 1 for n in integers)
@@ -274,11 +285,11 @@ class Chosen:
 
     def attend(
         self,
-        layer: "FlashAttentionImpl",
+        layer: "Backend",
         module: "Attention",
         query: torch.Tensor,
         cache: torch.Tensor,
-        batch: "FlashAttentionMetadata",
+        batch: "Metadata",
         output: torch.Tensor,
     ) -> bool:
         return any(

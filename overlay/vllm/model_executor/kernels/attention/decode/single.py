@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from vllm.model_executor.kernels.attention.decode.launch import NO_WINDOW, Paged
 
 if TYPE_CHECKING:
+    from vllm.model_executor.kernels.attention.decode.launch import Backend
     from vllm.model_executor.layers.attention import Attention
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 # By the size of a head: a block's warps, and the threads that limit its registers.
 # The registers that it leaves let the next kernel start beside it.
@@ -70,7 +70,7 @@ class Single(Paged):
 
     def own_arguments(
         self,
-        layer: "FlashAttentionImpl",
+        layer: "Backend",
         module: "Attention",
         blocks: int,
         causal: bool,

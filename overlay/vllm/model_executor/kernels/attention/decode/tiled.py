@@ -9,8 +9,8 @@ from vllm.model_executor.kernels.attention.decode.launch import NO_WINDOW, Paged
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
 if TYPE_CHECKING:
+    from vllm.model_executor.kernels.attention.decode.launch import Backend
     from vllm.model_executor.layers.attention import Attention
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 _STAGE_KEYS = 64
 # A lane computes one.
@@ -75,7 +75,7 @@ class Tiled(Paged):
 
     def own_arguments(
         self,
-        layer: "FlashAttentionImpl",
+        layer: "Backend",
         module: "Attention",
         blocks: int,
         causal: bool,

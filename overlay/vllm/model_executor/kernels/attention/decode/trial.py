@@ -3,40 +3,54 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import SimpleNamespace
+from typing import TYPE_CHECKING
 
 import torch
 
-from vllm.config import AttentionConfig
+from vllm.config import AttentionConfig, get_current_vllm_config
 from vllm.model_executor.kernels.attention.decode.launch import FP8, NO_WINDOW
 from vllm.overlay.tunable import errors
 from vllm.utils.math_utils import cdiv
+from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends import fa_utils
-from vllm.v1.attention.backends.flash_attn import (
-    FlashAttentionImpl,
-    FlashAttentionMetadata,
+from vllm.v1.attention.backends.flash_attn import FlashAttentionMetadata
+from vllm.v1.attention.backends.triton_attn import (
+    TritonAttentionImpl,
+    TritonAttentionMetadata,
+    TritonAttentionMetadataBuilder,
 )
+from vllm.v1.kv_cache_interface import AttentionSpec
 
+if TYPE_CHECKING:
+    from vllm.model_executor.kernels.attention.decode.launch import Backend, Metadata
+
+# Without these, Triton's kernel does not split the keys.
+_SPLITS = (
+    *("seq_threshold_3D", "num_par_softmax_segments"),
+    *("softmax_segm_output", "softmax_segm_max", "softmax_segm_expsum"),
+)
 # Of an FP8 cache. They differ, so that a mix-up shows.
 _SCALES = {"q": 0.11, "k": 0.03, "v": 0.05}
 
 
 @dataclass(frozen=True)
 class Trial:
-    layer: FlashAttentionImpl
+    layer: "Backend"
     query: torch.Tensor
     key: torch.Tensor
     value: torch.Tensor
     cache: torch.Tensor
-    batch: FlashAttentionMetadata
+    batch: "Metadata"
+    slots: torch.Tensor
     # What vLLM's kernels ask of the module.
     module: SimpleNamespace
 
     @classmethod
     def make(
         cls,
-        layer: FlashAttentionImpl,
+        layer: "Backend",
         dtype: torch.dtype,
         device: torch.device | str,
         lengths: Sequence[int],
@@ -63,15 +77,19 @@ class Trial:
                 for later in reversed(range(queries[request]))
             ]
         ).T.long()
-        batch = FlashAttentionMetadata(
+        slots = pages[requests, new // page_size] * page_size + new % page_size
+        fields = dict(
             num_actual_tokens=len(new),
             max_query_len=max(queries),
             query_start_loc=integers([0, *itertools.accumulate(queries)]),
             max_seq_len=max(lengths),
             seq_lens=integers(lengths),
             block_table=pages,
-            slot_mapping=pages[requests, new // page_size] * page_size
-            + new % page_size,
+        )
+        batch = (
+            TritonAttentionMetadata(**fields, **dict.fromkeys(_SPLITS), causal=True)
+            if isinstance(layer, TritonAttentionImpl)
+            else FlashAttentionMetadata(**fields, slot_mapping=slots)
         )
         heads, size = layer.num_kv_heads, layer.head_size
         # Scores that vary enough for a few keys to matter.
@@ -87,11 +105,15 @@ class Trial:
         if is_fp8:
             query = _to_fp8(query / _SCALES["q"])
             cache = _to_fp8(cache / _SCALES["k"]).view(torch.uint8)
-        return cls(layer, query, key, value, cache.transpose(1, 2), batch, module)
+        return cls(
+            layer, query, key, value, cache.transpose(1, 2), batch, slots, module
+        )
 
     def as_in_a_graph(self) -> "Trial":
-        """Plan FlashAttention 3's work, as vLLM does once a step outside the layers."""
+        """Plan stock's work, as vLLM does once a step outside the layers."""
         layer, batch = self.layer, self.batch
+        if isinstance(layer, TritonAttentionImpl):
+            return replace(self, batch=self._as_triton_builds_it())
         if layer.vllm_flash_attn_version != 3:
             return self
         splits = AttentionConfig().flash_attn_max_num_splits_for_cuda_graph
@@ -108,10 +130,34 @@ class Trial:
         )
         return self
 
+    def _as_triton_builds_it(self) -> TritonAttentionMetadata:
+        layer, batch, config = self.layer, self.batch, get_current_vllm_config()
+        modules = config.compilation_config.static_forward_context
+        names = [n for n in modules if getattr(modules[n], "impl", None) is layer]
+        spec = AttentionSpec(
+            block_size=self.cache.shape[2],
+            num_kv_heads=layer.num_kv_heads,
+            head_size=layer.head_size,
+            dtype=self.cache.dtype,
+        )
+        common = CommonAttentionMetadata(
+            query_start_loc=batch.query_start_loc,
+            query_start_loc_cpu=batch.query_start_loc.cpu(),
+            seq_lens=batch.seq_lens,
+            num_reqs=len(batch.seq_lens),
+            num_actual_tokens=batch.num_actual_tokens,
+            max_query_len=batch.max_query_len,
+            max_seq_len=batch.max_seq_len,
+            block_table_tensor=batch.block_table,
+            slot_mapping=self.slots,
+        )
+        builder = TritonAttentionMetadataBuilder(spec, names, config, self.cache.device)
+        return builder.build(0, common)
+
     def run(self) -> torch.Tensor:
         """Write the cache and attend, as the layer does in a step."""
         new = self.key, self.value, self.cache
-        self.layer.do_kv_cache_update(self.module, *new, self.batch.slot_mapping)
+        self.layer.do_kv_cache_update(self.module, *new, self.slots)
         output = torch.empty_like(self.query, dtype=self.key.dtype)
         self.layer.forward(self.module, self.query, *new, self.batch, output)
         return output

@@ -21,7 +21,7 @@ from vllm.model_executor.kernels.attention.decode.tiled import Tiled
 from vllm.model_executor.kernels.jit.requirements import why_not_kernels
 from vllm.model_executor.layers.attention import Attention
 from vllm.overlay import reasons
-from vllm.overlay.device import Device
+from vllm.overlay.device import OTHER_GPUS, Device
 from vllm.overlay.paths.decode_attention import ENABLED, PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
 from vllm.overlay.timing import MIN_SPEEDUP, Calls
@@ -29,8 +29,8 @@ from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind, checked
 from vllm.v1.attention.backend import AttentionType
 
 if TYPE_CHECKING:
+    from vllm.model_executor.kernels.attention.decode.launch import Backend
     from vllm.model_executor.kernels.attention.decode.trial import Trial
-    from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 
 _MOST_QUERIES = _MOST_GROUP = 16
 _FP8_CACHES = "fp8", "fp8_e4m3"
@@ -48,7 +48,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     if modules := [each for each in layers if isinstance(each, Attention)]:
         refuse_for(_why_not_engine(config, device))
 
-    def recognise(module: Attention) -> tuple[tuple[Heads, Any], "FlashAttentionImpl"]:
+    def recognise(module: Attention) -> tuple[tuple[Heads, Any], "Backend"]:
         refuse_for(_why_not_layer(module, config))
         layer = _for_text(module)
         return (heads_of(layer, module.dtype), layer.sliding_window), layer
@@ -73,7 +73,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     return found
 
 
-def heads_of(layer: "FlashAttentionImpl", dtype: torch.dtype) -> Heads:
+def heads_of(layer: "Backend", dtype: torch.dtype) -> Heads:
     sinks = None if layer.sinks is None else layer.sinks.dtype
     shape = layer.num_heads, layer.num_kv_heads, layer.head_size
     return Heads(dtype, *shape, sinks, layer.kv_cache_dtype in _FP8_CACHES)
@@ -111,7 +111,7 @@ class Attentions(Tunable):
     def __init__(
         self,
         kernels: Paged,
-        layers: list["FlashAttentionImpl"],
+        layers: list["Backend"],
         device: torch.device,
         longest: int = _ALL_KEYS,
     ) -> None:
@@ -121,7 +121,7 @@ class Attentions(Tunable):
         fitting = [n for n in range(1, 17) if kernels.blocks(n * kernels.queries, n)]
         self._fitting, self._most = fitting, max(fitting)
         is_few = isinstance(kernels, Single) and not kernels.is_for_crowds
-        if not is_few or layers[0].vllm_flash_attn_version != 3:
+        if not is_few or self.backend() != "FlashAttention 3":
             self.sizes = [
                 (n, keys)
                 for n in fitting
@@ -130,7 +130,8 @@ class Attentions(Tunable):
             ]
 
     def backend(self) -> str:
-        return f"FlashAttention {self.layers[0].vllm_flash_attn_version}"
+        version = getattr(self.layers[0], "vllm_flash_attn_version", None)
+        return f"FlashAttention {version}" if version else "Triton"
 
     def outputs(self) -> Iterator[Outputs]:
         keys = [
@@ -217,6 +218,7 @@ def _why_not_engine(config: VllmConfig, device: Device) -> Checks:
 @predicate
 def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
+    from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
     yield module.dtype not in (torch.bfloat16, torch.float16), reasons.NOT_16_BIT
     yield (
@@ -227,14 +229,18 @@ def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
     )
     layer = _for_text(module)
     advice = config.attention_config.backend and reasons.USE_DEFAULT_ATTENTION
-    yield (
-        type(layer) is not FlashAttentionImpl,
-        reasons.Reason(f"vLLM chose {type(layer).__name__}", advice),
-    )
-    yield (
-        layer.vllm_flash_attn_version not in (2, 3, 4),
-        f"vLLM chose FlashAttention {layer.vllm_flash_attn_version}",
-    )
+    # Other GPUs have Triton's for layers with sinks. No GPU has run ours beside it.
+    if type(layer) is TritonAttentionImpl and OTHER_GPUS.read() == "1":
+        yield layer.chunk_lookback >= 0, "the layer attends in chunks"
+    else:
+        yield (
+            type(layer) is not FlashAttentionImpl,
+            reasons.Reason(f"vLLM chose {type(layer).__name__}", advice),
+        )
+        yield (
+            layer.vllm_flash_attn_version not in (2, 3, 4),
+            f"vLLM chose FlashAttention {layer.vllm_flash_attn_version}",
+        )
     yield layer.attn_type != AttentionType.DECODER, "the layer is not a decoder's"
     yield layer.kv_sharing_target_layer_name, "the layer reads another's cache"
     yield layer.alibi_slopes is not None, "the layer has ALiBi"
