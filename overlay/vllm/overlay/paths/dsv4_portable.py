@@ -1,8 +1,6 @@
 # SPDX-License-Identifier: Apache-2.0
 """DeepSeek-V4 without DeepGEMM and FlashMLA."""
 
-from typing import Any
-
 from vllm.overlay.fast_path import FastPath
 from vllm.overlay.variables import choice
 
@@ -19,14 +17,5 @@ PATH = FastPath(
         ),
     ),
     serves="DeepSeek-V4 on NVIDIA GPUs before Hopper",
-    offer=("before_profiling", "vllm.overlay.paths.dsv4_portable.offer"),
+    offer=("before_profiling", "vllm.model_executor.kernels.dsv4_portable.offer"),
 )
-
-
-def offer(config: object, model: Any, device: object) -> list[Any]:
-    """Here, since a module of that model's package would import the whole model."""
-    if not PATH.decisions:
-        return []
-    from vllm.models.deepseek_v4.nvidia.portable.self_check import kinds_in
-
-    return kinds_in(model)

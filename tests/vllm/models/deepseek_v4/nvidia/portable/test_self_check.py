@@ -7,10 +7,11 @@ import torch
 from tests.integration.absent_card import emulation
 from tests.marks import full
 from vllm.config import VllmConfig
+from vllm.model_executor.kernels.dsv4_portable import offer
 from vllm.models.deepseek_v4.nvidia.portable import attention, self_check
 from vllm.models.deepseek_v4.nvidia.portable.widened import WidenedAttention
 from vllm.overlay import tuner
-from vllm.overlay.paths.dsv4_portable import PATH, offer
+from vllm.overlay.paths.dsv4_portable import PATH
 
 
 @pytest.fixture
