@@ -27,6 +27,7 @@ from vllm.models.deepseek_v4.nvidia.portable.attention_trial import (
     AttentionTrial,
     rotated,
 )
+from vllm.models.deepseek_v4.nvidia.portable.prefill import Score
 from vllm.models.deepseek_v4.nvidia.portable.widened import WidenedAttention
 from vllm.overlay.reasons import Checks
 from vllm.overlay.tunable import Speedups, Tunable, errors
@@ -158,11 +159,12 @@ def _indexer(top_k: int) -> Errors:
     best = ((products * weights[..., None]).sum(1) * scales).topk(top_k).indices
     tiling = plan_tiles(batch.size, 1 << 30)
     assert tiling is not None
-    for name, score in {
+    scorers: dict[str, Score] = {
         "paged": score_paged,
         "tiled": partial(score_tiled, tiling=tiling),
         "prefill": partial(gathered.score_gathered, gathered.gather_keys(batch)),
-    }.items():
+    }
+    for name, score in scorers.items():
         scores, chosen = new_scores(batch), torch.full((2, top_k), -1).int()
         score(batch, scores)
         select(batch, scores, chosen)
