@@ -55,7 +55,14 @@ inline float quad_sum(float value) {
   return value;
 }
 
-extern "C" __global__ void __launch_bounds__(32 * kWarps, kPieces == 1 ? 2 : 1) decode_gdn(const Arguments arguments) {
+// Two blocks to an SM leave too few registers on some other GPUs.
+#if __CUDA_ARCH__ == 900
+constexpr int kBlocks = kPieces == 1 ? 2 : 1;
+#else
+constexpr int kBlocks = 1;
+#endif
+
+extern "C" __global__ void __launch_bounds__(32 * kWarps, kBlocks) decode_gdn(const Arguments arguments) {
   // The queries, the keys and the values.
   __shared__ Four<float> mixed[3][kSize / 4];
   __shared__ float gate_sums[kWarps], squares[kWarps];

@@ -136,6 +136,8 @@ def candidates(
     for most, burst, tiles, parts in _SHAPES[most_tokens]:
         if tiles > 1 and (height < 16 or layout.rows // groups % (16 * tiles)):
             continue
+        if tiles > 2 and not device.is_hopper:  # Four spill registers on Ampere.
+            continue
         count = steps(layout.columns, layout.bits, burst)
         bursts = layout.columns // STEP // count
         # No more warps than get an equal number of bursts, and a thread for each row.

@@ -28,14 +28,16 @@ class AttentionTrial:
         length: int,
         tokens: int,
         block_stride: int | None = None,
+        filler: int = 0,
     ) -> None:
+        """`filler` is every byte that is no key's. 0xFF makes those NaN."""
         self.layer, ratio = layer, layer.ratio
         self.q = torch.randn(tokens, layer.heads, 512).bfloat16()
         self.sink = 3 * torch.randn(layer.heads)
         self.angles = 7 * torch.rand(length, 32)
         self.cos_sin = torch.cat([self.angles.cos(), self.angles.sin()], 1)
-        self.recent, window = _paged(length, 64, block_stride)
-        self.older, compressed = _paged(length // ratio, 256 // ratio)
+        self.recent, window = _paged(length, 64, filler, block_stride)
+        self.older, compressed = _paged(length // ratio, 256 // ratio, filler)
         ends = range(length - tokens + 1, length + 1)
         self.windows = [torch.arange(max(0, end - layer.window), end) for end in ends]
         self.chosen = [
@@ -101,9 +103,9 @@ def rotated(rows: torch.Tensor, angles: torch.Tensor) -> torch.Tensor:
 
 
 def _paged(
-    count: int, page_keys: int, block_stride: int | None = None
+    count: int, page_keys: int, filler: int, block_stride: int | None = None
 ) -> tuple[torch.Tensor, Pages]:
-    """Random keys, and pages that hold them. All other bytes are NaN."""
+    """Random keys, and pages that hold them."""
     blocks, size = cdiv(count + 1, page_keys) + 1, page_keys * 584
     codes = (40 * torch.randn(count, 7, 64)).to(torch.float8_e4m3fn)
     exponents = torch.randint(-7, -4, (count, 8))
@@ -111,7 +113,7 @@ def _paged(
     values = (codes.float() * 2.0 ** exponents[:, :7, None]).flatten(1)
     # Layers share blocks, so a page is only part of one.
     stride = block_stride or 2 * 576 * page_keys
-    memory = torch.empty(blocks, stride, dtype=torch.uint8)[:, :size].fill_(0xFF)
+    memory = torch.empty(blocks, stride, dtype=torch.uint8)[:, :size].fill_(filler)
     table, keys = torch.randperm(blocks), torch.arange(count)
     where = table[keys // page_keys], keys % page_keys
     records, scales = memory.split(576 * page_keys, 1)

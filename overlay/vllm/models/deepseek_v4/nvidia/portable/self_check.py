@@ -37,7 +37,6 @@ Errors = Iterator[tuple[str, float]]
 _FP8 = torch.float8_e4m3fn
 # E4M3 alone gives 0.03, and a wrong key or scale ten times that.
 _TOLERANCE = 0.06
-_PAGES = 24
 
 
 class Kernels(Tunable):
@@ -148,12 +147,13 @@ def _queries() -> float:
 
 def _indexer(top_k: int) -> Errors:
     """An error is the share of two rows' top-k that a way of scoring misses."""
-    count = _PAGES * PAGE_KEYS
+    count = 3 * top_k
     keys, scales = torch.randn(count, HEAD_DIM).to(_FP8), 0.5 + torch.rand(count)
     heads, weights = torch.randn(2, HEADS, HEAD_DIM).to(_FP8), torch.randn(2, HEADS)
-    pages = [each.view(torch.uint8).view(_PAGES, -1) for each in (keys, scales)]
-    cache = torch.cat(pages, 1).view(_PAGES, PAGE_KEYS, -1)
-    lengths, table = torch.full((2,), count).int(), torch.arange(_PAGES).int()[None]
+    pages = count // PAGE_KEYS
+    fields = [each.view(torch.uint8).view(pages, -1) for each in (keys, scales)]
+    cache = torch.cat(fields, 1).view(pages, PAGE_KEYS, -1)
+    lengths, table = torch.full((2,), count).int(), torch.arange(pages).int()[None]
     batch = Batch(Size(1, 2, count, top_k), heads, weights, lengths, table, cache)
     products = (heads.float() @ keys.float().T).relu()
     best = ((products * weights[..., None]).sum(1) * scales).topk(top_k).indices

@@ -20,8 +20,8 @@ def start(device, monkeypatch, pretend):
         pretend(80)
         monkeypatch.setattr(attention, "sparse_mla", emulation.reference_attention())
 
-    def run(ratio):
-        kind = WidenedAttention(8, 128, ratio, 512 * (ratio == 4))
+    def run(ratio, top_k=512):
+        kind = WidenedAttention(8, 128, ratio, top_k * (ratio == 4))
         kernels = self_check.Kernels(kind, torch.empty(0, device=device).device)
         tuner.tune(PATH, lambda *_: [kernels], VllmConfig(), None)
 
@@ -29,10 +29,12 @@ def start(device, monkeypatch, pretend):
     PATH.decisions.clear()
 
 
-@pytest.mark.parametrize("ratio", [4, full(1), full(128)])
-def test_right_kernels_pass_and_leave_the_seed_alone(start, ratio):
+@pytest.mark.parametrize(
+    ("ratio", "top_k"), [(4, 512), full(4, 2048), full(1, 0), full(128, 0)]
+)
+def test_right_kernels_pass_and_leave_the_seed_alone(start, ratio, top_k):
     before = torch.get_rng_state()
-    start(ratio)
+    start(ratio, top_k)
     assert torch.equal(torch.get_rng_state(), before) and not PATH.decisions
 
 
@@ -40,7 +42,7 @@ def test_right_kernels_pass_and_leave_the_seed_alone(start, ratio):
     ("kernel", "ratio", "part"),
     [
         ("attention_trial.attention.sparse_mla", 1, "the sparse attention is nan"),
-        full("widened._widen", 1, "the attention of a long prefill"),
+        full("widened.WidenedAttention.__call__", 1, "the attention of a long prefill"),
         full("compressor.launch_for", 128, "the compressor is 1.00"),
         full("self_check.select", 4, "the paged indexer's choice is 1.00"),
     ],

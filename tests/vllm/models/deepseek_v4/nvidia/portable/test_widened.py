@@ -16,7 +16,7 @@ def make_case(device, heads, ratio, *sizes, **options):
     torch.manual_seed(0)
     layer = WidenedAttention(heads, 128, ratio, 48 if ratio == 4 else 0)
     with torch.device(device):
-        return AttentionTrial(layer, *sizes, **options)
+        return AttentionTrial(layer, *sizes, **options, filler=0xFF)
 
 
 def error(output, expected):
