@@ -25,6 +25,7 @@ def start(device, monkeypatch, pretend):
         kernels = self_check.Kernels(kind, torch.empty(0, device=device).device)
         tuner.tune(PATH, lambda *_: [kernels], VllmConfig(), None)
 
+    PATH.decisions.clear()
     yield run
     PATH.decisions.clear()
 
