@@ -24,6 +24,7 @@ class Heads(NamedTuple):
     window: int | None = None
     has_sinks: bool = False
     is_fp8: bool = False
+    has_wide_queries: bool = False
 
 
 @contextmanager
@@ -44,6 +45,7 @@ def attention_layer(
     layer.sinks, layer.vllm_flash_attn_version = sinks, 3
     if heads.is_fp8:  # On Hopper, vLLM then prefers FlashAttention 4.
         layer.kv_cache_dtype, layer.vllm_flash_attn_version = "fp8", 4
+        layer.supports_quant_query_input = not heads.has_wide_queries
     with kernels_on(device) as card:
         card = replace(card, sms=sms or card.sms)
         kernels = tuning.kernels_for(tuning.heads_of(layer, dtype), card, queries)

@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 from vllm.model_executor.kernels.attention.decode.launch import Paged
+from vllm.model_executor.kernels.attention.decode.stock import as_in_a_graph
 from vllm.model_executor.kernels.attention.decode.trial import Trial
 from vllm.model_executor.kernels.attention.decode.tuning import run_with
 from vllm.overlay.tunable import STOCK_ERROR
@@ -40,7 +41,7 @@ def time_step(
         count = min(max(_CACHE_TOKENS // sum(lengths), 1), _LAYERS)
         batch = lengths, [queries] * len(lengths)
         trials = [
-            Trial.make(layer, _DTYPE, "cuda", *batch).as_in_a_graph()
+            as_in_a_graph(Trial.make(layer, _DTYPE, "cuda", *batch))
             for _ in range(count)
         ]
         # With an FP8 cache, stock rounds the softmax's weights to FP8 too.

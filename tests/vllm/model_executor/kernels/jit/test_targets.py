@@ -75,7 +75,7 @@ def attention(device):
 
     shapes = (BF16, 32, 4, 128), (BF16, 64, 8, 64, BF16), (FP16, 16, 2, 256)
     if device.has_fp8:
-        shapes += ((BF16, 64, 8, 64, BF16, True),)
+        shapes += (BF16, 64, 8, 64, BF16, True), (BF16, 32, 4, 128, None, True, True)
     for queries in (4, 1, 16):
         for shape in shapes:
             kernels = tuning.kernels_for(launch.Heads(*shape), device, queries)

@@ -3,27 +3,18 @@
 
 from abc import abstractmethod
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING
 
 import torch
 
+from vllm.model_executor.kernels.attention.decode.batch import Batch, plain_batch
 from vllm.model_executor.kernels.jit import fusing
 from vllm.model_executor.kernels.jit.kernels import Kernels
 from vllm.overlay.paths.decode_attention import PATH
 
 if TYPE_CHECKING:
+    from vllm.model_executor.kernels.attention.decode.batch import Backend, Metadata
     from vllm.model_executor.layers.attention import Attention
-    from vllm.v1.attention.backends.flash_attn import (
-        FlashAttentionImpl,
-        FlashAttentionMetadata,
-    )
-    from vllm.v1.attention.backends.triton_attn import (
-        TritonAttentionImpl,
-        TritonAttentionMetadata,
-    )
-
-    Backend: TypeAlias = FlashAttentionImpl | TritonAttentionImpl
-    Metadata: TypeAlias = FlashAttentionMetadata | TritonAttentionMetadata
 
 SIZES = (64, 128, 256)
 FP8 = torch.float8_e4m3fn
@@ -42,8 +33,9 @@ class Heads:
     kv_heads: int
     size: int
     sinks: torch.dtype | None = None
-    # The cache, and then the queries too.
+    # The cache, and then the queries too, unless the backend takes those as they are.
     is_fp8: bool = False
+    has_wide_queries: bool = False
 
     def __str__(self) -> str:
         cache = " in FP8" * self.is_fp8
@@ -56,6 +48,10 @@ class Heads:
     @property
     def cached(self) -> torch.dtype:
         return FP8 if self.is_fp8 else self.dtype
+
+    @property
+    def query(self) -> torch.dtype:
+        return self.dtype if self.has_wide_queries else self.cached
 
 
 @dataclass(frozen=True)
@@ -153,23 +149,22 @@ class Paged(Kernels):
         module: "Attention",
         query: torch.Tensor,
         cache: torch.Tensor,
-        batch: "Metadata",
+        batch: Batch,
         output: torch.Tensor,
     ) -> bool:
         """False leaves the call to stock.
 
         A graph may replay it on any lengths, and on any split of the tokens.
         """
-        shape, tokens = self.shape, batch.num_actual_tokens
-        starts, pages = batch.query_start_loc, batch.block_table
+        shape, tokens = self.shape, batch.tokens
+        starts, pages = batch.query_starts, batch.pages
         if not (
-            tokens > 0
-            and self._is_plain(batch)
+            self._fits(batch)
             and (blocks := self.blocks(tokens, len(starts) - 1))
-            and (own := self.own_arguments(layer, module, blocks, batch.causal))
+            and (own := self.own_arguments(layer, module, blocks, batch.is_causal))
             and self._suits(layer)
             and self._is_cache(cache)
-            and self._has(query, shape.heads, shape.cached)
+            and self._has(query, shape.heads, shape.query)
             and self._has(output, shape.heads, shape.dtype)
         ):
             return False
@@ -181,7 +176,7 @@ class Paged(Kernels):
             queries=query,
             output=output,
             query_starts=starts,
-            lengths=batch.seq_lens,
+            lengths=batch.lengths,
             pages=pages,
             query_stride=query.stride(0),
             output_stride=output.stride(0),
@@ -195,7 +190,7 @@ class Paged(Kernels):
             **own,
         )
         # The step's metadata is older than any of the model's kernels.
-        early = starts, batch.seq_lens, pages, layer.sinks
+        early = starts, batch.lengths, pages, layer.sinks
         launch, shared = self.program().launch, self.shared_bytes
         grid, threads = (blocks, shape.kv_heads), 32 * self.warps
         launch("decode_attention_attend", grid, threads, arguments, shared, early)
@@ -230,17 +225,11 @@ class Paged(Kernels):
         )
 
     @staticmethod
-    def _is_plain(batch: "Metadata") -> bool:
-        integers = batch.query_start_loc, batch.seq_lens, batch.block_table
-        if hasattr(batch, "mm_prefix_query_range_tensor"):
-            is_plain = batch.mm_prefix_query_range_tensor is None
-        else:  # Triton's window never reaches later keys.
-            is_plain = batch.mm_prefix_range_tensor is None and batch.causal is True
+    def _fits(batch: Batch) -> bool:
+        integers = batch.query_starts, batch.lengths, batch.pages
         return (
-            is_plain
-            and isinstance(batch.causal, bool)
-            and batch.rswa_prefix_lens is None
-            and 0 < len(batch.query_start_loc) - 1 <= MOST_REQUESTS
+            batch.tokens > 0
+            and 0 < len(batch.query_starts) - 1 <= MOST_REQUESTS
             and all(n.dtype == torch.int32 and n.stride(-1) == 1 for n in integers)
         )
 
@@ -289,13 +278,14 @@ class Chosen:
         module: "Attention",
         query: torch.Tensor,
         cache: torch.Tensor,
-        batch: "Metadata",
+        metadata: "Metadata",
         output: torch.Tensor,
     ) -> bool:
-        return any(
+        batch = plain_batch(metadata)
+        return batch is not None and any(
             # Kernels for drafts have not been timed on single queries.
-            min(kernels.queries, 2) <= batch.max_query_len <= kernels.queries
-            and batch.num_actual_tokens <= most * batch.max_query_len
+            min(kernels.queries, 2) <= batch.most_queries <= kernels.queries
+            and batch.tokens <= most * batch.most_queries
             and kernels.attend(layer, module, query, cache, batch, output)
             for kernels, most in self.most_requests.items()
         )

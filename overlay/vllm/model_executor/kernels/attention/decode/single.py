@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from vllm.model_executor.kernels.attention.decode.launch import NO_WINDOW, Paged
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.attention.decode.launch import Backend
+    from vllm.model_executor.kernels.attention.decode.batch import Backend
     from vllm.model_executor.layers.attention import Attention
 
 # By the size of a head: a block's warps, and the threads that limit its registers.

@@ -12,10 +12,12 @@ constexpr int kRows = 16 * kRowTiles, kSplits = kWarps / kRowTiles;
 constexpr int kStageKeys = 64, kWarpKeys = kStageKeys / kSplits;
 // A key is kPieces pieces of 16 bytes, and each piece is kSteps MMAs' worth of it.
 constexpr int kPieces = kSize * sizeof(Kv) / 16, kSteps = kIsFp8 ? 4 : 2;
+// 16-bit queries beside an FP8 cache. They have no scale.
+constexpr bool kHasWideQueries = sizeof(Query) > sizeof(Kv);
 
 struct Arguments {
   Cache cache;
-  const Kv* queries;
+  const Query* queries;
   T* output;
   const int *query_starts, *lengths, *pages;
   // A query sees this many keys before its own, and after it.
@@ -87,6 +89,20 @@ inline u32 pair_of(const Words<4>& piece, int n) {
   return kIsFp8 ? cvt_f16x2_e4m3x2(piece.at[n / 2] >> n % 2 * 16) : piece.at[n];
 }
 
+// The n-th pair of the queries that meet a piece of a key. Wide ones saturate in FP16.
+inline u32 query_pair(const Words<4> (&pieces)[1 + kHasWideQueries], int n) {
+  if constexpr (kHasWideQueries) {
+    const auto value = [](u16 bits) {
+      const float wide = float(T{bits});
+      return wide > 65504 ? 65504 : wide < -65504 ? -65504 : wide;
+    };
+    const u32 pair = pieces[n / 4].at[n % 4];
+    return Operand::pack(value(pair), value(pair >> 16));
+  } else {
+    return pair_of(pieces[0], n);
+  }
+}
+
 // A warp's softmax so far. Lane 4g + t has rows g + 8h, and its own part of their totals.
 struct Running {
   Words<4> query[kSize / 16];
@@ -106,10 +122,12 @@ struct Running {
       const int row = unit.first_row + min(first_row + lane_row() + 8 * h, unit.rows - 1), token = row / kGroup;
       low[h] = max(token + unit.shift - int(arguments.before), unit.begin);
       high[h] = min(token + unit.shift + int(arguments.after), unit.end - 1);
-      const Kv* from = arguments.queries + token * arguments.query_stride + (blockIdx.y * kGroup + row % kGroup) * kSize;
+      const Query* from = arguments.queries + token * arguments.query_stride + (blockIdx.y * kGroup + row % kGroup) * kSize;
       UNROLL for (int i = 0; i < kPieces / 4; ++i) {
-        const Words<4> piece = reinterpret_cast<const Words<4>*>(from)[4 * i + lane_run()];
-        UNROLL for (int n = 0; n < 2 * kSteps; ++n) query[i * kSteps + n / 2].at[n % 2 * 2 + h] = pair_of(piece, n);
+        Words<4> pieces[1 + kHasWideQueries];
+        UNROLL for (int n = 0; n <= kHasWideQueries; ++n)
+          pieces[n] = reinterpret_cast<const Words<4>*>(from)[(1 + kHasWideQueries) * (4 * i + lane_run()) + n];
+        UNROLL for (int n = 0; n < 2 * kSteps; ++n) query[i * kSteps + n / 2].at[n % 2 * 2 + h] = query_pair(pieces, n);
       }
     }
   }
@@ -232,8 +250,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) decode_attention_atten
   const int first_row = warp % kRowTiles * 16, first_key = warp / kRowTiles * kWarpKeys;
   Running running;
   running.start(arguments, unit, first_row);
-  const float scale =
-      float(arguments.scale) * kLog2e * arguments.query_scales.of(blockIdx.y) * arguments.key_scales.of(blockIdx.y);
+  const float query_scale = kHasWideQueries ? 1 : arguments.query_scales.of(blockIdx.y);
+  const float scale = float(arguments.scale) * kLog2e * query_scale * arguments.key_scales.of(blockIdx.y);
   NO_UNROLL for (int key = first, n = 0; key <= last; key += step, n = (n + 1) % kStages) {
     cp_async_wait_group<kStages - 2>();
     __syncthreads();

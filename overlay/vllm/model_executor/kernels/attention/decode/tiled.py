@@ -9,7 +9,7 @@ from vllm.model_executor.kernels.attention.decode.launch import NO_WINDOW, Paged
 from vllm.utils.math_utils import cdiv, next_power_of_2
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.attention.decode.launch import Backend
+    from vllm.model_executor.kernels.attention.decode.batch import Backend
     from vllm.model_executor.layers.attention import Attention
 
 _STAGE_KEYS = 64
@@ -69,6 +69,7 @@ class Tiled(Paged):
     def constants(self) -> dict[str, object]:
         return super().constants() | {
             "Operand": "Fp16" if self.shape.is_fp8 else "T",
+            "Query": self.shape.query,
             **{"kRowTiles": self.rows // 16, "kStages": self._stages},
             "kSharedBytes": self.shared_bytes,
         }

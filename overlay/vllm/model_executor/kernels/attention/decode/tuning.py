@@ -26,10 +26,11 @@ from vllm.overlay.paths.decode_attention import ENABLED, PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
 from vllm.overlay.timing import MIN_SPEEDUP, Calls
 from vllm.overlay.tunable import Outputs, Speedups, Tunable, by_kind, checked
+from vllm.overlay.watch import full_name
 from vllm.v1.attention.backend import AttentionType
 
 if TYPE_CHECKING:
-    from vllm.model_executor.kernels.attention.decode.launch import Backend
+    from vllm.model_executor.kernels.attention.decode.batch import Backend
     from vllm.model_executor.kernels.attention.decode.trial import Trial
 
 _MOST_QUERIES = _MOST_GROUP = 16
@@ -40,6 +41,8 @@ _CHECKED = (999, 0, 299, 16)
 # on the longest that the engine takes, as far as these keys go round.
 _SHORT, _ALL_KEYS, _KEEPS_UP = 1024, 65536, 0.97
 _CALLS = 3
+# By name, since importing it takes seconds.
+_FLASHINFER = "vllm.v1.attention.backends.flashinfer.FlashInferImpl"
 
 
 def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tunable]:
@@ -49,7 +52,7 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
         refuse_for(_why_not_engine(config, device))
 
     def recognise(module: Attention) -> tuple[tuple[Heads, Any], "Backend"]:
-        refuse_for(_why_not_layer(module, config))
+        refuse_for(_why_not_layer(module, config, device))
         layer = _for_text(module)
         return (heads_of(layer, module.dtype), layer.sliding_window), layer
 
@@ -76,7 +79,9 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
 def heads_of(layer: "Backend", dtype: torch.dtype) -> Heads:
     sinks = None if layer.sinks is None else layer.sinks.dtype
     shape = layer.num_heads, layer.num_kv_heads, layer.head_size
-    return Heads(dtype, *shape, sinks, layer.kv_cache_dtype in _FP8_CACHES)
+    is_fp8 = layer.kv_cache_dtype in _FP8_CACHES
+    has_wide_queries = is_fp8 and not layer.supports_quant_query_input
+    return Heads(dtype, *shape, sinks, is_fp8, has_wide_queries)
 
 
 def kernels_for(heads: Heads, device: Device, queries: int) -> Paged:
@@ -130,6 +135,8 @@ class Attentions(Tunable):
             ]
 
     def backend(self) -> str:
+        if _is_flashinfer(self.layers[0]):
+            return "FlashInfer"
         version = getattr(self.layers[0], "vllm_flash_attn_version", None)
         return f"FlashAttention {version}" if version else "Triton"
 
@@ -147,6 +154,7 @@ class Attentions(Tunable):
 
     def arms(self, size: tuple[int, int]) -> list[Calls]:
         """A small kernel precedes each call, in place of RoPE."""
+        from vllm.model_executor.kernels.attention.decode.stock import as_in_a_graph
 
         def spaced(kernels: Paged | None, trial: "Trial") -> None:
             trial.key.neg_()
@@ -154,7 +162,7 @@ class Attentions(Tunable):
 
         requests, keys = size
         count = _CALLS if keys == _SHORT else 1
-        trials = [self._trial([keys] * requests).as_in_a_graph() for _ in range(count)]
+        trials = [as_in_a_graph(self._trial([keys] * requests)) for _ in range(count)]
         return [
             [partial(spaced, kernels, trial) for trial in trials]
             for kernels in (None, self.kind.kernels)
@@ -179,13 +187,18 @@ class Attentions(Tunable):
         return f"up to {most} requests" if most else None
 
     def _trial(self, lengths: Sequence[int]) -> "Trial":
+        from vllm.model_executor.kernels.attention.decode import stock
         from vllm.model_executor.kernels.attention.decode.trial import Trial
 
-        kernels = self.kind.kernels
+        kernels, layer = self.kind.kernels, self.layers[0]
         queries = [kernels.queries] * len(lengths)
-        return Trial.make(
-            self.layers[0], kernels.shape.dtype, self._device, lengths, queries
+        make = partial(
+            Trial.make, layer, kernels.shape.dtype, self._device, lengths, queries
         )
+        if _is_flashinfer(layer):
+            page_size = stock.flashinfers_page_size(layer)
+            return stock.as_flashinfer_needs_it(make(page_size))
+        return make()
 
 
 def run_with(kernels: Paged | None, trial: "Trial") -> torch.Tensor:
@@ -196,6 +209,10 @@ def run_with(kernels: Paged | None, trial: "Trial") -> torch.Tensor:
         return trial.run()
     finally:
         layer.decode_attention = attached
+
+
+def _is_flashinfer(layer: "Backend") -> bool:
+    return full_name(type(layer)) == _FLASHINFER
 
 
 def _for_text(module: Attention) -> Any:
@@ -216,7 +233,7 @@ def _why_not_engine(config: VllmConfig, device: Device) -> Checks:
 
 
 @predicate
-def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
+def _why_not_layer(module: Attention, config: VllmConfig, device: Device) -> Checks:
     from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
     from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
@@ -227,11 +244,27 @@ def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
         f"the KV cache is {module.kv_cache_dtype}",
         reasons.use_unquantized_cache(module.dtype),
     )
+    yield (
+        module.kv_cache_dtype in _FP8_CACHES and not device.has_fp8,
+        "the KV cache is FP8, which this GPU cannot convert",
+        reasons.use_unquantized_cache(module.dtype),
+    )
     layer = _for_text(module)
     advice = config.attention_config.backend and reasons.USE_DEFAULT_ATTENTION
-    # Other GPUs have Triton's for layers with sinks. No GPU has run ours beside it.
-    if type(layer) is TritonAttentionImpl and OTHER_GPUS.read() == "1":
+    # Other GPUs have these two by default. No GPU has run ours beside them.
+    is_asked = OTHER_GPUS.read() == "1"
+    if is_asked and type(layer) is TritonAttentionImpl:
         yield layer.chunk_lookback >= 0, "the layer attends in chunks"
+    elif is_asked and _is_flashinfer(layer):
+        from vllm.v1.attention.backends.flashinfer import FlashInferMetadataBuilder
+
+        # Any other would change the plan, and leave `unplanned` behind.
+        builder = module.attn_backend.get_builder_cls()
+        yield (
+            builder is not FlashInferMetadataBuilder
+            or builder.supports_update_block_table,
+            f"{builder.__name__} has not been verified with the kernels",
+        )
     else:
         yield (
             type(layer) is not FlashAttentionImpl,
@@ -241,7 +274,7 @@ def _why_not_layer(module: Attention, config: VllmConfig) -> Checks:
             layer.vllm_flash_attn_version not in (2, 3, 4),
             f"vLLM chose FlashAttention {layer.vllm_flash_attn_version}",
         )
-    yield layer.attn_type != AttentionType.DECODER, "the layer is not a decoder's"
+    yield module.attn_type != AttentionType.DECODER, "the layer is not a decoder's"
     yield layer.kv_sharing_target_layer_name, "the layer reads another's cache"
     yield layer.alibi_slopes is not None, "the layer has ALiBi"
     yield layer.logits_soft_cap, "the layer caps its scores"

@@ -15,10 +15,11 @@ if not is_offered("decode-attention"):
 from vllm.config import CUDAGraphMode, VllmConfig, set_current_vllm_config
 from vllm.model_executor.kernels.attention.decode import tuning
 from vllm.model_executor.kernels.attention.decode.launch import Chosen
+from vllm.model_executor.kernels.attention.decode.stock import as_in_a_graph
 from vllm.model_executor.kernels.attention.decode.trial import Trial
 from vllm.overlay.paths.decode_attention import PATH
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
-from vllm_overlay.harness.cpu_cuda import kernels_on
+from vllm_overlay.harness.cpu_cuda import h200, kernels_on
 from vllm_overlay.suites.decode_attention.inputs import TOLERANCE
 
 FP16 = torch.float16
@@ -63,7 +64,7 @@ def test_stock_is_timed_with_its_splits(device, attach):
     )
     config.compilation_config.cudagraph_mode = CUDAGraphMode.NONE
     with set_current_vllm_config(config):
-        trial = Trial.make(layer, FP16, device, (70,)).as_in_a_graph()
+        trial = as_in_a_graph(Trial.make(layer, FP16, device, (70,)))
     trial.batch.softmax_segm_max.fill_(torch.nan)
     assert trial.error(tuning.run_with(None, trial)) < TOLERANCE
     assert not trial.batch.softmax_segm_max.isnan().all()
@@ -98,5 +99,5 @@ def test_it_serves_there_only_if_asked(
     module = SimpleNamespace(
         impl=layer, dtype=FP16, kv_cache_torch_dtype=FP16, head_size_v=64
     )
-    module.kv_cache_dtype = "auto"
-    assert tuning._why_not_layer(module, VllmConfig()) == reason
+    module.kv_cache_dtype, module.attn_type = "auto", layer.attn_type
+    assert tuning._why_not_layer(module, VllmConfig(), h200()) == reason

@@ -23,6 +23,7 @@ from vllm_overlay.suites.decode_attention.inputs import (
 
 BF16, FP16 = torch.bfloat16, torch.float16
 PLAIN, FP8 = Heads(16, 2, 128), Heads(16, 2, 64, None, True, True)
+WIDE = Heads(8, 2, 128, is_fp8=True, has_wide_queries=True)
 
 
 @pytest.mark.parametrize(
@@ -33,6 +34,8 @@ PLAIN, FP8 = Heads(16, 2, 128), Heads(16, 2, 64, None, True, True)
         (PLAIN, BF16, 4, (2100, 65, 130), (4, 4, 1), True),
         (FP8, BF16, 4, (1700, 18), (4, 4), True),
         (FP8._replace(window=128), BF16, 4, (1000, 129, 131), (4, 4, 3), True),
+        (WIDE, BF16, 4, (700, 18), (4, 3), True),
+        full(Heads(4, 1, 256, 99, False, True, True), FP16, 1, (300, 3), (1, 1), True),
         (Heads(16, 1, 64, 40), FP16, 16, (300, 16), (16, 16), False),
         (Heads(6, 1, 256), BF16, 1, (700, 1, 17), (1, 1, 1), True),
         full(Heads(8, 1, 128), BF16, 16, (900, 77), (16, 16), False),
@@ -56,6 +59,13 @@ def test_it_is_fp32s_attention_but_for_rounding(
     if max(queries) > 1:
         trial.batch.causal = not causal
         assert not trial.error(output) < TOLERANCE
+
+
+def test_a_wide_query_beyond_fp16s_range_picks_the_same_key(device):
+    with attention_layer(WIDE, BF16, device, 12, 4) as layer:
+        trial = Trial.make(layer, BF16, device, (16,), (4,))
+        trial.query[:2, :, 77] = torch.tensor([[1e6], [-1e6]])
+        assert trial.error(trial.run()) < TOLERANCE
 
 
 def test_the_reference_is_torchs_attention():
