@@ -34,23 +34,28 @@ class Batch(NamedTuple):
 
 def plain_batch(metadata: "Metadata") -> Batch | None:
     """None if it has a mask that the kernels do not know."""
-    causal = metadata.causal
-    # Only FlashAttention's window reaches later keys.
-    if hasattr(metadata, "unplanned"):  # FlashInfer's.
-        is_plain = metadata.mm_prefix_query_range_tensor is None and causal is True
+    if not _is_plain(metadata):
+        return None
+    if hasattr(metadata, "unplanned"):
         requests = metadata.unplanned
     else:
-        if hasattr(metadata, "mm_prefix_query_range_tensor"):
-            is_plain = metadata.mm_prefix_query_range_tensor is None
-        else:  # Triton's.
-            is_plain = metadata.mm_prefix_range_tensor is None and causal is True
-        is_plain = is_plain and metadata.rswa_prefix_lens is None
         requests = (
             metadata.max_query_len,
             metadata.query_start_loc,
             metadata.seq_lens,
             metadata.block_table,
         )
-    if not (is_plain and requests and isinstance(causal, bool)):
-        return None
-    return Batch(metadata.num_actual_tokens, causal, *requests)
+    return requests and Batch(metadata.num_actual_tokens, metadata.causal, *requests)
+
+
+def _is_plain(metadata: "Metadata") -> bool:
+    """Only FlashAttention's window reaches later keys, so the others must be causal."""
+    causal = metadata.causal
+    if hasattr(metadata, "unplanned"):  # FlashInfer's.
+        return causal is True and metadata.mm_prefix_query_range_tensor is None
+    if metadata.rswa_prefix_lens is not None:
+        return False
+    if hasattr(metadata, "mm_prefix_query_range_tensor"):  # FlashAttention's.
+        is_known = isinstance(causal, bool)
+        return is_known and metadata.mm_prefix_query_range_tensor is None
+    return causal is True and metadata.mm_prefix_range_tensor is None  # Triton's.
