@@ -11,7 +11,7 @@ from tests.sandbox import install_absent_gpu
 from vllm_overlay.commands import cli
 from vllm_overlay.harness import models, results
 from vllm_overlay.suites.serving import bench as serve
-from vllm_overlay.suites.serving import first_token
+from vllm_overlay.suites.serving import first_token, rounds
 from vllm_overlay.suites.serving.arms import Setup
 
 NO_WARM_UP = (
@@ -77,6 +77,26 @@ def test_it_times_both_arms_and_resumes(tmp_path, absent_gpu, monkeypatch, capsy
     assert bench(tmp_path, "1,2", *absent_gpu) == 130
     assert bench(tmp_path, "1", *absent_gpu, "--seed=1") == 130
     assert json.loads(path.read_text()) == [other, *rows]
+
+
+@pytest.mark.full
+def test_a_fixed_batch_takes_other_lengths(tmp_path, absent_gpu, monkeypatch, capsys):
+    sent, complete = set(), rounds.complete
+
+    def noted(server, prompts, tokens, seed=0):
+        sent.add((len(prompts[0]), tokens, seed))
+        return complete(server, prompts, tokens, seed)
+
+    monkeypatch.setattr(rounds, "complete", noted)
+    path = tmp_path / "rows.json"
+    arguments = [str(tmp_path / "model"), "--batch=2", "--rounds=2", f"--json={path}"]
+    arguments += ["--input-tokens=6000", "--output-tokens=9", "--", *absent_gpu]
+    arguments += ["--skip-tokenizer-init", "--enforce-eager"]
+    assert cli.main(["bench", "serve", *arguments]) == 0
+    assert {(6000, 9, 0), (6000, 9, 1)} <= sent
+    assert "6000 tokens in and 9 out" in capsys.readouterr().out
+    (row,) = results.load(path)
+    assert (row.case["input_tokens"], row.case["output_tokens"]) == (6000, 9)
 
 
 @pytest.mark.full

@@ -2,6 +2,7 @@
 """`bench serve`: a real `vllm serve` with the overlay off and on, at fixed batches."""
 
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -16,15 +17,19 @@ from vllm_overlay.suites.serving.choices import BATCHES, ROUNDS
 from vllm_overlay.suites.serving.client import (
     OUTPUT_TOKENS,
     PROMPT_TOKENS,
+    Texts,
     make_prompts,
 )
 from vllm_overlay.suites.serving.record import Case, Record, digest
 from vllm_overlay.suites.serving.rounds import (
+    WARM_UP_TOKENS,
     side_by_side,
     stopping_on_sigterm,
     time_in_turns,
     warm_up,
 )
+
+_LENGTHS = {"input_tokens": PROMPT_TOKENS, "output_tokens": OUTPUT_TOKENS}
 
 
 def bench(
@@ -35,26 +40,33 @@ def bench(
     rounds: int = ROUNDS,
     **traffic: Any,
 ) -> None:
-    if any(value is not None for value in traffic.values()):
-        if batches:
-            raise OverlayError(
-                "--batch times a fixed batch, and takes no options of whole requests. "
-                "Use --users instead."
-            )
+    given = {name: value for name, value in traffic.items() if value is not None}
+    if given and not batches:
         return whole_requests.bench(model, options, output, rounds, **traffic)
+    if given.keys() - _LENGTHS:
+        raise OverlayError(
+            "--batch times a fixed batch, and takes only --input-tokens and "
+            "--output-tokens. Use --users instead."
+        )
+    read, written = (_LENGTHS | given).values()
+    if written < 2:
+        raise OverlayError("one token has no time between tokens. Ask for two or more.")
     check_writable(output)
     current_merge()  # Report a broken patch set before loading a model.
     gpu = require_gpu()
     batches = sorted(set(batches or BATCHES))
-    cases = [{"model": model, "batch": batch} for batch in batches]
+    cases = [{"model": model, "batch": batch} | given for batch in batches]
     record = Record(output, "serve", gpu, digest(options, rounds), "token_us")
     with stopping_on_sigterm(), tempfile.TemporaryDirectory() as work:
         setup = Setup(model, options, batches[-1], Path(work))
+        warming = WARM_UP_TOKENS + batches[-1] + 1
+        longest = max(setup.longest, read + max(written, warming))
+        setup = replace(setup, longest=longest, longest_uncached=longest)
         for arms in setup.shifts(free_memory(), list(ARMS)):
             if wanted := record.lacking(cases, arms, "moe_calls"):
                 _measure(setup, arms, wanted, record, rounds)
     record.save()
-    print(f"{gpu}, {model}, {PROMPT_TOKENS} tokens in and {OUTPUT_TOKENS} out.")
+    print(f"{gpu}, {model}, {read} tokens in and {written} out.")
     print(_describe(record, cases))
 
 
@@ -63,21 +75,27 @@ def _measure(
 ) -> None:
     with side_by_side(setup, arms) as servers:
         for case in record.lacking(cases, arms):
-            record.add(case, _time(setup, servers, case["batch"], rounds))
+            record.add(case, _time(setup, servers, case, rounds))
         # Last, because the profiler can slow a process even after it has stopped.
         for case in cases:
-            prompts = make_prompts(case["batch"], setup.vocabulary)
+            prompts = _prompts(setup, case)
             for arm, server in servers.items():
                 calls = evidence.count_calls(server, setup.traces(arm), prompts)
                 record.add(case, {arm: {"moe_calls": calls}})
 
 
+def _prompts(setup: Setup, case: Case) -> Texts:
+    length = (_LENGTHS | case)["input_tokens"]
+    return make_prompts(case["batch"], setup.vocabulary, length)
+
+
 def _time(
-    setup: Setup, servers: dict[str, Server], batch: int, rounds: int
+    setup: Setup, servers: dict[str, Server], case: Case, rounds: int
 ) -> dict[str, dict[str, float]]:
-    prompts = make_prompts(batch, setup.vocabulary)
+    prompts = _prompts(setup, case)
     outputs = {arm: warm_up(server, prompts) for arm, server in servers.items()}
-    figures = time_in_turns(servers, prompts, rounds)
+    tokens = (_LENGTHS | case)["output_tokens"]
+    figures = time_in_turns(servers, prompts, rounds, tokens)
     # Afterwards, so that both arms come to their timing in the same state. With drafts,
     # a step is not a token.
     if setup.random_weights and setup.model == setup.target and "overlay" in servers:

@@ -72,7 +72,9 @@ def _add_benchmarks(benchmarks: Commands) -> None:
         help="may be repeated; default: all",
     )
     _add_list(serve, "--batch", "batches", BATCHES)
-    _add_whole_requests(serve.add_argument_group("whole requests, in place of --batch"))
+    _add_whole_requests(
+        serve.add_argument_group("whole requests, or lengths for --batch")
+    )
     for each in (serve, patches, start):
         each.add_argument(
             "--rounds", type=positive, default=ROUNDS, help=f"default: {ROUNDS}"

@@ -30,13 +30,19 @@ def make_prompts(batch: int, vocabulary: int, length: int = PROMPT_TOKENS) -> Te
     return [generator.choices(range(vocabulary), k=length) for _ in range(batch)]
 
 
-def complete(server: Server, prompts: Texts, tokens: int) -> tuple[Texts, Timing]:
-    """Return what followed each prompt. Anything but exactly `tokens` is an error."""
+def complete(
+    server: Server, prompts: Texts, tokens: int, seed: int = 0
+) -> tuple[Texts, Timing]:
+    """Return what followed each prompt. Anything but exactly `tokens` is an error.
+
+    Where acceptance is synthetic, the seed decides which drafts are accepted.
+    """
     request = {
         "prompt": prompts,
         "max_tokens": tokens,
         "ignore_eos": True,
         "temperature": 0,
+        "seed": seed,
         "return_token_ids": True,
         "stream_options": {"include_usage": True},
     }

@@ -49,14 +49,14 @@ def warm_up(server: Server, prompts: Texts) -> Texts:
 
 
 def time_in_turns(
-    servers: dict[str, Server], prompts: Texts, rounds: int
+    servers: dict[str, Server], prompts: Texts, rounds: int, tokens: int = OUTPUT_TOKENS
 ) -> dict[str, dict[str, float]]:
     """Each server's medians. They have had these prompts before."""
     samples: dict[str, list[dict[str, float]]] = {arm: [] for arm in servers}
-    for _ in range(rounds):
+    for seed in range(rounds):
         for arm, server in servers.items():
             with evidence.gpu_load() as load:
-                _, timing = complete(server, prompts, OUTPUT_TOKENS)
+                _, timing = complete(server, prompts, tokens, seed)
             busy = {"gpu_busy_percent": statistics.median(load)} if load else {}
             samples[arm].append(asdict(timing) | busy)
             print(

@@ -36,6 +36,9 @@ class Traffic:
     def send(self, server: Server) -> dict[str, float]:
         """One round. Its salt keeps it from what earlier rounds left in the cache."""
         body = {"temperature": 0, **self.sampling, "cache_salt": uuid.uuid4().hex}
+        # Every arm then draws the same synthetic acceptance. A seed would take random
+        # sampling off its usual kernels.
+        body |= {} if body["temperature"] else {"seed": 0}
         if self.prefix:
             server.post(_COMPLETIONS, body | {"prompt": self.prefix, "max_tokens": 1})
         before = _cached_tokens(server)

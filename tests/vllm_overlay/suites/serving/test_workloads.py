@@ -80,6 +80,8 @@ def test_a_bad_line_is_named(tmp_path, capsys, line, message):
     ("options", "message"),
     [
         ("--batch 1 --users 1", "Use --users instead"),
+        ("--batch 1 --cached-tokens 9", "Use --users instead"),
+        ("--batch 1 --output-tokens 1", "Ask for two or more"),
         ("--users 1 --rate 2", "both set the load"),
         ("--workload chat --input-tokens 5", "Give one of them"),
         ("--workload chta", "no workload 'chta'. Use chat or agent"),
