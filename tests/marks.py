@@ -9,9 +9,9 @@ from vllm_overlay.suites.moe_dispatch.block_models import has_block
 needs_block = pytest.mark.skipif(not has_block(), reason="this vLLM has no fused block")
 
 
-def full(*values):
+def full(*values, id=None):
     """A slow case, which runs only with `--full`."""
-    return pytest.param(*values, marks=pytest.mark.full)
+    return pytest.param(*values, marks=pytest.mark.full, id=id)
 
 
 def is_offered(patch):

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.integration.step_graphs.models import qwen3_5_checkpoint
 from tests.sandbox import run
 from vllm_overlay.core import launch
 from vllm_overlay.harness.random_model import write_model
@@ -46,13 +47,19 @@ ARMS = {
         {"VLLM_OVERLAY_MOE_BACKEND": "block"},
         "fused block from M=1",
     ),
+    "gdn": (
+        qwen3_5_checkpoint,
+        MOE | {"gdn_prefill_backend": "triton"},
+        {},
+        "Decode GDN: M=1",
+    ),
     "v4": (write_checkpoint, V4, {}, "Decode indexer: fused"),
     "portable": (write_checkpoint, V4, {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}, "portable"),
 }
 # The MoE kernels repeat themselves bitwise. For DeepSeek-V4, see traces.py.
-TOLERANCES = {"moe": 0, "block": 0, "v4": 0.12, "portable": 0.12}
+TOLERANCES = {"moe": 0, "block": 0, "gdn": 0, "v4": 0.12, "portable": 0.12}
 if not has_block():
-    del ARMS["block"]
+    del ARMS["block"], ARMS["gdn"]
 
 
 @pytest.fixture(scope="module")
@@ -96,5 +103,6 @@ def test_it_answers_as_a_fresh_engine(runs, arm, stage):
 def test_the_fast_path_ran_and_the_first_weights_fail_the_comparison(runs, arm):
     reloading, fresh = runs(arm)
     assert ARMS[arm][3] in reloading["log"]
+    assert arm not in ("block", "gdn") or "Step fusions: any norm" in reloading["log"]
     assert "no fused block in a call" not in reloading["log"]
     assert distance(reloading["fresh"], fresh["fresh"]) > 0.5

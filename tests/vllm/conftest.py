@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests import older_builds
 from tests.cards import card
 from vllm.logger import _print_info_once, _print_warning_once
 from vllm.overlay.device import current_device
@@ -12,6 +13,7 @@ from vllm.utils import mem_utils
 
 # Now, before a test has vLLM's platform claim another.
 current_device()
+older_builds.install_if_asked()
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ from tests.integration.step_graphs import models
 LIMITS = {"max_num_seqs": 2, "max_model_len": 64}
 
 
-def load(cache):
+def load(capability, cache):
     from vllm.model_executor.models import registry
     from vllm_overlay.harness.loading import load_model_and_config
 
@@ -34,6 +34,8 @@ def load(cache):
         "kv_cache_dtype": cache,
         "speculative_config": {"method": "ngram", "num_speculative_tokens": 3},
     }
+    if HAS_CARD and capability < 90:  # Hopper would otherwise take XQA.
+        options["attention_config"] = {"use_trtllm_attention": False}
     with tempfile.TemporaryDirectory() as work:
         models.llama(Path(work))
         return load_model_and_config(work, **options)
@@ -87,7 +89,7 @@ def main(capability, cache, path):
     from vllm.overlay.tuner import trying
     from vllm_overlay.harness.cpu_cuda import kernels_on
 
-    model, config = load(cache)
+    model, config = load(int(capability), cache)
     # The CPU takes less time for fewer blocks.
     device = replace(current_device(), sms=32)
     with kernels_on("cuda" if HAS_CARD else "cpu"), trying(config):

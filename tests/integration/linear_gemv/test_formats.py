@@ -9,19 +9,22 @@ import json
 
 import pytest
 
+from tests import older_builds
 from tests.integration.linear_gemv.cases import CASES
 from tests.integration.moe_block.loading import run_module
-from tests.marks import needs_patch
+from tests.marks import full, needs_patch
 
 pytestmark = needs_patch("linear-gemv")
 # Rounding the output to BF16 gives 0.002.
 TOLERANCE = 0.004
 QUICK = ("fp8-channel", "awq", "nvfp4", "awq-marlin")
+ON_MARLIN = [name for name in CASES if "marlin" in name]
 OTHER_ORDER = "vLLM's kernel reads the bias in another order"
 
 
-def measure(work, *names):
-    run_module("tests.integration.linear_gemv.measure", work / "results.json", *names)
+def measure(work, *names, **variables):
+    module = "tests.integration.linear_gemv.measure"
+    run_module(module, work / "results.json", *names, **variables)
     results = json.loads((work / "results.json").read_text())
     for name in names:
         assert "failure" not in results[name], results[name]["failure"]
@@ -29,14 +32,20 @@ def measure(work, *names):
 
 
 @pytest.mark.parametrize(
-    "names",
+    ("names", "variables"),
     [
-        pytest.param(QUICK, id="common"),
-        pytest.param(sorted(CASES.keys() - QUICK), id="others", marks=pytest.mark.full),
+        pytest.param(QUICK, {}, id="common"),
+        full(sorted(CASES.keys() - QUICK), {}, id="others"),
+        *(
+            full(ON_MARLIN, older_builds.variables(each), id=f"sm_{each}")
+            for each in older_builds.CAPABILITIES
+        ),
     ],
 )
-def test_few_tokens_get_the_checkpoints_product_and_many_stocks(tmp_path, names):
-    for name, result in measure(tmp_path, *names).items():
+def test_few_tokens_get_the_checkpoints_product_and_many_stocks(
+    tmp_path, names, variables
+):
+    for name, result in measure(tmp_path, *names, **variables).items():
         print(name, result)
         case = CASES[name]
         assert (result["format"], result["kernel"]) == (case.format, case.kernel)

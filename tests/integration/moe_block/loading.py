@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from tests import older_builds
 from tests.sandbox import run
 from tests.targets import absent_card_environment
 from vllm_overlay.harness.gpu import gpu_name
@@ -34,12 +35,7 @@ def prepare_card():
 
     # It would import vLLM again for each architecture.
     registry._run_in_subprocess = lambda function: function()
-    if os.environ.get("VLLM_OVERLAY_OTHER_GPUS") == "1":
-        from vllm.overlay import device
-
-        # vLLM still sees Hopper. Our kernels are built for sm_80, with a GB10's limits.
-        limits = {"capability": 80, "sms": 48, "shared_bytes": 99 << 10}
-        device._current = replace(device.current_device(), builds_ptx=True, **limits)
+    older_builds.install_if_asked()
 
 
 def _install_absent_card():

@@ -6,19 +6,21 @@ weights are then repacked by vLLM's reference for its operator.
 """
 
 import json
-import shutil
 
 import pytest
 
+from tests import older_builds
 from tests.integration.moe_block.cases import CASES
 from tests.integration.moe_block.loading import HAS_CARD, run_module
 from tests.marks import needs_block
+from tests.sandbox import sanitized
 
 pytestmark = needs_block
 # Rounding the activations and the output to BF16 gives 0.003.
 TOLERANCE = 0.005
 QUICK = ("fp8-block", "bf16", "grouped", "gpt-oss", "v4-hash", "gptq", "awq", "nvfp4")
 QUICK += ("awq-marlin", "awq-shared")
+OF_OTHER_GPUS = ("bf16", "fp8-block", *(name for name in CASES if "marlin" in name))
 
 
 def measure(work, names, *wrapper, **variables):
@@ -70,22 +72,24 @@ def test_the_block_computes_what_the_checkpoint_says(tmp_path, names):
 
 
 @pytest.mark.full
-def test_so_does_the_build_for_other_gpus(tmp_path):
-    names = ("bf16", "fp8-block", *(name for name in CASES if "marlin" in name))
-    results, _ = measure(tmp_path, names, VLLM_OVERLAY_OTHER_GPUS="1")
-    for name in names:
+@pytest.mark.parametrize("capability", older_builds.CAPABILITIES)
+def test_so_does_the_build_for_other_gpus(tmp_path, capability):
+    variables = older_builds.variables(capability)
+    results, _ = measure(tmp_path, OF_OTHER_GPUS, **variables)
+    for name in OF_OTHER_GPUS:
         check(name, results[name])
         assert len(results[name]["tilings"]) == 2
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(tmp_path, tool):
-    if not (sanitizer := shutil.which("compute-sanitizer")):
-        pytest.skip("needs compute-sanitizer")
-    wrapper = (sanitizer, f"--tool={tool}", "--kernel-name=kns=moe_block")
+@pytest.mark.parametrize("capability", [None, *older_builds.CAPABILITIES])
+def test_compute_sanitizer_finds_nothing(tmp_path, tool, capability):
+    wrapper = sanitized(tool, "--kernel-name=kns=moe_block")
     wrapper += ("--report-api-errors=no",)  # cuda.bindings asks for newer functions.
     variables = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", "ONLY_FUSED": "1"}
-    results, done = measure(tmp_path, CASES, *wrapper, **variables)
+    variables |= older_builds.variables(capability) if capability else {}
+    names = OF_OTHER_GPUS if capability else CASES
+    results, done = measure(tmp_path, names, *wrapper, **variables)
     assert all(max(each["errors"]) < TOLERANCE for each in results.values())
     assert " 0 errors" in done.stdout.splitlines()[-1].replace("(", " ")

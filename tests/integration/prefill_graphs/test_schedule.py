@@ -126,13 +126,32 @@ CASES = {
     "mla": case(models.v2_lite, TRITON),
     "v4": case(models.v4, V4 | {"kv_cache_memory_bytes": 1 << 29}),
 }
+LARGER = {"kv_cache_memory_bytes": 1 << 29}
+STATEFUL = STEPS["nemotron"].options | LARGER | {"max_num_batched_tokens": 1280}
+FAMILIES = {
+    name: case(STEPS[name].write, STEPS[name].options | more, steps=200)
+    for name, more in {
+        "triton-attention": {},
+        "flash-attention-2": {},
+        "qwen3-vl": {},
+        "gemma-4": {},
+        "glm-5-fp8": LARGER,
+        "qwen4": STATEFUL,
+        "nemotron": STATEFUL,
+        "kimi-k3": LARGER,
+    }.items()
+}
+FAMILIES["flashinfer"] = case(
+    models.llama, STEPS["flashinfer"].options, variables=STEPS["flashinfer"].variables
+)
+CASES |= FAMILIES
 for method in METHODS:
     write, events = STEPS[method].write, ("with drafts",)
     CASES[method] = case(write, drafts(method), events)
     options = ON_CPU | drafts(method) | {"kv_cache_memory_bytes": 1 << 22}
     setup = STEPS["cpu"].setup | {"steps": 50}
     CASES[f"cpu-{method}"] = case(write, options, events, BREAKABLE | AUTO, **setup)
-IN_PIECES = ("mla", "v4", "cpu-connector")
+IN_PIECES = ("mla", "v4", "cpu-connector", *FAMILIES.keys() - {"qwen3-vl"})
 
 
 @pytest.fixture(scope="module")

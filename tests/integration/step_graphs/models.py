@@ -100,7 +100,7 @@ def qwen3_5(directory, **changes):
     models.write_config(directory, _qwen3_5() | {"vocab_size": 32} | changes)
 
 
-def tiny_qwen3_5(directory):
+def tiny_qwen3_5(directory, vocab_size=32):
     """Dense, and with few enough heads for Triton's interpreter."""
     sizes = {
         "architectures": ["Qwen3_5ForCausalLM"],
@@ -115,9 +115,20 @@ def tiny_qwen3_5(directory):
         "linear_num_key_heads": 1,
         "linear_num_value_heads": 1,
         "rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.25},
-        "vocab_size": 32,
+        "vocab_size": vocab_size,
     }
     models.write_config(directory, _qwen3_5() | sizes | {"num_experts": None})
+
+
+def qwen3_5_checkpoint(directory, seed=0):
+    """The tiny one with weights, which Transformers names."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    tiny_qwen3_5(directory)
+    torch.manual_seed(seed)
+    config = AutoConfig.from_pretrained(directory, initializer_range=0.1)
+    model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    save_file(model.state_dict(), directory / "model.safetensors")
 
 
 def qwen3_5_with_vision(directory, **changes):

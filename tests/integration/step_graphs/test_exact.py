@@ -127,6 +127,9 @@ CASES["flash-attention-2"] = Case(models.llama, VERSION_2)
 CASES["flashinfer"] = Case(
     models.llama, {"attention_backend": "FLASHINFER"}, variables=OTHER_GPUS
 )
+# Ampere and Ada have only the kernels that plan on the host.
+NATIVE = {"attention_config": {"backend": "FLASHINFER", "use_trtllm_attention": False}}
+CASES["flashinfer-native"] = Case(models.llama, NATIVE, variables=OTHER_GPUS)
 # FlashInfer needs a GPU, so FlashAttention's builder is left to the host in its place.
 CASES["cpu-planned"] = replace(
     CASES["cpu"],
@@ -204,7 +207,7 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
     assert calls["inputs"] > (10 if "data-parallel" in name else calls["stock step"])
     assert calls["inputs"] == calls["sampling"] + calls["stock sampling"]
     assert min(calls["sampling"], calls["stock sampling"]) >= 5
-    is_planned = name in ("flashinfer", "cpu-planned", "v4.1")
+    is_planned = "flashinfer" in name or name in ("cpu-planned", "v4.1")
     assert calls.get("planned", 0) == calls["inputs"] * is_planned
     assert first["off"]["calls"] == {}
     if "data-parallel" not in name:

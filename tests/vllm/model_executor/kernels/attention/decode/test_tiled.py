@@ -49,6 +49,9 @@ def test_it_is_fp32s_attention_but_for_rounding(
 ):
     sms = 3 if most == 1 else 12  # Too few for the kernels for single queries.
     with attention_layer(heads, dtype, device, sms, most) as layer:
+        (kernels,) = layer.decode_attention.most_requests
+        if kernels.shared_bytes > kernels.room:
+            pytest.skip("this GPU has too little shared memory")
         trial = Trial.make(layer, dtype, device, lengths, queries, 16 if causal else 48)
         trial.batch.causal = causal
         poison_unused_slots(trial)
