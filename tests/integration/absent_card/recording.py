@@ -134,7 +134,8 @@ def _flashinfers_sampler():
         assert Graph.current is None, "a graph would freeze the generator's state"
         torch.rand(kernel)
         kept = apply_top_k_top_p_pytorch(logits.float().clone(), k, p)
-        return kept.softmax(1).nan_to_num(1).multinomial(1).int()
+        sums = kept.softmax(1).nan_to_num(1).cumsum(1)
+        return torch.searchsorted(sums, torch.rand(len(sums), 1) * sums[:, -1:]).int()
 
     sampler.flashinfer_sampler_supported = lambda: True
     sampling.top_p_sampling_from_probs = lambda x, p, **_: draw(1, x.log(), None, p)

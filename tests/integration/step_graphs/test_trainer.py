@@ -50,6 +50,13 @@ def test_a_request_without_a_seed_gets_stocks_tokens(ranks, name):
         assert on["calls"]["sampling"] >= STEPS - 1
 
 
+def test_so_does_one_that_draws_from_a_shortlist(ranks):
+    for rank in ranks:
+        assert all(on["tokens"] == off["tokens"] for off, on in rank["shortlists"])
+        first, *others = (on["calls"].get("shortlist") for _, on in rank["shortlists"])
+        assert first >= STEPS - 1 and not any(others)
+
+
 def test_a_rank_that_has_drawn_from_numpy_agrees_with_the_others(ranks):
     for rank in ranks:
         assert rank["own numpy"]["tokens"] == stocks_top_p(ranks)

@@ -33,6 +33,9 @@ DRAWS = {
     "min-p": [{"min_p": 0.01}],
     "a bias": [{"logit_bias": {9: 3.0}, "repetition_penalty": 1.5}, {"temperature": 0}],
 }
+# Only the first has both filters, and a small top-k in every request.
+FEW = {"top_k": 12, "top_p": 0.95, "presence_penalty": 1.5}
+SHORTLISTS = [FEW, FEW | {"top_k": 3}], [FEW, {"top_p": 0.9}], [{"top_k": 12}]
 
 
 class Trainer:
@@ -142,7 +145,7 @@ def on_last_rank(change):
 
 def main(result, model, setup):
     trainer = Trainer(engine.start(model, setup))
-    from vllm.v1.worker.gpu.step_graphs import capture
+    from vllm.v1.worker.gpu.step_graphs import capture, shortlist
 
     sampler, top_p = trainer.runner.sampler, DRAWS["top-p"]
     found = {
@@ -151,6 +154,9 @@ def main(result, model, setup):
         "histories": [trainer.generate(top_p, history=n) for n in (2, 4)],
         "changes": {},
     }
+    # Small enough for this vocabulary.
+    with mock.patch.multiple(shortlist, SEGMENT=2, KEPT=32):
+        found["shortlists"] = [trainer.off_and_on(batch) for batch in SHORTLISTS]
     seeded = [{"temperature": 0.9, "seed": 1}]
     found["unchanged"] = trainer.generate(seeded)
     for name, change in trainer.changes().items():

@@ -18,7 +18,7 @@ from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 from vllm.v1.worker.gpu.spec_decode.target_dependent_ar.speculator import (
     TargetDependentARSpeculator,
 )
-from vllm.v1.worker.gpu.step_graphs import verify
+from vllm.v1.worker.gpu.step_graphs import shortlist, verify
 from vllm.v1.worker.gpu.step_graphs.eligibility import (
     NO_MODEL_GRAPH,
     why_not_sampling,
@@ -103,6 +103,8 @@ def _capture_all(
     logits = torch.zeros(
         rows, runner.vocab_size, dtype=torch.float32, device=runner.device
     )
+    if Sampling.FLASHINFER in kinds:
+        shortlist.warm_up(logits)
     # Not vLLM's `graph_capture`, which ends in a collective that a failure could miss.
     stream.wait_stream(torch.cuda.current_stream())
     try:

@@ -11,8 +11,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import torch
 
+from vllm.overlay.paths.step_graphs import PATH
 from vllm.sampling_params import SamplingParams
 from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample
+from vllm.v1.worker.gpu.step_graphs import shortlist
 
 if TYPE_CHECKING:
     from vllm.v1.worker.gpu.model_runner import GPUModelRunner
@@ -56,6 +58,7 @@ class Choice(NamedTuple):
     # FlashInfer has another kernel for each of these, and for both.
     has_top_k: bool = False
     has_top_p: bool = False
+    has_shortlist: bool = False
 
 
 def kinds_of(runner: GPUModelRunner) -> list[Sampling]:
@@ -90,7 +93,8 @@ def choose(
         and not (states.any_greedy(slots) or states.any_explicit_seed(slots))
     ):
         kind = Sampling.PENALISED_FLASHINFER if is_penalised else Sampling.FLASHINFER
-        return Choice(kind, has_top_k, has_top_p)
+        is_few = shortlist.serves(states.vocab_size, int(states.top_k.np[slots].max()))
+        return Choice(kind, has_top_k, has_top_p, has_top_p and is_few)
     return Choice(Sampling.PENALISED if is_penalised else Sampling.FILTERED)
 
 
@@ -116,8 +120,12 @@ class SamplingGraph:
         self.logits.copy_(logits)
         self.graph.replay()
         if draw := self.draw:
-            top_k = draw.top_k if choice.has_top_k else None
-            top_p = draw.top_p if choice.has_top_p else None
-            draw.tokens.copy_(flashinfer_sample(self.logits, top_k, top_p))
+            if choice.has_shortlist:
+                PATH.count("shortlist")
+                shortlist.sample(self.logits, draw.top_k, draw.top_p, draw.tokens)
+            else:
+                top_k = draw.top_k if choice.has_top_k else None
+                top_p = draw.top_p if choice.has_top_p else None
+                draw.tokens.copy_(flashinfer_sample(self.logits, top_k, top_p))
             draw.rest.replay()
         return self.output
