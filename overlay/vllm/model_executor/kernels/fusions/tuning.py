@@ -27,20 +27,20 @@ def offer(config: VllmConfig, model: torch.nn.Module, device: Device) -> list[Tu
     fusing.count = None
     refuse_for(why_not_engine(config, device))
     kernels = Small(config.model_config.dtype, device.has_fp8)
-    is_compiled = config.compilation_config.mode != CompilationMode.NONE
-    return [Fusions(kernels, model, is_compiled)]
+    return [Fusions(kernels, model, config)]
 
 
 class Fusions(Tunable):
     kind: Small
     route = "norm"
 
-    def __init__(self, kind: Small, model: torch.nn.Module, is_compiled: bool) -> None:
+    def __init__(self, kind: Small, model: torch.nn.Module, config: VllmConfig) -> None:
         self.kind, self.candidates = kind, [kind]
-        self._model, self._is_compiled = model, is_compiled
+        self._model, self._device = model, config.device_config.device
+        self._is_compiled = config.compilation_config.mode != CompilationMode.NONE
 
     def outputs(self) -> Iterator[Outputs]:
-        return trial.outputs(self.kind, next(self._model.parameters()).device)
+        return trial.outputs(self.kind, self._device)
 
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
         if speedups is None:

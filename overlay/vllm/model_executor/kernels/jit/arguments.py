@@ -67,6 +67,8 @@ class Struct:
             if isinstance(field, Struct):
                 yield from field._flatten(value)
             elif isinstance(value, torch.Tensor):
+                if value.is_meta:  # A fault would end the process's use of the GPU.
+                    raise TypeError(f"{name} has no memory")
                 yield value.data_ptr()
             else:
                 yield 0 if value is None else value

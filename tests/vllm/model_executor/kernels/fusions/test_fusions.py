@@ -206,9 +206,11 @@ def start(device, fused, monkeypatch):
     monkeypatch.setattr(tuner, "trying", lambda _: torch.inference_mode())
 
     def run(capability=90, **compilation):
-        model = torch.nn.Linear(1, 1, device=device)
+        # As DeepSeek-V4.1's first weights are, when its vision tower is left out.
+        model, config = torch.nn.Linear(1, 1, device="meta"), engine(**compilation)
+        config.device_config.device = torch.device(device)
         with card(capability):
-            tuner.tune(PATH, tuning.offer, engine(**compilation), model)
+            tuner.tune(PATH, tuning.offer, config, model)
         assert bool(ops.kernels) == bool(fusing.count)
         return bool(ops.kernels)
 

@@ -52,6 +52,12 @@ def test_arguments_are_packed_by_name_in_any_order(tmp_path, device):
     assert y.tolist() == [[0] * 4, [0.5, 3.5, 6.5, 0]]
 
 
+def test_a_tensor_without_memory_is_refused(tmp_path):
+    x = torch.ones(4, device="meta")
+    with pytest.raises(TypeError, match="x has no memory"):
+        declare(tmp_path).pack(x=x, unused=0, line=LINE, count=0, y=0)
+
+
 @pytest.mark.parametrize("wrong", [{}, {"y": 0, "z": 0}])
 def test_a_missing_or_unknown_argument_is_refused(tmp_path, wrong):
     with pytest.raises(TypeError, match=r"differ in \['[yz]'\]"):
