@@ -103,6 +103,6 @@ def test_it_answers_as_a_fresh_engine(runs, arm, stage):
 def test_the_fast_path_ran_and_the_first_weights_fail_the_comparison(runs, arm):
     reloading, fresh = runs(arm)
     assert ARMS[arm][3] in reloading["log"]
-    assert arm not in ("block", "gdn") or "Step fusions: any norm" in reloading["log"]
+    assert arm not in ("block", "gdn") or "any norm after a" in reloading["log"]
     assert "no fused block in a call" not in reloading["log"]
     assert distance(reloading["fresh"], fresh["fresh"]) > 0.5

@@ -62,7 +62,9 @@ def attend(tunable):
         "calls": PATH.calls[kernels.route] - before,
         "errors": [trial.error(each) for each in (output, stock)],
         "caches are equal": torch.equal(trial.cache, other.cache),
-        "stock's kernel": decode.kernel.value if pages is None else "native",
+        "stock's kernel": decode.kernel.value
+        if hasattr(decode, "kernel")
+        else "native",
         "the pages fit": pages is None or len(pages) >= len(trial.cache),
         "layout": [trial.planned.kv_cache_layout.name, trial.cache.is_contiguous()],
         "query bytes": trial.query.itemsize,

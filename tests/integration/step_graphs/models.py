@@ -124,7 +124,7 @@ def qwen3_5_checkpoint(directory, seed=0):
     """The tiny one with weights, which Transformers names."""
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    tiny_qwen3_5(directory)
+    tiny_qwen3_5(directory, vocab_size=320)
     torch.manual_seed(seed)
     config = AutoConfig.from_pretrained(directory, initializer_range=0.1)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)

@@ -45,7 +45,9 @@ def shorten(
     values = logits.new_empty(rows, KEPT * SEGMENT)
     tokens = torch.empty_like(values, dtype=torch.int64)
     sizes = segments, triton.next_power_of_2(segments), SEGMENT, KEPT
-    _shorten[(rows,)](logits, largest, top_k, kept, values, tokens, *sizes, num_warps=16)
+    _shorten[(rows,)](
+        logits, largest, top_k, kept, values, tokens, *sizes, num_warps=16
+    )
     return values, tokens
 
 

@@ -14,6 +14,7 @@ if not is_offered("decode-attention"):
 from tests.vllm.model_executor.kernels.attention.decode.slots import poison_unused_slots
 from vllm.model_executor.kernels.attention.decode import launch, tuning
 from vllm.model_executor.kernels.attention.decode.trial import Trial
+from vllm.overlay.device import current_device
 from vllm.overlay.paths.decode_attention import PATH
 from vllm_overlay.suites.decode_attention.inputs import (
     TOLERANCE,
@@ -52,6 +53,8 @@ def test_it_is_fp32s_attention_but_for_rounding(
         (kernels,) = layer.decode_attention.most_requests
         if kernels.shared_bytes > kernels.room:
             pytest.skip("this GPU has too little shared memory")
+        if heads.is_fp8 and device == "cuda" and not current_device().has_fp8:
+            pytest.skip("this GPU cannot convert FP8")
         trial = Trial.make(layer, dtype, device, lengths, queries, 16 if causal else 48)
         trial.batch.causal = causal
         poison_unused_slots(trial)
