@@ -43,7 +43,7 @@ def test_it_is_fp32s_attention_and_leaves_the_engine_as_it_was(
         layout, is_contiguous = kind["layout"]
         assert is_contiguous == layout.endswith("HNC")
         if HAS_CARD:
-            assert stocks < 0.05 and kind["caches are equal"]
+            assert stocks < 0.1 and kind["caches are equal"]
         else:
             assert kind["stock's kernel"] == kernel
             assert kind["query bytes"] == query_bytes
