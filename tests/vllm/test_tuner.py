@@ -69,6 +69,16 @@ def start(cache, monkeypatch):
     return run
 
 
+@pytest.mark.parametrize(("capability", "last"), [(90, 0), (100, None)])
+def test_on_hopper_a_kernel_that_starts_early_wins_a_near_tie(
+    start, pretend, capability, last
+):
+    pretend(capability)
+    tunable = Doubles(times={1: [9, 11, 12], 2: [9, 9.2, 12], 4: [9, 9.2, 12]})
+    tunable.overlaps = lambda size: size != 2
+    assert start(tunable)[0] == [None, None, last]
+
+
 def test_only_the_first_start_measures(start, cache, log):
     assert [start(), start()] == [(BEST, 3), (BEST, 0)]
     assert start.said == "Doubles for a vector: doubled."

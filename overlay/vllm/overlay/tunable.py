@@ -72,6 +72,10 @@ class Tunable(ABC):
         """What all arms have in common, which is taken off their times."""
         return ()
 
+    def overlaps(self, size: Any) -> bool:
+        """Whether its kernels start early in a step, where stock's would wait."""
+        return False
+
     def is_eager(self, size: Any) -> bool:
         """Otherwise its calls are timed in CUDA graphs."""
         return False

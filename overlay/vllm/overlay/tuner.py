@@ -27,6 +27,9 @@ Offer = Callable[[VllmConfig, torch.nn.Module, Device], Sequence[Tunable]]
 # One rank's, by member. None means that it has to run stock.
 Results = dict[Hashable, Speedups | None]
 _ROUNDS = 9
+# What a kernel gains in a step over its time alone, since it fetches weights while the
+# small kernel before it runs. Profiles of gpt-oss and Qwen3-30B show more than this.
+_HEAD_START_US = 1.5
 
 
 def tune(
@@ -103,6 +106,8 @@ def measure(tunable: Tunable, watch: timing.Stopwatch) -> Speedups:
     for size in tunable.sizes:
         stock, *ours = times = microseconds(tunable, size, watch)
         is_timed = timing.are_possible(times)
+        if tunable.overlaps(size) and current_device().is_hopper:
+            stock += _HEAD_START_US
         speedups[size] = [stock / each if is_timed else LOSES for each in ours]
     return speedups
 

@@ -103,7 +103,7 @@ class Linears(Tunable):
             )
 
     def arms(self, size: int) -> list[Calls]:
-        """A small kernel precedes each call, as in a step. Ours would overlap more."""
+        """A small kernel precedes each call, but lets none start early."""
         layers, x = self.layers[:_CALLS], self.random_tokens(size)
 
         def spaced(call: Callable[..., object], *kernel: object) -> None:
@@ -119,6 +119,9 @@ class Linears(Tunable):
 
     def overhead(self, size: int) -> Calls:
         return [self.random_tokens(size).neg_] * len(self.layers[:_CALLS])
+
+    def overlaps(self, size: int) -> bool:
+        return size <= 8
 
     def attach(self, member: object, speedups: Speedups | None) -> str | None:
         kind, served = self.kind, []

@@ -56,7 +56,8 @@ class Unloaded(tuning.Blocks):
         self.timed.append(size)
         # On other GPUs, the second tiling is best for one token, and the third for 8.
         ours = [1, 0.5 if size == 1 else 2, 0.8 if 1 < size <= 8 else 2]
-        return [[SPEEDUPS[size]], *([ours[n]] for n in self.candidates)]
+        times = SPEEDUPS[size], *(ours[n] for n in self.candidates)
+        return [[1000 * each] for each in times]
 
 
 @pytest.mark.parametrize(

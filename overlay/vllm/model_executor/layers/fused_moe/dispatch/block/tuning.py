@@ -152,6 +152,9 @@ class Blocks(Tunable):
         ours = ([each.call(True, n) for each in trials] for n in self.candidates)
         return [[each.call(False) for each in trials], *ours]
 
+    def overlaps(self, size: int) -> bool:
+        return size <= 8
+
     def attach(self, member: str, speedups: Speedups | None) -> str | None:
         block, speedups = self.blocks[member], speedups or {}
         block.choices = {each: self._best(speedups, each) for each in CAPACITIES}
