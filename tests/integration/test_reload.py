@@ -51,7 +51,7 @@ ARMS = {
         qwen3_5_checkpoint,
         MOE | {"gdn_prefill_backend": "triton"},
         {},
-        "Decode GDN: M=1",
+        "1 key heads: M=1",
     ),
     "v4": (write_checkpoint, V4, {}, "Decode indexer: fused"),
     "portable": (write_checkpoint, V4, {"VLLM_OVERLAY_DSV4_PORTABLE": "1"}, "portable"),

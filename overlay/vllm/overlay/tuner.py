@@ -28,7 +28,7 @@ Offer = Callable[[VllmConfig, torch.nn.Module, Device], Sequence[Tunable]]
 Results = dict[Hashable, Speedups | None]
 _ROUNDS = 9
 # What a kernel gains in a step over its time alone, since it fetches weights while the
-# small kernel before it runs. Profiles of gpt-oss and Qwen3-30B show more than this.
+# small kernel before it runs. gpt-oss's QKV projection, a tie alone, gains 2 µs.
 _HEAD_START_US = 1.5
 
 

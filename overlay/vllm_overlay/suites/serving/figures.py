@@ -63,12 +63,17 @@ def _request_times(rows: list[Row]) -> str:
             f"{us / 1e6:.2f} ({row.stock_us / us:.2f}x)" if us else "not measured"
             for us in times
         )
-        return *row.case.values(), f"{row.stock_us / 1e6:.2f}", *others
+        stock = f"{row.stock_us / 1e6:.2f}"
+        return row.case["model"], row.case["users"], stock, *others
 
-    rows = newest_run(select(rows, "requests"))
-    rows = sorted((row for row in rows if row.case["users"] in USERS), key=_by_load)
-    header = "Model", "Workload", "Users", "Stock", "Tuned stock", "Overlay"
-    return format_table(header, map(line, rows))
+    rows = newest_run(select(rows, "requests", workload="chat"))
+    by_model = (
+        [row for n in USERS for row in select(rows, "requests", model=name, users=n)]
+        for name in dict.fromkeys(row.case["model"] for row in rows)
+    )
+    shown = (row for own in by_model if len(own) == len(USERS) for row in own)
+    header = "Model", "Users", "Stock", "Tuned stock", "Overlay"
+    return format_table(header, map(line, shown))
 
 
 def _by_load(row: Row) -> tuple[object, ...]:
