@@ -71,7 +71,7 @@ def _product(input, weight, **_):
 
 class _FlashMla:
     def sparse_decode_fwd(q, *_):
-        return q, None, None, None
+        return q[..., :512].contiguous(), q[..., 0].mT.float(), None, None
 
     def sparse_prefill_fwd(q, *_):
         return q, None, None

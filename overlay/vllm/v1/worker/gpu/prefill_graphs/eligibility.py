@@ -53,7 +53,10 @@ def why_not_graphs(runner: GPUModelRunner) -> Checks:
     """Adds what only the loaded model and its backends tell."""
     yield unless(steps.why_not_runner(runner))
     yield unless(why_not_config(runner.vllm_config, current_device()))
-    yield steps.replays_metadata(runner), unverified(runner.model_state)
+    yield (
+        steps.replays_metadata(runner),
+        "the model skips tokens in steps that are too large for vLLM's own graphs",
+    )
     yield (
         runner.cudagraph_manager.cudagraph_mode.mixed_mode() != CUDAGraphMode.PIECEWISE,
         "vLLM captures no prefill in pieces",
@@ -67,7 +70,8 @@ def why_not_graphs(runner: GPUModelRunner) -> Checks:
             name_of(builder) not in steps.BUILDERS and not steps.plans_on_host(builder),
             Reason(unverified(builder), advice),
         )
-        yield getattr(builder, "use_shardq", False), "the indexer shards its queries"
+        # Other sharding of queries happens between the pieces, anew in each step.
+        yield getattr(builder, "use_sp_shardq", False), "its projections are sharded"
     yield (
         any(map(_scales_by_batch, runner.get_model().modules())),
         "activations share one scale, which padding would change",
