@@ -102,7 +102,7 @@ def skip_trials(options):
         if name != "Linears" and (name != "Attentions" or size[0] == 1):
             for calls in tunable.arms(size):
                 calls[0]()
-        return [2, *[1 if clocks[name](size) else 3] * len(tunable.candidates)]
+        return [20, *[10 if clocks[name](size) else 30] * len(tunable.candidates)]
 
     def pack(kernels, *struct, **values):
         if type(kernels).__name__ == "Source":
