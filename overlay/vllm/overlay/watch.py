@@ -19,7 +19,10 @@ from torch.nn.modules import module as torch_module
 from vllm.overlay.reasons import Checks, predicate
 
 # The packages whose code vLLM's own methods consist of, with their decorators.
-_PACKAGES = ("vllm", "torch", "triton", "contextlib", "functools", "typing_extensions")
+_PACKAGES = (
+    *("vllm", "torch", "triton", "flashinfer"),
+    *("contextlib", "functools", "typing_extensions"),
+)
 # Methods that choose a backend or load weights. No step calls them, and trainers often
 # replace them.
 _NOT_IN_A_STEP = re.compile(

@@ -6,6 +6,7 @@ launch with the very tensors and numbers that it had during the capture.
 """
 
 from functools import partial
+from types import FunctionType
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -138,6 +139,11 @@ def _flashinfers_sampler():
         return torch.searchsorted(sums, torch.rand(len(sums), 1) * sums[:, -1:]).int()
 
     sampler.flashinfer_sampler_supported = lambda: True
-    sampling.top_p_sampling_from_probs = lambda x, p, **_: draw(1, x.log(), None, p)
-    sampling.top_k_sampling_from_probs = lambda x, k, **_: draw(2, x.log(), k, None)
-    sampling.top_k_top_p_sampling_from_logits = lambda x, k, p, **_: draw(3, x, k, p)
+    for name, fake in {
+        "top_p_sampling_from_probs": lambda x, p, **_: draw(1, x.log(), None, p),
+        "top_k_sampling_from_probs": lambda x, k, **_: draw(2, x.log(), k, None),
+        "top_k_top_p_sampling_from_logits": lambda x, k, p, **_: draw(3, x, k, p),
+    }.items():
+        # With FlashInfer's globals, it passes for FlashInfer's own and not a wrapper.
+        own = FunctionType(fake.__code__, vars(sampling), closure=fake.__closure__)
+        setattr(sampling, name, own)

@@ -57,6 +57,14 @@ def test_so_does_one_that_draws_from_a_shortlist(ranks):
         assert first >= STEPS - 1 and not any(others)
 
 
+def test_a_wrapper_on_flashinfers_draw_sees_the_whole_vocabulary(ranks):
+    for rank in ranks:
+        off, on = rank["wrapped draw"]
+        assert (on["tokens"], on["ran"]) == (off["tokens"], off["ran"])
+        assert max(map(max, on["tokens"])) < FIRST_BANNED
+        assert on["calls"]["sampling"] >= STEPS - 1 and "shortlist" not in on["calls"]
+
+
 def test_a_rank_that_has_drawn_from_numpy_agrees_with_the_others(ranks):
     for rank in ranks:
         assert rank["own numpy"]["tokens"] == stocks_top_p(ranks)

@@ -145,6 +145,8 @@ def on_last_rank(change):
 
 def main(result, model, setup):
     trainer = Trainer(engine.start(model, setup))
+    from flashinfer import sampling
+
     from vllm.v1.worker.gpu.step_graphs import capture, shortlist
 
     sampler, top_p = trainer.runner.sampler, DRAWS["top-p"]
@@ -157,6 +159,12 @@ def main(result, model, setup):
     # Small enough for this vocabulary.
     with mock.patch.multiple(shortlist, SEGMENT=2, KEPT=32):
         found["shortlists"] = [trainer.off_and_on(batch) for batch in SHORTLISTS]
+        name = "top_k_top_p_sampling_from_logits"
+        draw = getattr(sampling, name)
+        with mock.patch.object(
+            sampling, name, lambda x, *others, **o: draw(trainer.ban(x), *others, **o)
+        ):
+            found["wrapped draw"] = trainer.off_and_on(SHORTLISTS[0])
     seeded = [{"temperature": 0.9, "seed": 1}]
     found["unchanged"] = trainer.generate(seeded)
     for name, change in trainer.changes().items():

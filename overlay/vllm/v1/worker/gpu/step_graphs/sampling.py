@@ -120,7 +120,7 @@ class SamplingGraph:
         self.logits.copy_(logits)
         self.graph.replay()
         if draw := self.draw:
-            if choice.has_shortlist:
+            if choice.has_shortlist and not shortlist.WRAPPED.reason():
                 PATH.count("shortlist")
                 shortlist.sample(self.logits, draw.top_k, draw.top_p, draw.tokens)
             else:

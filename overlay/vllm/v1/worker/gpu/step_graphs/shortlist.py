@@ -8,11 +8,24 @@ their order, so the same random number gives the same token.
 
 import torch
 
+from vllm.overlay.watch import Members, Verdict, why_altered
 from vllm.triton_utils import tl, triton
 from vllm.v1.sample.ops.topk_topp_sampler import flashinfer_sample
 
 # The tokens of a segment, and the most segments that are kept.
 SEGMENT, KEPT = 64, 128
+
+
+def _readers() -> list[Members]:
+    """FlashInfer's functions that get the shortlist in place of the vocabulary."""
+    from flashinfer import sampling
+
+    names = "top_k_mask_logits", "top_p_sampling_from_probs"
+    return [Members(sampling, ("top_k_top_p_sampling_from_logits", *names))]
+
+
+# A wrapper on one of them would take places in the shortlist for tokens.
+WRAPPED = Verdict(_readers, lambda: why_altered(_readers()))
 
 
 def serves(vocabulary: int, top_k: int) -> bool:
