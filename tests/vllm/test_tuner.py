@@ -5,6 +5,7 @@ import math
 import os
 import pickle
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import pytest
 import torch
@@ -100,6 +101,9 @@ def test_nor_for_another_card_release_or_source(start, pretend, monkeypatch):
     monkeypatch.setattr(store, "_versions", lambda: ["9.9"])
     assert start() == (BEST, 3)
     monkeypatch.setattr(store, "_digest", lambda _: "edited")
+    assert start() == (BEST, 3)
+    tuners = Path(tuner.__file__).parent
+    monkeypatch.setattr(store, "_digest", lambda own: "edited" * (1 + (own == tuners)))
     assert start() == (BEST, 3)
 
 

@@ -20,7 +20,7 @@ _PACKAGES = "vllm", "torch", "triton", "flashinfer-python", "humming-kernels"
 
 
 def file_for(path: FastPath, tunable: Tunable) -> Path:
-    sources = {Path(inspect.getfile(type(tunable))).parent}
+    sources = {Path(each).parent for each in (__file__, inspect.getfile(type(tunable)))}
     sources.update(each for own in tunable.kernels() for each in own.directories())
     key = (
         *(current_device().name, _versions(), sorted(map(_digest, sources))),
