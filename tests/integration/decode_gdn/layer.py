@@ -1,7 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Decode with one of Qwen3.5's layers, and write what happened to a JSON file.
+"""Decode with one of a model's layers, and write what happened to a JSON file.
 
-python -m tests.integration.decode_gdn.layer FILE
+python -m tests.integration.decode_gdn.layer FILE MODEL
 """
 
 import json
@@ -16,7 +16,7 @@ from tests.integration.moe_block import loading
 from tests.integration.step_graphs import models
 
 
-def main(path):
+def main(path, name):
     loading.prepare_card()
     from vllm.config import CUDAGraphMode
     from vllm.forward_context import set_forward_context
@@ -31,7 +31,7 @@ def main(path):
     from vllm_overlay.harness.loading import load_model_and_config
 
     with tempfile.TemporaryDirectory() as work:
-        models.tiny_qwen3_5(Path(work))
+        getattr(models, name)(Path(work))
         model, config = load_model_and_config(work)
     (nets,) = tuning.offer(config, model, current_device())
     layer, kind = nets.layers[0], nets.kind

@@ -246,6 +246,15 @@ CASES = {
         HUMMING,
         "gate top-k shared shared-gate",
     ),
+    # A router of this shape has a linear method of the model's own.
+    "qwen4": Case(
+        "qwen4-35b",
+        SMALL
+        | {"hidden_size": 2048, "num_experts": 64, "moe_intermediate_size": 128}
+        | {"ple_layer_ids": []},
+        "fp8-block",
+        "TritonExperts",
+    ),
     # GELU, and a router of the model's own.
     "gemma-4": Case(
         "gemma-4-26b",

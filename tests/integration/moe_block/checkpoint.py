@@ -91,7 +91,8 @@ def expected(checkpoint, text_config, x, shares):
     each = _mlp(x, *(weights(checkpoint, n) for n in (".w13_", ".w2_")), text_config)
     routed = torch.einsum("te,eth->th", shares.cpu(), each)
     is_latent = getattr(text_config, "moe_latent_size", None)
-    if is_latent or not any("shared_expert" in name for name in checkpoint):
+    is_outside = is_latent or text_config.model_type == "qwen4_exp_text"
+    if is_outside or not any("shared_expert" in name for name in checkpoint):
         return routed[None]
     parts = (weights(checkpoint, n) for n in ("up_proj.", ".down_proj."))
     shared = _mlp(x, *parts, text_config)

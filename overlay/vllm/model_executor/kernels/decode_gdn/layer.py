@@ -9,8 +9,8 @@ import torch
 from vllm.config import CUDAGraphMode
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.kernels.decode_gdn.launch import SIZE, TAPS, Gdn, Step, Weights
+from vllm.model_executor.kernels.gemv.linear import is_unquantized
 from vllm.model_executor.layers.layernorm import RMSNormGated
-from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.overlay.paths.decode_gdn import PATH
 from vllm.overlay.reasons import Checks, predicate, refuse_for, unless
@@ -64,7 +64,7 @@ def _why_not_layer(layer: Any) -> Checks:
     yield unless(why_altered(_skipped(layer)))
     norm, gates = layer.norm, layer.in_proj_ba
     yield (
-        type(gates.quant_method) is not UnquantizedLinearMethod
+        not is_unquantized(gates)
         or gates.bias is not None
         or gates.weight.shape
         != (2 * layer.num_v_heads // layer.tp_size, layer.hidden_size)

@@ -14,11 +14,17 @@ from vllm.model_executor.kernels.gemv.backends import (
 )
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.gemv.matrix import Matrix
-from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
+from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.utils import get_live_param
 from vllm.overlay.reasons import Unsupported, refuse_if
+from vllm.overlay.watch import full_name
 from vllm.scalar_type import scalar_types
 
+# These multiply by `weight` as it is. Qwen4's has vLLM's own kernel for a few tokens.
+_UNQUANTIZED = {
+    "vllm.model_executor.layers.linear.UnquantizedLinearMethod",
+    "vllm.models.qwen4_exp.nvidia.low_latency_gemm.Qwen4ExpLowLatencyLinearMethod",
+}
 # These leave the weights in the checkpoint's layout, or as its transposed view.
 _BLOCK_FP8 = (
     kernels.TritonFp8BlockLinearKernel,
@@ -38,6 +44,10 @@ MARLIN = (
 )
 
 
+def is_unquantized(layer: LinearBase) -> bool:
+    return full_name(type(layer.quant_method)) in _UNQUANTIZED
+
+
 def linear_kernel(layer: LinearBase) -> Any:
     """What multiplies for the layer. Some methods keep it further down."""
     method = getattr(layer, "scheme", layer.quant_method)
@@ -52,7 +62,7 @@ def linear_weights(
     refuse_if(not isinstance(layer, LinearBase), f"it is a {type(layer).__name__}")
     bias = layer.bias if with_bias else None
     refuse_if(bias is not None and layer.skip_bias_add, "it defers its bias")
-    if type(layer.quant_method) is UnquantizedLinearMethod:
+    if is_unquantized(layer):
         return row_major(layer.weight, dtype, biases=bias)
     kernel = linear_kernel(layer)
     if type(kernel) in _BLOCK_FP8:

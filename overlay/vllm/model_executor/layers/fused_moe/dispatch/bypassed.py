@@ -79,6 +79,7 @@ _PLAIN = {
         "vllm.model_executor.layers.quantization.quark.schemes.quark_w8a8_fp8"
         ".QuarkW8A8Fp8PerBlock"
     ),
+    "vllm.models.qwen4_exp.nvidia.low_latency_gemm._Qwen4ExpLowLatencyApply",
 }
 
 
