@@ -136,11 +136,12 @@ FAMILIES = {
         "qwen3-vl": {},
         "gemma-4": {},
         "glm-5-fp8": LARGER,
-        "qwen4": STATEFUL,
         "nemotron": STATEFUL,
         "kimi-k3": LARGER,
     }.items()
 }
+# Two of its prefills meet only in a longer schedule, and with room for a whole block.
+FAMILIES["qwen4"] = case(models.qwen4, STATEFUL | {"max_num_batched_tokens": 2048})
 FAMILIES["flashinfer"] = case(
     models.llama, STEPS["flashinfer"].options, variables=STEPS["flashinfer"].variables
 )

@@ -52,7 +52,7 @@ class Schedule:
         self.random, self.run = random.Random(replica), next(_runs)
         self.outcomes, self.seen, self.live = {}, Counter(), []
         assert self.engine.reset_prefix_cache()
-        rare = {self.steps // 3: self.preempt, self.steps // 5: self.abort}
+        rare, has_preempted = {self.steps // 5: self.abort}, False
         if self.weights:
             rare |= {self.steps // 2: self.reload, self.steps * 3 // 4: self.sleep}
         for step in range(self.steps):
@@ -63,6 +63,9 @@ class Schedule:
                 self.arrive()
             if self.random.random() < 0.03:
                 self.abort()
+            if step >= self.steps // 3 and self.scheduler.running and not has_preempted:
+                has_preempted = True
+                self.preempt()
             rare.get(step, lambda: None)()
             self.step()
             if until_unlike and self.differs_from(until_unlike):
