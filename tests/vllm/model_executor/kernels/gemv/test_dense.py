@@ -29,6 +29,7 @@ from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.jit import nvrtc
 from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans
 from vllm.model_executor.kernels.linear.fp8 import flashinfer
+from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.linear import UnquantizedLinearMethod
 from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
@@ -231,6 +232,26 @@ def test_deepseek_v4s_compressor_gets_unrounded_sums(device):
         )
     assert (output.dtype, PATH.calls["gemv"]) == (torch.float32, before + 1)
     assert weights.error(output, x) < 1e-5
+
+
+def test_so_does_a_compiled_router(device, monkeypatch):
+    weights, mm = make_weights(64, 256, BF16, device), torch.mm
+    if device == "cpu":  # It has no product with a wider output.
+        monkeypatch.setattr(torch, "mm", lambda x, w, out_dtype: mm(x.float(), w.float()))
+    gate = SimpleNamespace(weight=weights.values, cdna_version=0, _return=lambda x: x)
+    tiers = "ll_bf16", "ll_fp32w", "fp32_router", "bf16x3_router", "rocm_bf16x3_router"
+    vars(gate).update({f"allow_{each}_gemm": False for each in tiers})
+    gate.allow_cublas_router_gemm = gate.use_gemv = True
+    hooks.bypass_the_dispatcher()
+    compiled = torch.compile(
+        lambda x: GateLinear.forward(gate, x), fullgraph=True, dynamic=True
+    )
+    with installed(weights, BF16), config.patch(fx_graph_cache=False):
+        for count, calls in ((99, 0), (3, 1), (9, 0)):
+            x, before = tokens(count, 256, BF16, device), PATH.calls["gemv"]
+            output = compiled(x.contiguous())
+            assert (output.dtype, PATH.calls["gemv"]) == (torch.float32, before + calls)
+            assert weights.error(output, x) < 1e-5
 
 
 def test_vllms_block_fp8_op_takes_it(device):

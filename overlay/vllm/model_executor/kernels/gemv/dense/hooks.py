@@ -40,6 +40,7 @@ def bypass_the_dispatcher() -> None:
     """Before Inductor compiles a graph, and before vLLM loads one from its cache."""
     for op, function, stock in (
         (_OP, _unquantized, _unquantized_source),
+        (_FP32_OP, _to_fp32, _to_fp32_source),
         (_INT4_OP, _int4, _int4_source),
     ):
         call_directly(op.default, function, stock=stock, most_tokens=MAX_TOKENS)
@@ -161,6 +162,25 @@ def _unquantized_fake(
     return x.new_empty((*x.shape[:-1], weight.shape[0]))
 
 
+def to_fp32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """In place of `torch.mm`, for a router's logits."""
+    return (_FP32_OP if torch.compiler.is_compiling() else _to_fp32)(x, weight)
+
+
+def _to_fp32(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if (output := try_gemv(x, weight, fp32=True)) is not None:
+        return output
+    return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+
+def _to_fp32_source(x: str, weight: str) -> str:
+    return f"torch.mm({x}, {weight}.T, out_dtype=torch.float32)"
+
+
+def _to_fp32_fake(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    return x.new_empty((x.shape[0], weight.shape[0]), dtype=torch.float32)
+
+
 def machete_mm(
     a: torch.Tensor,
     b_q: torch.Tensor,
@@ -210,5 +230,7 @@ def _int4_fake(
 
 
 direct_register_custom_op("linear_gemv", _unquantized, fake_impl=_unquantized_fake)
+direct_register_custom_op("linear_gemv_fp32", _to_fp32, fake_impl=_to_fp32_fake)
 direct_register_custom_op("linear_gemv_int4", _int4, fake_impl=_int4_fake)
 _OP, _INT4_OP = torch.ops.vllm.linear_gemv, torch.ops.vllm.linear_gemv_int4
+_FP32_OP = torch.ops.vllm.linear_gemv_fp32
