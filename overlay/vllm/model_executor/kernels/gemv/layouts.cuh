@@ -286,8 +286,16 @@ struct Fragments {
       if constexpr (kNibbles == Nibbles::kE2m1 || kNibbles == Nibbles::kSignAndSize) {
         // An integer size becomes a subnormal, and comes out divided by 8.
         constexpr int kShift = T::kMantissa - (kNibbles == Nibbles::kE2m1 ? 1 : 3);
-        const u32 size = shift_left(word, kShift - bit) & twice(7 << kShift);
-        pairs.at[n] = rebias<T, 1>(lop3_and_or(word << (12 - bit), twice(0x8000), size));
+        u32 spread;
+        if constexpr (kShift <= 8) {
+          // One product puts a nibble in two places: one for its sign, and one for its size.
+          const int low = bit % 8;
+          const u32 nibbles = word >> 8 * half & twice(15 << low);
+          spread = nibbles * ((1 << 12 | 1 << kShift) >> low) & twice(0x8000 | 7 << kShift);
+        } else {
+          spread = lop3_and_or(word << (12 - bit), twice(0x8000), shift_left(word, kShift - bit) & twice(7 << kShift));
+        }
+        pairs.at[n] = rebias<T, 1>(spread);
       } else {
         u32 zero = 8;
         if constexpr (kNibbles == Nibbles::kZeroPoints)
