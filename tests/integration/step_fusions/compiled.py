@@ -12,6 +12,7 @@ from pathlib import Path
 from unittest import mock
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 
 from tests.integration.absent_card import compilers
 from tests.integration.moe_block import loading
@@ -60,9 +61,15 @@ def attend(layer, query, key, value, cache, metadata, output, **_):
     return output.copy_(query.to(output.dtype) * layer._q_scale + keys)
 
 
+def spy(owner, name):
+    call = getattr(owner, name)
+    return mock.patch.object(owner, name, autospec=True, side_effect=call)
+
+
 def measure(name, work):
     from tests.integration.linear_gemv.measure import _without_the_absent_card
     from vllm import ir
+    from vllm.model_executor.kernels.fusions import codegen
     from vllm.model_executor.kernels.fusions.tuning import offer
     from vllm.model_executor.layers.attention import Attention
     from vllm.overlay import tuner
@@ -90,14 +97,18 @@ def measure(name, work):
             torch.arange(tokens, device=device),
             torch.arange(tokens, device=device) * 3,
         )
+        model(*inputs)  # The first call compiles every range, and times kernels.
         PATH.calls.clear()
-        output, calls = model(*inputs), dict(PATH.calls)
+        with spy(CachingAutotuner, "run") as run:
+            output, calls = model(*inputs), dict(PATH.calls)
+        overlaps = any(n.args[0].triton_meta["launch_pdl"] for n in run.call_args_list)
         with mock.patch.object(model.model, "do_not_compile", True):
-            return errors(output, model(*inputs)).max().item(), calls
+            return errors(output, model(*inputs)).max().item(), calls, overlaps
 
-    with _without_the_absent_card(), tuner.trying(config):
+    with _without_the_absent_card(), tuner.trying(config), spy(codegen, "mark") as mark:
         ranges = config.compilation_config.compile_ranges_endpoints
-        return {"ranges": ranges} | {tokens: error(tokens) for tokens in (65, 64, 2)}
+        found = {tokens: error(tokens) for tokens in (65, 64, 2)}
+        return {"ranges": ranges, "marks": mark.call_count} | found
 
 
 def main(path, *names):

@@ -14,7 +14,7 @@ from vllm_overlay.harness.finding import Finding
 
 
 def findings(device: str = "cpu") -> Iterator[Finding]:
-    name = "norms and rotary embeddings"
+    name = "norms, SwiGLU and rotary embeddings"
     if device == "cpu" and not shutil.which("g++"):
         yield Finding(f"{name}: needs g++", "", "", None)
         return

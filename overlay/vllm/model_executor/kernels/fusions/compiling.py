@@ -18,7 +18,7 @@ from vllm.compilation.passes.fx_utils import is_func
 from vllm.compilation.passes.vllm_inductor_pass import VllmInductorPass
 from vllm.config import VllmConfig
 from vllm.config.utils import Range
-from vllm.model_executor.kernels.fusions import ops
+from vllm.model_executor.kernels.fusions import codegen, ops
 from vllm.model_executor.kernels.fusions.eligibility import MAX_TOKENS, why_not_engine
 from vllm.model_executor.kernels.fusions.launch import FP8, Rope
 from vllm.overlay.device import current_device
@@ -45,6 +45,7 @@ class StepFusionPass(VllmInductorPass):
 
     @VllmInductorPass.time_and_log
     def __call__(self, graph: fx.Graph) -> None:
+        codegen.mark(graph)
         for node in list(graph.nodes):
             if is_func(node, vllm_ir.fused_add_rms_norm.default):
                 _replace_norm(node, _outputs(node), *node.args)
@@ -57,7 +58,7 @@ class StepFusionPass(VllmInductorPass):
                 _replace_rope(node)
 
     def uuid(self) -> str:
-        sources = map(inspect.getsource, (sys.modules[__name__], ops))
+        sources = map(inspect.getsource, (sys.modules[__name__], codegen, ops))
         return str(self.hash_source(*sources))
 
 

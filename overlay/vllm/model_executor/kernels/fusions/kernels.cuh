@@ -13,6 +13,31 @@ extern "C" __global__ void __launch_bounds__(1024) fused_norm(const NormArgument
   normalize_token<T, 1>(arguments.norm, blockIdx.x, arguments.columns, [] { griddepcontrol_wait(); });
 }
 
+// A token's gates, and then as many other values.
+struct ActivationArguments {
+  const T* x;
+  T* output;
+  i64 columns;
+};
+
+// output = silu(gate) * value. A thread takes eight columns.
+extern "C" __global__ void __launch_bounds__(128) fused_activation(const ActivationArguments arguments) {
+  struct alignas(16) Eight {
+    T at[8];
+  };
+  const i64 columns = arguments.columns, column = 8 * (128 * blockIdx.x + threadIdx.x);
+  griddepcontrol_launch_dependents(), griddepcontrol_wait();
+  if (column >= columns) return;
+  const T* x = arguments.x + 2 * blockIdx.y * columns + column;
+  const Eight gates = *reinterpret_cast<const Eight*>(x);
+  Eight values = *reinterpret_cast<const Eight*>(x + columns);
+  UNROLL for (int n = 0; n < 8; ++n) {
+    const float gate = float(gates.at[n]);
+    values.at[n] = T::round(__fdividef(gate, 1 + __expf(-gate)) * float(values.at[n]));
+  }
+  *reinterpret_cast<Eight*>(arguments.output + blockIdx.y * columns + column) = values;
+}
+
 // Of each token. `weight` is that of an RMSNorm on each head, if there is one.
 struct Heads {
   const T *from, *weight;

@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: Apache-2.0
-"""Launch the norm or the rotary embedding, and offer its work to the next kernel."""
+"""Launch one of the small kernels, and offer its work to the next kernel."""
 
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,7 +24,8 @@ _HEADS_A_BLOCK = 4
 @dataclass(frozen=True)
 class Small(Kernels):
     file = Path(__file__).with_name("kernels.cuh")
-    headers, structs = ("norm",), ("NormArguments", "RopeArguments")
+    headers = ("norm",)
+    structs = "NormArguments", "ActivationArguments", "RopeArguments"
     dtype: torch.dtype
     has_fp8: bool = True
 
@@ -40,6 +41,14 @@ class Small(Kernels):
         launch, threads = self.program().launch, round_up(columns // 8, 32)
         node = launch("fused_norm", (tokens, 1), threads, words, early=[norm.weight])
         fusing.offer(node, norm)
+
+    def activate(self, x: torch.Tensor) -> torch.Tensor:
+        tokens, columns = len(x), x.shape[1] // 2
+        output = x.new_empty(tokens, columns)
+        words = self.pack("ActivationArguments", x=x, output=output, columns=columns)
+        grid = cdiv(columns // 8, 128), tokens
+        self.program().launch("fused_activation", grid, 128, words)
+        return output
 
     def rotate(self, rope: "Rope") -> tuple[torch.Tensor, torch.Tensor]:
         dtype = self.dtype if rope.query_scale is None else FP8

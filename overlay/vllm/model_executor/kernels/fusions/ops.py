@@ -66,6 +66,20 @@ def takes_norm(weight: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> 
     )
 
 
+def try_silu_and_mul(x: torch.Tensor) -> torch.Tensor | None:
+    """None leaves the call to stock."""
+    if (
+        torch.compiler.is_compiling()
+        or not (x.ndim == 2 and 0 < x.shape[0] <= MAX_TOKENS)
+        or x.dtype not in kernels
+        or not (x.is_contiguous() and x.shape[1] > 0)
+        or (x.shape[1] | x.data_ptr()) % 16
+    ):
+        return None
+    PATH.count("activation")
+    return kernels[x.dtype].activate(x)
+
+
 def add_shared(
     shared: torch.Tensor | None, routed: torch.Tensor
 ) -> tuple[torch.Tensor | None, torch.Tensor]:

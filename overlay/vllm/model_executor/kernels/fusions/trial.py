@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.nn.functional import silu
 
 from vllm.model_executor.kernels.fusions import ops
 from vllm.model_executor.kernels.fusions.launch import Rope, Small
@@ -63,6 +64,9 @@ def outputs(kernels: Small, device: torch.device | str) -> Iterator[Outputs]:
     stock = ops.stock_norm(*norm[:4], norm.epsilon, norm.offset)
     ours = torch.stack([norm.normed, norm.summed])
     yield Outputs(torch.stack(norm.exact()), torch.stack(stock), [ours])
+    gates, values = norm.x.chunk(2, 1)
+    fp32, stock = silu(gates.float()) * values, silu(gates) * values
+    yield Outputs(fp32, stock, [kernels.activate(norm.x)])
     for is_neox in (True, False):
         rope = random_rope(3, kernels.dtype, device)._replace(is_neox=is_neox)
         results = exact_rope(rope), ops.stock_rope(rope), kernels.rotate(rope)

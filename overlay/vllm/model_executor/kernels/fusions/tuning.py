@@ -12,6 +12,7 @@ from vllm.model_executor.kernels.fusions import ops, trial
 from vllm.model_executor.kernels.fusions.eligibility import MAX_TOKENS, why_not_engine
 from vllm.model_executor.kernels.fusions.launch import Small
 from vllm.model_executor.kernels.jit import fusing
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbeddingBase
 from vllm.overlay.device import Device
@@ -55,6 +56,8 @@ class Fusions(Tunable):
         has_rope = any(isinstance(each, RotaryEmbeddingBase) for each in modules)
         if self._is_compiled and has_rope:
             PATH.report(f"rotary embeddings of {sizes}", of=self.kind, route="rope")
+        if not self._is_compiled and any(type(n) is SiluAndMul for n in modules):
+            PATH.report(f"SwiGLU for {sizes}", of=self.kind, route="activation")
         if any(isinstance(n, MoERunner) and n.shared_experts for n in modules):
             PATH.report("the shared expert's add", of=self.kind, route="shared sum")
         return f"any norm after a residual add, for {sizes}"

@@ -22,6 +22,7 @@ from vllm.model_executor.kernels.decode_gdn.trial import random_step, random_wei
 from vllm.model_executor.kernels.fusions import ops, trial, tuning
 from vllm.model_executor.kernels.fusions.launch import FP8, Small
 from vllm.model_executor.kernels.jit import fusing
+from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.layernorm import RMSNorm
 from vllm.overlay import tuner
 from vllm.overlay.paths.step_fusions import PATH
@@ -76,6 +77,36 @@ def test_other_norms_are_stocks(device, fused, tokens, columns, change):
     given, before = given._replace(**change(given)), PATH.calls["norm"]
     assert errors(normalized(given)[0], given.exact()[0]).max() < 0.006
     assert PATH.calls["norm"] == before
+
+
+def activated(x):
+    """Through vLLM's layer, whose own kernel is left out."""
+    return SiluAndMul.forward_cuda(SimpleNamespace(op=lambda out, _: out.zero_()), x)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16])
+@pytest.mark.parametrize(("tokens", "columns"), [(1, 17408), (3, 1032), (64, 8)])
+def test_the_activation_is_vllms_in_fp32(device, fused, dtype, tokens, columns):
+    x = trial.random_norm(tokens, 2 * columns, dtype, device).x * 3
+    x[0, :2] = torch.tensor([-200, -88.5])
+    before, exact = PATH.calls["activation"], SiluAndMul.forward_native(x.float())
+    assert errors(activated(x).flatten(), exact.flatten()) < TOLERANCE
+    assert PATH.calls["activation"] == before + 1
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda x: x.repeat(40, 1),
+        lambda x: x[:, :24].contiguous(),
+        lambda x: x[:, :32],
+        lambda x: x.flatten()[4:68].view(1, 64),
+        lambda x: x[None],
+        lambda x: x.float(),
+    ],
+)
+def test_other_activations_are_stocks(device, fused, change):
+    assert not activated(change(trial.random_norm(2, 64, BF16, device).x)).any()
 
 
 @pytest.mark.parametrize(
