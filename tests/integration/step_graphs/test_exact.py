@@ -204,7 +204,9 @@ def test_the_schedule_met_every_event_and_most_steps_replayed(runs, name):
     assert {*always, *CASES[name].events} <= set(seen)
     assert calls["stock step"] > 0
     # Data-parallel engines replay only while their batches pad to the same size.
-    assert calls["inputs"] > (10 if "data-parallel" in name else calls["stock step"])
+    # With Qwen4's drafts, requests end so soon that half of the steps have a prefill.
+    least = calls["stock step"] * (0.8 if name == "qwen4-mtp" else 1)
+    assert calls["inputs"] > (10 if "data-parallel" in name else least)
     assert calls["inputs"] == calls["sampling"] + calls["stock sampling"]
     assert min(calls["sampling"], calls["stock sampling"]) >= 5
     is_planned = "flashinfer" in name or name in ("cpu-planned", "v4.1")

@@ -237,7 +237,9 @@ def test_deepseek_v4s_compressor_gets_unrounded_sums(device):
 def test_so_does_a_compiled_router(device, monkeypatch):
     weights, mm = make_weights(64, 256, BF16, device), torch.mm
     if device == "cpu":  # It has no product with a wider output.
-        monkeypatch.setattr(torch, "mm", lambda x, w, out_dtype: mm(x.float(), w.float()))
+        monkeypatch.setattr(
+            torch, "mm", lambda x, w, out_dtype: mm(x.float(), w.float())
+        )
     gate = SimpleNamespace(weight=weights.values, cdna_version=0, _return=lambda x: x)
     tiers = "ll_bf16", "ll_fp32w", "fp32_router", "bf16x3_router", "rocm_bf16x3_router"
     vars(gate).update({f"allow_{each}_gemm": False for each in tiers})
