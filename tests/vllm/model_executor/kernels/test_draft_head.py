@@ -55,9 +55,7 @@ def in_torch(rough, exact):
     ("rows", "columns", "dtype", "tokens"),
     [(1000, 320, BF16, 3), (200, 64, FP16, 15), (600, 128, BF16, 40)],
 )
-def test_each_segments_largest_logit_is_exact_and_the_targets_all_are(
-    device, rows, columns, dtype, tokens
-):
+def test_each_segments_largest_logit_is_exact(device, rows, columns, dtype, tokens):
     # All logits of the first token are below those of the padding.
     weights, x = (
         draw(rows, columns, device, dtype),
@@ -66,17 +64,24 @@ def test_each_segments_largest_logit_is_exact_and_the_targets_all_are(
     weights[:, 0], x[0, 0] = 2, -100
     models, before = sharing_a_head(weights), PATH.calls["shortlist"]
     with attached(models):
-        ours, targets = models["drafter"](x), models["target"](x)
+        ours = models["drafter"](x)
         (own,) = models["drafter"].logits_processor.shortlists.values()
         rough = own.kernels[tokens](own.matrix, x)[:, :rows]
     assert PATH.calls["shortlist"] == before + 1
-    assert torch.equal(targets, (x @ own.head.weight.T)[:, :rows])
     copy = rough_weights(own.head.weight)[:rows]
     assert errors(copy, weights).max() < 0.15
     assert errors(rough, x.float() @ copy.T).max() < 0.004
     expected, is_chosen = in_torch(rough, (x.double() @ weights.double().T).to(dtype))
     assert torch.equal(ours[~is_chosen], expected[~is_chosen])
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=2**-7)
+
+
+def test_the_targets_logits_all_are(device):
+    """Apart from the kernels' test, since racecheck fails in cuBLAS's own."""
+    models, x = sharing_a_head(draw(1000, 320, device)), draw(3, 320, device)
+    with attached(models):
+        (own,) = models["drafter"].logits_processor.shortlists.values()
+        assert torch.equal(models["target"](x), (x @ own.head.weight.T)[:, :1000])
 
 
 def test_a_reload_renews_the_copy_in_place(device):
