@@ -34,7 +34,10 @@ class _Shape(NamedTuple):
 
 # Every block reads all of its tokens, so many tokens want few blocks of several tiles.
 _SHAPES = {
-    8: (_Shape(16, 2048), _Shape(16, 4096), _Shape(8, 4096), _Shape(16, 1024)),
+    8: (
+        *(_Shape(16, 2048), _Shape(16, 4096), _Shape(16, 1024)),
+        *(_Shape(8, 4096), _Shape(8, 2048)),
+    ),
     16: (
         *(_Shape(16, 2048), _Shape(8, 2048)),
         *(_Shape(8, 2048, 2), _Shape(8, 1024, 4), _Shape(16, 1024, 2, 2)),

@@ -51,13 +51,15 @@ def choices(device: Device) -> range:
 
 
 def tiling(kind: Kind, capacity: int, device: Device, choice: int = 0) -> Tiling:
-    """Hopper's is from sweeps over the models of `bench moe-block`."""
+    """Hopper's is from sweeps over the built-in models."""
     if not device.is_hopper:
         chosen = _UNSWEPT[choice]
         # The count of a tile's blocks is cleared by a kernel that one token skips.
         return chosen if capacity > 1 else replace(chosen, down_splits=1)
     up, down = _up(kind, capacity), _down(kind, capacity, device)
     if capacity == 1:
+        if kind.routed.up.layout.bits == 16 and kind.hidden // 16 > device.sms:
+            up, down = Shape(8, 8192, 128), Shape(16, 2048, 64)
         size = kind.router.top_k * kind.routed.down.layout.value_bytes
         return Tiling(up, down, prefetches_down=size <= device.l2_bytes // 2)
     # A few more tiles than SMs would give some SMs twice the work of the others.
