@@ -38,6 +38,8 @@ def test_perplexity_is_stocks(tmp_path, format, capability):
     command = "-m", "vllm_overlay", "compare", tmp_path, "--json", result
     env = launch.environment(**FORCED)
     if capability:
+        # In 4096 tokens, Marlin's own rounding moves stock's perplexity by 0.4%.
+        command += ("--tokens=8192",)
         env |= pretend.variables(tmp_path, capability) | {
             "VLLM_OVERLAY_OTHER_GPUS": "1"
         }
