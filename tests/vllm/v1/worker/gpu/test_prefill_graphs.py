@@ -160,16 +160,17 @@ def test_a_worker_knows_whether_the_user_set_sizes(given, expected):
 
 
 @pytest.mark.parametrize(
-    ("gpu_ms", "weights_gib", "expected"),
+    ("gpu_ms", "weights_gib", "is_hybrid", "expected"),
     [
-        (90, 30, 8192),  # The host is always the slower side.
-        (380, 30, 2304),
-        (4000, 30, 512),  # Never fewer than vLLM's own.
-        (90, 105, 3328),  # The KV cache is small.
+        (90, 30, False, 8192),  # The host is always the slower side.
+        (380, 30, False, 2304),
+        (380, 30, True, 3328),
+        (4000, 30, False, 512),  # Never fewer than vLLM's own.
+        (90, 105, False, 3328),  # The KV cache is small.
     ],
 )
 def test_graphs_end_where_the_gpu_or_the_memory_says(
-    monkeypatch, gpu_ms, weights_gib, expected
+    monkeypatch, gpu_ms, weights_gib, is_hybrid, expected
 ):
     reserved = []
 
@@ -189,7 +190,9 @@ def test_graphs_end_where_the_gpu_or_the_memory_says(
         cache_config=SimpleNamespace(
             kv_cache_memory_bytes=None, gpu_memory_utilization=0.9
         ),
-        model_config=SimpleNamespace(get_total_num_hidden_layers=lambda: 48),
+        model_config=SimpleNamespace(
+            get_total_num_hidden_layers=lambda: 48, is_hybrid=is_hybrid
+        ),
         compilation_config=SimpleNamespace(max_prefill_cudagraph_capture_tokens=512),
     )
     assert sizes.worthwhile(runner, sizes.grid(8192))[-1] == expected

@@ -23,7 +23,8 @@ _STRIDES = {0: 16, 64: 32, 128: 64, 512: 128, 2048: 256, 4096: 512}
 # At this size the host is the slower side, even for a large model.
 _FEW_TOKENS = 64
 # Attention is left out of the timing, and it weighs more on the host than on the GPU.
-_MARGIN = 1.25
+# A hybrid model's takes many launches.
+_MARGIN, _HYBRID_MARGIN = 1.25, 1.75
 _SHARE_OF_CACHE = 0.03
 # What the driver keeps for one layer in one graph.
 _BYTES_A_LAYER = 128 << 10
@@ -71,7 +72,8 @@ def worthwhile(runner: GPUModelRunner, sizes: list[int]) -> list[int]:
     layers = runner.model_config.get_total_num_hidden_layers()
     # vLLM pads this far already.
     least = runner.compilation_config.max_prefill_cudagraph_capture_tokens
-    useful = max(least, _MARGIN * sizes[-1] * host / largest)
+    margin = _HYBRID_MARGIN if runner.model_config.is_hybrid else _MARGIN
+    useful = max(least, margin * sizes[-1] * host / largest)
     count = sum(
         size <= useful
         and activations * size / sizes[-1] + number * layers * _BYTES_A_LAYER <= budget
