@@ -2,6 +2,7 @@
 """`vllm-overlay check`: drive each patch through vLLM's entry point, beside stock."""
 
 import importlib
+import itertools
 import json
 import logging
 import multiprocessing
@@ -26,6 +27,8 @@ from vllm_overlay.harness.offline import OFFLINE
 _RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
 _COLUMNS = ("patch", "check", "stock", "overlay", "result")
 _LOG_LINES = 30
+# Each check on a GPU imports vLLM anew, and has a CUDA context.
+_AT_ONCE = 4
 _FORK = multiprocessing.get_context("fork")
 
 
@@ -83,12 +86,20 @@ def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
     os.environ.update(OFFLINE)
     logging.disable(logging.WARNING)
     launch.enable()
-    found = {}
-    for index, name in enumerate(sorted(names, key=lambda each: each not in on_gpu)):
-        if index == len(on_gpu):
+    found, numbers = {}, itertools.count(1)
+    at_once = min(_AT_ONCE, len(os.sched_getaffinity(0)))
+    others = [name for name in names if name not in on_gpu]
+    for device, own in (("cuda", on_gpu), ("cpu", others)):
+        if device == "cpu" and own:
             _emulate()
-        announce(f"Checking {name} ({index + 1}/{len(names)})")
-        found[name] = list(_rows_of(name, "cuda" if name in on_gpu else "cpu"))
+        running: dict[str, Iterator[Row]] = {}
+        for name in own:
+            if len(running) == at_once:
+                oldest = next(iter(running))
+                found[oldest] = list(running.pop(oldest))
+            announce(f"Checking {name} ({next(numbers)}/{len(names)})")
+            running[name] = _start(name, device)
+        found |= {name: list(rows) for name, rows in running.items()}
     return found
 
 
@@ -102,14 +113,15 @@ def _emulate() -> None:
         importlib.import_module("vllm.v1.worker.gpu.model_runner")
 
 
-def _rows_of(patch: str, device: str) -> Iterator[Row]:
-    """From a process of their own, so that a crash takes no other row with it."""
+def _start(patch: str, device: str) -> Iterator[Row]:
+    """In a process of its own, so that a crash takes no other row with it."""
     receiver, sender = _FORK.Pipe(duplex=False)
-    with tempfile.TemporaryFile() as log:
-        arguments = (patch, device, sender, log.fileno())
-        child = _FORK.Process(target=_send_rows, args=arguments)
-        child.start()
-        sender.close()
+    log = tempfile.TemporaryFile()  # noqa: SIM115 (`rows` closes it)
+    child = _FORK.Process(target=_send_rows, args=(patch, device, sender, log.fileno()))
+    child.start()
+    sender.close()
+
+    def rows() -> Iterator[Row]:
         failed = False
         with suppress(EOFError):
             while row := receiver.recv():
@@ -119,13 +131,13 @@ def _rows_of(patch: str, device: str) -> Iterator[Row]:
         if child.exitcode:
             crash = f"exit status {child.exitcode}"
             yield Row(patch, "it crashed; see above", "", crash, "FAILED", device)
-        if failed or child.exitcode:
-            log.seek(0)
-            print(
-                *decode(log.read()).splitlines()[-_LOG_LINES:],
-                sep="\n",
-                file=sys.stderr,
-            )
+        with log:
+            if failed or child.exitcode:
+                log.seek(0)
+                lines = decode(log.read()).splitlines()[-_LOG_LINES:]
+                print(*lines, sep="\n", file=sys.stderr)
+
+    return rows()
 
 
 def _send_rows(patch: str, device: str, sender: Connection, log: int) -> None:

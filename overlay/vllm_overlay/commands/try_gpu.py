@@ -36,9 +36,12 @@ def try_gpu(minutes: int) -> int:
     assert card
     print(_describe(card), flush=True)
     deadline, has_failed = time.monotonic() + 60 * minutes, False
-    for step in _steps(card):
+    steps = list(_steps(card))
+    for step in steps:
         announce(f"Running {step}")
-        verdict, text = _run(step.split(), deadline - time.monotonic())
+        # A slow step leaves time for the others.
+        share = 1 if step == steps[-1] else 0.5
+        verdict, text = _run(step.split(), share * (deadline - time.monotonic()))
         has_failed |= verdict == "failed"
         shown = textwrap.indent(without_private_names(text), "    ")
         print(f"\n`vllm-overlay {step}`: {verdict}\n\n{shown}".rstrip(), flush=True)
@@ -55,15 +58,15 @@ def _describe(card: Card) -> str:
 
 
 def _steps(card: Card) -> Iterator[str]:
-    """The slowest comes last."""
-    yield "check"
+    """The slowest come last."""
     if card.amd_architecture:
-        yield "bench rocm"
+        yield from ("bench rocm", "check")
         return
     yield "bench linear --model qwen3-30b-int4"
     yield "bench moe-block --model qwen3-30b-int4 --m 1 4 16"
     if card.capability in (100, 103):
         yield "bench planner"
+    yield "check"
     if card.memory_gib >= _SERVES_FROM_GIB:
         yield "bench serve gpt-oss-20b --batch 1 --rounds 2"
 
@@ -83,15 +86,23 @@ def _run(words: list[str], seconds: float) -> tuple[str, str]:
     ) as process:
         try:
             output, errors = process.communicate(timeout=seconds)
-        except subprocess.TimeoutExpired:
-            return late, ""
+        except subprocess.TimeoutExpired as expired:
+            so_far = (
+                (each or b"").decode(errors="replace")
+                for each in (expired.stdout, expired.stderr)
+            )
+            return late, _with_last_errors(*so_far)
         finally:
             # A benchmark then stops its servers, which have groups of their own.
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGTERM)
     if process.returncode:
-        return "failed", "\n".join([output, *errors.splitlines()[-_ERROR_LINES:]])
+        return "failed", _with_last_errors(output, errors)
     return "done", output
+
+
+def _with_last_errors(output: str, errors: str) -> str:
+    return "\n".join([output, *errors.splitlines()[-_ERROR_LINES:]])
 
 
 def without_private_names(text: str) -> str:

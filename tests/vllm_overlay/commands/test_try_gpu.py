@@ -33,10 +33,17 @@ def test_the_report_has_each_steps_outcome(monkeypatch, capsys, tmp_path):
     assert status.endswith("status`: done")
 
 
-def test_a_step_that_runs_out_of_time_is_stopped(monkeypatch):
-    sleep = sys.executable, "-c", "import time; time.sleep(1000)"
-    monkeypatch.setattr(try_gpu, "COMMAND", sleep)
-    assert try_gpu._run([], 0.5)[0] == try_gpu._run([], -1)[0] != "failed"
+def test_a_slow_step_is_stopped_shows_its_progress_and_leaves_time(monkeypatch, capsys):
+    code = "import os, sys, time; os.write(2, b'began'); time.sleep(int(sys.argv[1]))"
+    monkeypatch.setattr(try_gpu, "COMMAND", (sys.executable, "-c", code))
+    monkeypatch.setattr(try_gpu, "require_gpu", lambda: None)
+    monkeypatch.setattr(try_gpu, "local_card", lambda: CARDS["RTX-4090"])
+    monkeypatch.setattr(try_gpu, "_steps", lambda _: ["1000", "0"])
+    assert not try_gpu.try_gpu(0.1)
+    *_, slow, shown, quick = capsys.readouterr().out.split("\n\n")
+    assert "out of time" in slow and shown.split() == ["began"]
+    assert quick.split()[-1] == "done"
+    assert "out of time" in try_gpu._run([], -1)[0]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,10 @@ import torch
 
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.runner.moe_runner import MoERunner
-from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+from vllm.model_executor.layers.vocab_parallel_embedding import (
+    ParallelLMHead,
+    VocabParallelEmbedding,
+)
 from vllm_overlay.harness import random_weights  # noqa: F401 (registers a load format)
 from vllm_overlay.harness.timing import bytes_per_microsecond
 
@@ -40,7 +43,9 @@ class RoutingProbe:
             own = sum(each.nbytes for each in module.parameters(recurse=False))
             if isinstance(module, RoutedExperts):
                 size += own * float(experts) / module.moe_config.num_experts
-            elif type(module) is not VocabParallelEmbedding:
+            elif isinstance(module, ParallelLMHead) or not isinstance(
+                module, VocabParallelEmbedding
+            ):
                 size += own
         return {"floor_us": round(size / bytes_per_microsecond(), 1)}
 
