@@ -38,6 +38,11 @@ def _serve(rows: list[Row], speculates: bool, batches: tuple[int, ...]) -> str:
     )
 
 
+def _serve_sm80(rows: list[Row]) -> str:
+    lines = ((row.case["model"], _token(row)) for row in rows)
+    return format_table(("model", "ms a token"), lines)
+
+
 def _requests(rows: list[Row]) -> str:
     def line(row: Row) -> tuple[object, ...]:
         def figure(field: str, scale: float, digits: int) -> str:
@@ -129,6 +134,7 @@ def _gains(rows: list[Row]) -> list[Gain]:
 TABLES = {
     "served": partial(_serve, speculates=False, batches=(1, 16)),
     "served-drafts": partial(_serve, speculates=True, batches=(1, 4, 16)),
+    "served-sm80": for_each_run(_serve_sm80, "serve-sm80"),
     "requests": for_each_run(_requests, "requests"),
     "request-times": _request_times,
 }
