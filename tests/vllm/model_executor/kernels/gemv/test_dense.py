@@ -24,7 +24,7 @@ from vllm.config import VllmConfig
 from vllm.model_executor.kernels.gemv import backends, linear_kernel
 from vllm.model_executor.kernels.gemv.backends import row_major
 from vllm.model_executor.kernels.gemv.dense import hooks, tuning
-from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer
+from vllm.model_executor.kernels.gemv.dense.kinds import Kind, Layer, recognise
 from vllm.model_executor.kernels.gemv.layouts import Tensors
 from vllm.model_executor.kernels.jit import nvrtc
 from vllm.model_executor.kernels.linear.cute_dsl import skinny_gemm_plans
@@ -35,6 +35,7 @@ from vllm.model_executor.layers.utils import maybe_use_skinny_gemm
 from vllm.models.deepseek_v4.compressor import DeepseekV4CompressorKVScoreLinear
 from vllm.overlay import tuner
 from vllm.overlay.paths.linear_gemv import PATH
+from vllm.overlay.reasons import Unsupported
 from vllm.overlay.tunable import Tunable
 from vllm.scalar_type import scalar_types
 from vllm_overlay.harness.cpu_cuda import h200, kernels_on
@@ -221,6 +222,17 @@ def test_an_implementation_that_is_set_after_the_start_is_not_skipped(device):
     method.use_gemv, method._gemm_impl = True, lambda *_: "another"
     with installed(weights, BF16):
         assert method.apply(layer, x) == "another"
+
+
+def test_qwen4s_own_kernel_is_not_reported_as_ours():
+    from vllm.models.qwen4_exp.nvidia.low_latency_gemm import (
+        Qwen4ExpLowLatencyLinearMethod,
+    )
+
+    layer = SimpleNamespace(quant_method=Qwen4ExpLowLatencyLinearMethod())
+    layer.quant_method.use_gemv = True
+    with pytest.raises(Unsupported, match="vLLM chose Qwen4"):
+        recognise(layer, BF16)
 
 
 def test_deepseek_v4s_compressor_gets_unrounded_sums(device):

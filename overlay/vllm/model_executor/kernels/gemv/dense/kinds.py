@@ -21,7 +21,7 @@ from vllm.model_executor.kernels.linear import (
     CutlassFp8LinearKernel,
     FlashInferFp8DeepGemmDynamicBlockLinearKernel,
 )
-from vllm.model_executor.layers.linear import LinearBase
+from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMethod
 from vllm.overlay.paths.linear_gemv import PATH
 from vllm.overlay.reasons import NOT_16_BIT, refuse_if
 from vllm.overlay.tunable import by_kind
@@ -110,8 +110,11 @@ def _weights(module: LinearBase, dtype: torch.dtype) -> Matrix:
     refuse_if(dtype not in (torch.bfloat16, torch.float16), NOT_16_BIT)
     kernel = linear_kernel(module)
     asked = module if type(kernel) in HUMMING else kernel
+    # A subclass inherits the flag, but has a kernel of its own.
+    is_subclass = UnquantizedLinearMethod in type(kernel).__mro__[1:]
+    is_hooked = getattr(asked, "use_gemv", False) or type(kernel) in _HOOKED
     refuse_if(
-        not getattr(asked, "use_gemv", False) and type(kernel) not in _HOOKED,
+        is_subclass or not is_hooked,
         f"vLLM chose {type(kernel).__name__}",
     )
     is_stack = hasattr(module, "weight") and module.weight.ndim != 2
