@@ -9,7 +9,9 @@ _SHARES = Shares("decode-gdn")
 
 
 def headline(rows: list[Row]) -> Headline:
-    return Headline("Qwen3.5, Qwen3.6, Qwen4", "Hopper", _SHARES.headline(rows, "a step"))
+    return Headline(
+        "Qwen3.5, Qwen3.6, Qwen4", "Hopper", _SHARES.headline(rows, "a step")
+    )
 
 
 TABLES = {"gdn": _SHARES.table}

@@ -26,14 +26,8 @@ _TOKENS = PROMPT_TOKENS + OUTPUT_TOKENS
 # With a lower --max-num-seqs, vLLM captures smaller prefills than it does by default.
 _DEPLOYED_REQUESTS = 256
 # In MiB, for that many: their graphs, and the cache with which a hybrid model starts.
-_DEPLOYED_GRAPHS = 2000
-_DEPLOYED_CACHES = {
-    "qwen3.5-35b": 5600,
-    "qwen3.5-35b+mtp3": 6400,
-    "qwen3.6-27b": 13600,
-    "qwen4-35b": 5800,
-    "nemotron-3-nano": 3400,
-}
+_DEPLOYED_GRAPHS, _DEPLOYED_CACHE = 2000, 5600
+_LARGER_CACHES = {"qwen3.5-35b+mtp3": 6400, "qwen3.6-27b": 13600, "qwen4-35b": 5800}
 _MIB = 1 << 20
 # In MiB: the weights with 3 GiB for activations and graphs, and the cache of _TOKENS.
 _MEMORY = {
@@ -173,4 +167,5 @@ class Setup:
             math.ceil(n / _TOKENS) for n in (self.longest_uncached, self.longest)
         )
         size = (requests * own + spare) * self._memory()[1]
-        return max(size, self.as_deployed * _DEPLOYED_CACHES.get(self.model, 0)) * _MIB
+        least = _LARGER_CACHES.get(self.model, _DEPLOYED_CACHE)
+        return max(size, self.as_deployed * least) * _MIB
