@@ -4,6 +4,7 @@
 from typing import Any
 
 import torch
+from torch._ops import OpOverloadPacket
 
 from vllm.ir import ops as ir_ops
 from vllm.ir.op import IrOp
@@ -66,12 +67,13 @@ def takes_norm(weight: torch.Tensor, x: torch.Tensor, *others: torch.Tensor) -> 
     )
 
 
-def try_silu_and_mul(x: torch.Tensor) -> torch.Tensor | None:
-    """None leaves the call to stock."""
+def try_silu_and_mul(x: torch.Tensor, op: object) -> torch.Tensor | None:
+    """None leaves the call to the layer's `op`, which may be wrapped or replaced."""
     if (
         torch.compiler.is_compiling()
         or not (x.ndim == 2 and 0 < x.shape[0] <= MAX_TOKENS)
         or x.dtype not in kernels
+        or not (isinstance(op, OpOverloadPacket) and op.__name__ == "silu_and_mul")
         or not (x.is_contiguous() and x.shape[1] > 0)
         or (x.shape[1] | x.data_ptr()) % 16
     ):

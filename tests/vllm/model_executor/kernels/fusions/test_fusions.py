@@ -1,6 +1,7 @@
 # SPDX-License-Identifier: Apache-2.0
 """The small kernels, and their neighbours that take over. With no GPU, on the CPU."""
 
+from functools import wraps
 from types import SimpleNamespace
 
 import pytest
@@ -79,9 +80,20 @@ def test_other_norms_are_stocks(device, fused, tokens, columns, change):
     assert PATH.calls["norm"] == before
 
 
-def activated(x):
+@torch.library.custom_op("zeroing::silu_and_mul", mutates_args=["out"])
+def _zero(out: torch.Tensor, x: torch.Tensor) -> None:
+    out.zero_()
+
+
+def activated(x, op=torch.ops.zeroing.silu_and_mul):
     """Through vLLM's layer, whose own kernel is left out."""
-    return SiluAndMul.forward_cuda(SimpleNamespace(op=lambda out, _: out.zero_()), x)
+    return SiluAndMul.forward_cuda(SimpleNamespace(op=op), x)
+
+
+def test_a_wrapper_on_the_activations_operator_runs(device, fused):
+    op, x = torch.ops.zeroing.silu_and_mul, trial.random_norm(2, 64, BF16, device).x
+    assert activated(x).any()
+    assert not activated(x, wraps(op)(lambda *given: op(*given))).any()
 
 
 @pytest.mark.parametrize("dtype", [BF16, FP16])
