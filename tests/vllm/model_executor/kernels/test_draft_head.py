@@ -51,10 +51,13 @@ def in_torch(rough, exact):
     return torch.where(is_chosen, exact, rough), is_chosen
 
 
-@pytest.mark.parametrize(
+shapes = pytest.mark.parametrize(
     ("rows", "columns", "dtype", "tokens"),
     [(1000, 320, BF16, 3), (200, 64, FP16, 15), (600, 128, BF16, 40)],
 )
+
+
+@shapes
 def test_each_segments_largest_logit_is_exact(device, rows, columns, dtype, tokens):
     # All logits of the first token are below those of the padding.
     weights, x = (
@@ -76,12 +79,14 @@ def test_each_segments_largest_logit_is_exact(device, rows, columns, dtype, toke
     torch.testing.assert_close(ours, expected, atol=1e-3, rtol=2**-7)
 
 
-def test_the_targets_logits_all_are(device):
+@shapes
+def test_the_targets_logits_all_are(device, rows, columns, dtype, tokens):
     """Apart from the kernels' test, since racecheck fails in cuBLAS's own."""
-    models, x = sharing_a_head(draw(1000, 320, device)), draw(3, 320, device)
+    models = sharing_a_head(draw(rows, columns, device, dtype))
+    x = draw(tokens, columns, device, dtype)
     with attached(models):
         (own,) = models["drafter"].logits_processor.shortlists.values()
-        assert torch.equal(models["target"](x), (x @ own.head.weight.T)[:, :1000])
+        assert torch.equal(models["target"](x), (x @ own.head.weight.T)[:, :rows])
 
 
 def test_a_reload_renews_the_copy_in_place(device):
