@@ -2,7 +2,6 @@
 """`vllm-overlay check`: drive each patch through vLLM's entry point, beside stock."""
 
 import importlib
-import itertools
 import json
 import logging
 import multiprocessing
@@ -10,11 +9,12 @@ import os
 import sys
 import tempfile
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass
-from multiprocessing.connection import Connection
+from multiprocessing.connection import wait
 from operator import attrgetter
+from typing import cast
 
 from vllm_overlay.commands import discovery
 from vllm_overlay.core import launch
@@ -22,6 +22,7 @@ from vllm_overlay.core.merge import current_merge
 from vllm_overlay.core.output import announce, check_only, format_table
 from vllm_overlay.core.text import decode
 from vllm_overlay.harness.absent.cards import Card, local_card
+from vllm_overlay.harness.finding import Finding
 from vllm_overlay.harness.offline import OFFLINE
 
 _RESULTS = {True: "ok", False: "FAILED", None: "skipped"}
@@ -49,7 +50,7 @@ def check(only: list[str] | None = None, as_json: bool = False) -> int:
         patches = tuple(patch for patch in patches if patch.name in only)
     names = [patch.name for patch in patches if patch.state in ("applied", "upstream")]
     card = _find_card()
-    on_gpu = [n for n in names if card and card.capability in discovery.checks_on(n)]
+    on_gpu = [n for n in names if card and discovery.checks_on(n, card.capability)]
     found = _check_each(names, on_gpu)
     rows = [
         row
@@ -86,20 +87,28 @@ def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
     os.environ.update(OFFLINE)
     logging.disable(logging.WARNING)
     launch.enable()
-    found, numbers = {}, itertools.count(1)
+    found: dict[str, list[Row]] = {}
+    running: list[_Running] = []
+
+    def collect(until: int) -> None:
+        """In any order, so that a slow check holds up no other."""
+        while len(running) > until:
+            done = f"{len(found)}/{len(names)} done"
+            announce(f"Checking {', '.join(each.patch for each in running)} ({done})")
+            ended = wait([each.sentinel for each in running])
+            for each in [each for each in running if each.sentinel in ended]:
+                found[each.patch] = each.rows()
+                running.remove(each)
+
     at_once = min(_AT_ONCE, len(os.sched_getaffinity(0)))
     others = [name for name in names if name not in on_gpu]
     for device, own in (("cuda", on_gpu), ("cpu", others)):
         if device == "cpu" and own:
             _emulate()
-        running: dict[str, Iterator[Row]] = {}
         for name in own:
-            if len(running) == at_once:
-                oldest = next(iter(running))
-                found[oldest] = list(running.pop(oldest))
-            announce(f"Checking {name} ({next(numbers)}/{len(names)})")
-            running[name] = _start(name, device)
-        found |= {name: list(rows) for name, rows in running.items()}
+            collect(until=at_once - 1)
+            running.append(_Running(name, device))
+    collect(until=0)
     return found
 
 
@@ -113,39 +122,43 @@ def _emulate() -> None:
         importlib.import_module("vllm.v1.worker.gpu.model_runner")
 
 
-def _start(patch: str, device: str) -> Iterator[Row]:
-    """In a process of its own, so that a crash takes no other row with it."""
-    receiver, sender = _FORK.Pipe(duplex=False)
-    log = tempfile.TemporaryFile()  # noqa: SIM115 (`rows` closes it)
-    child = _FORK.Process(target=_send_rows, args=(patch, device, sender, log.fileno()))
-    child.start()
-    sender.close()
+class _Running:
+    """A patch's check in a process of its own, so that a crash takes no other row."""
 
-    def rows() -> Iterator[Row]:
-        failed = False
-        with suppress(EOFError):
-            while row := receiver.recv():
-                failed |= row.result == "FAILED"
-                yield row
-        child.join()
-        if child.exitcode:
-            crash = f"exit status {child.exitcode}"
-            yield Row(patch, "it crashed; see above", "", crash, "FAILED", device)
-        with log:
-            if failed or child.exitcode:
-                log.seek(0)
-                lines = decode(log.read()).splitlines()[-_LOG_LINES:]
-                print(*lines, sep="\n", file=sys.stderr)
+    def __init__(self, patch: str, device: str) -> None:
+        self.patch, self._device = patch, device
+        # `rows` closes them.
+        self._log, self._rows = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
+        self._child = _FORK.Process(target=self._write_rows)
+        self._child.start()
+        self.sentinel = self._child.sentinel
 
-    return rows()
+    def rows(self) -> list[Row]:
+        self._child.join()
+        with self._log, self._rows:
+            self._rows.seek(0)
+            rows = [Row(**json.loads(line)) for line in self._rows]
+            if status := self._child.exitcode:
+                crash = "it crashed; see above", "", f"exit status {status}", "FAILED"
+                rows.append(Row(self.patch, *crash, self._device))
+            if failed := [row.check for row in rows if row.result == "FAILED"]:
+                self._log.seek(0)
+                lines = decode(self._log.read()).splitlines()[-_LOG_LINES:]
+                verdict = f"{self.patch} FAILED: {'; '.join(failed)}"
+                print(*lines, verdict, sep="\n", file=sys.stderr)
+        return rows
 
+    def _write_rows(self) -> None:
+        for stream in (1, 2):
+            os.dup2(self._log.fileno(), stream)
+        for found in self._findings():
+            cells = found.what, found.stock, found.overlay, _RESULTS[found.passed]
+            row = Row(self.patch, *cells, self._device)
+            self._rows.write(f"{json.dumps(asdict(row))}\n".encode())
+            self._rows.flush()
 
-def _send_rows(patch: str, device: str, sender: Connection, log: int) -> None:
-    for stream in (1, 2):
-        os.dup2(log, stream)
-    if (suite := discovery.module_of(patch, "check")) is None:
-        sender.send(Row(patch, "it has no check"))
-        return
-    for found in suite.findings() if device == "cpu" else suite.findings(device):
-        result = _RESULTS[found.passed]
-        sender.send(Row(patch, found.what, found.stock, found.overlay, result, device))
+    def _findings(self) -> Iterable[Finding]:
+        if (suite := discovery.module_of(self.patch, "check")) is None:
+            return [Finding("it has no check", "", "", None)]
+        arguments = () if self._device == "cpu" else (self._device,)
+        return cast(Iterable[Finding], suite.findings(*arguments))

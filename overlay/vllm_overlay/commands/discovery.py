@@ -2,11 +2,14 @@
 """Find what each patch's suite offers. `vllm_overlay.suites` lists the conventions."""
 
 import importlib
+import os
 import pkgutil
 from importlib.util import find_spec
 from types import ModuleType
 
 from vllm_overlay import suites
+
+_AMPERE = 80
 
 
 def module_of(patch: str, part: str) -> ModuleType | None:
@@ -20,12 +23,16 @@ def module_of(patch: str, part: str) -> ModuleType | None:
     )
 
 
-def checks_on(patch: str) -> tuple[int, ...]:
-    """The compute capabilities at which the patch's check runs on the GPU."""
+def checks_on(patch: str, capability: int) -> bool:
+    """Whether the patch's check runs on a GPU of this compute capability."""
     if (suite := patch.replace("-", "_")) not in _suites():
-        return ()
+        return False
     package = importlib.import_module(f"{suites.__name__}.{suite}")
-    return getattr(package, "CHECKS_ON", ())
+    return capability in getattr(package, "CHECKS_ON", ()) or (
+        capability >= _AMPERE
+        and getattr(package, "SERVES_OTHER_GPUS", False)
+        and os.environ.get("VLLM_OVERLAY_OTHER_GPUS", "").strip() == "1"
+    )
 
 
 def modules(part: str) -> list[ModuleType]:

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from tests.marks import needs_patch
 from tests.sandbox import (
     PATCHES,
     SERIES,
@@ -111,6 +112,7 @@ import sys
 from vllm_overlay.commands import check, cli
 from vllm_overlay.harness.absent.cards import CARDS
 check._find_card = lambda: CARDS["L40S"]
+check.os.sched_getaffinity = lambda _: (0, 1)
 check._emulate = lambda: check.os.environ.update(EMULATED="yes")
 sys.exit(cli.main(sys.argv[1:]))
 """
@@ -135,6 +137,34 @@ def test_check_uses_the_gpu_for_the_patches_that_run_on_it(sandbox):
     ]
 
 
+@needs_patch("linear-gemv")
+@pytest.mark.parametrize(("asked", "device"), [("0", "cpu"), ("1", "cuda")])
+def test_check_runs_the_cuda_kernels_on_another_gpu_if_asked(sandbox, asked, device):
+    sandbox.complete()
+    file = sandbox.overlay / "vllm_overlay/suites/linear_gemv/check.py"
+    file.write_text(WHERE_IT_RAN)
+    words = ("check", "--only", "linear-gemv", "--json")
+    done = sandbox.python("-c", ON_A_CARD, *words, OTHER_GPUS=asked)
+    assert [row["check"] for row in json.loads(done.stdout)["checks"]] == [device]
+
+
+def test_a_slow_check_holds_up_no_other_and_is_named(sandbox):
+    """The first one ends only after the last has begun."""
+    sandbox.complete()
+    mark = sandbox.overlay / "began"
+    waits = f"while not os.path.exists({str(mark)!r}): time.sleep(0.1)"
+    for suite, code in {
+        "msa_planner": f"import signal, time\nsignal.alarm(30)\n{waits}\ntime.sleep(1)",
+        "rocm_dense_decode": "",
+        "context_buckets": f"open({str(mark)!r}, 'w').close()",
+    }.items():
+        file = sandbox.overlay / f"vllm_overlay/suites/{suite}/check.py"
+        file.write_text(WHERE_IT_RAN + code)
+    only = ("--only", "msa-planner,rocm-dense-decode,context-buckets")
+    done = sandbox.python("-c", ON_A_CARD, "check", *only)
+    assert done.stderr.endswith("Checking msa-planner (2/3 done)...\n")
+
+
 @pytest.mark.gpu
 def test_check_passes_on_the_gpu():
     rows = json.loads(cli("check", "--json").stdout)["checks"]
@@ -156,7 +186,7 @@ def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
     )
     assert (first, crashed) == (("msa-planner", "ok"), ("msa-planner", "FAILED"))
     assert set(others) == {("topk-mapper-bounds", "ok")}
-    assert "Checking topk-mapper-bounds (2/2)" in done.stderr
+    assert "msa-planner FAILED: it crashed" in done.stderr
 
 
 @pytest.mark.full

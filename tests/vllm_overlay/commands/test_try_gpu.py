@@ -1,13 +1,17 @@
 # SPDX-License-Identifier: Apache-2.0
-"""With no GPU, `try-gpu` is told of one, and its steps really fail or end."""
+"""`try-gpu`. With no GPU it is told of one, and its steps really fail or end."""
 
 import getpass
+import re
 import sys
 from pathlib import Path
 
 import pytest
 
+from tests.marks import needs_block
+from tests.sandbox import run
 from vllm_overlay.commands import cli, try_gpu
+from vllm_overlay.core import launch
 from vllm_overlay.harness.absent.cards import CARDS
 
 
@@ -31,6 +35,21 @@ def test_the_report_has_each_steps_outcome(monkeypatch, capsys, tmp_path):
     assert version.endswith("--version`: done") and shown.startswith("    0.")
     assert ".../absent.txt" in error and str(tmp_path) not in error
     assert status.endswith("status`: done")
+
+
+@pytest.mark.gpu
+@pytest.mark.full
+@needs_block
+def test_every_step_ends_in_time_from_cold_caches(tmp_path):
+    """The GPU has to be idle."""
+    caches = ("VLLM_OVERLAY_CACHE", "VLLM_CACHE_ROOT", "CUDA_CACHE_PATH")
+    caches += ("TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TILELANG_CACHE_DIR")
+    env = launch.environment(**{name: str(tmp_path / name) for name in caches})
+    report = run(*try_gpu.COMMAND, "try-gpu", env=env, check=False).stdout
+    print(report)
+    assert set(re.findall(r"(?m)^`vllm-overlay .*`: (.*)", report)) == {"done"}
+    assert ("MoE dispatch for mxfp4" in report) == ("bench serve" in report)
+    assert str(tmp_path) not in report
 
 
 def test_a_slow_step_is_stopped_shows_its_progress_and_leaves_time(monkeypatch, capsys):

@@ -8,6 +8,7 @@ import torch
 
 from vllm.model_executor.kernels.attention.decode.trial import Trial
 from vllm.overlay.paths.decode_attention import PATH
+from vllm_overlay.harness.cpu_cuda import kernels_on
 from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.decode_attention.inputs import (
     TOLERANCE,
@@ -20,9 +21,11 @@ def findings(device: str = "cpu") -> Iterator[Finding]:
     if device == "cpu" and not shutil.which("g++"):
         yield Finding("decode attention: needs g++", "", "", None)
         return
+    with kernels_on(device) as card:
+        has_fp8 = card.has_fp8
     for route, heads, queries in (
         ("attend", Heads(8, 2, 128), 1),
-        ("tiled", Heads(8, 1, 64, is_fp8=True), 4),
+        ("tiled", Heads(8, 1, 64, is_fp8=has_fp8), 4),
     ):
         with attention_layer(heads, torch.bfloat16, device, 16, queries) as layer:
             trial = Trial.make(layer, torch.bfloat16, device, (700, 21), [queries] * 2)

@@ -2,3 +2,4 @@
 """`moe-dispatch`: inputs, an FP32 reference, benchmarks and calibration."""
 
 CHECKS_ON = (89, 90)
+SERVES_OTHER_GPUS = True

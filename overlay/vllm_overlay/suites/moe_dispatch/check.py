@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 
 from vllm.model_executor.layers.fused_moe.dispatch.shape import MoEShape
+from vllm.overlay.device import current_device, why_not_device
 from vllm_overlay.harness.finding import Finding
 from vllm_overlay.suites.moe_dispatch.block_models import has_block
 from vllm_overlay.suites.moe_dispatch.inputs import make_batch, make_weights
@@ -25,8 +26,8 @@ def _block(device: str) -> Iterator[Finding]:
     from vllm.model_executor.layers.fused_moe.dispatch.block import parts
     from vllm_overlay.suites.moe_dispatch.block_routes import shares
 
-    if device != "cpu" and torch.cuda.get_device_capability() != (9, 0):
-        yield Finding("fused block: needs a Hopper GPU", "", "", None)
+    if device != "cpu" and (reason := why_not_device(current_device())):
+        yield Finding(f"fused block: {reason}", "", "", None)
         return
     if device == "cpu" and not shutil.which("g++"):
         yield Finding("fused block: needs g++", "", "", None)
@@ -49,6 +50,9 @@ def _block(device: str) -> Iterator[Finding]:
 
 
 def _gemv(device: str) -> Iterator[Finding]:
+    if device != "cpu" and not current_device().has_fp8:
+        yield Finding("GEMV: needs sm_89 or later", "", "", None)
+        return
     weights = make_weights(MoEShape(16, 128, 256, 2), device)
     for what, backend, dtype, clamp in (
         ("GEMV, bf16", "gemv", torch.bfloat16, None),

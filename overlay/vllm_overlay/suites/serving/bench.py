@@ -74,6 +74,9 @@ def _measure(
     setup: Setup, arms: list[str], cases: list[Case], record: Record, rounds: int
 ) -> None:
     with side_by_side(setup, arms) as servers:
+        if setup.random_weights and "overlay" in servers:
+            decisions = evidence.call_probe(servers["overlay"], "decisions")
+            print(*decisions, sep="\n", flush=True)
         for case in record.lacking(cases, arms):
             record.add(case, _time(setup, servers, case, rounds))
         # Last, because the profiler can slow a process even after it has stopped.

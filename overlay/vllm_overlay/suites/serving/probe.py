@@ -2,6 +2,7 @@
 """A vLLM worker extension for models with random weights, in either arm."""
 
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -24,6 +25,14 @@ class RoutingProbe:
 
     model_runner: Any
     _routes: dict[MoERunner, list[torch.Tensor]]
+
+    def decisions(self) -> list[str]:
+        """What each fast path has decided in this worker, and why."""
+        if find_spec("vllm.overlay") is None:
+            return []
+        from vllm.overlay.paths import fast_paths
+
+        return [str(each) for path in fast_paths() for each in path.decisions]
 
     def spread_routing(self) -> None:
         """Make a token's experts depend on the token.
