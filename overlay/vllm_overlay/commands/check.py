@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+import textwrap
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
@@ -138,14 +139,18 @@ class _Running:
         with self._log, self._rows:
             self._rows.seek(0)
             rows = [Row(**json.loads(line)) for line in self._rows]
-            if status := self._child.exitcode:
-                crash = "it crashed; see above", "", f"exit status {status}", "FAILED"
-                rows.append(Row(self.patch, *crash, self._device))
-            if failed := [row.check for row in rows if row.result == "FAILED"]:
-                self._log.seek(0)
-                lines = decode(self._log.read()).splitlines()[-_LOG_LINES:]
-                verdict = f"{self.patch} FAILED: {'; '.join(failed)}"
-                print(*lines, verdict, sep="\n", file=sys.stderr)
+            self._log.seek(0)
+            lines = decode(self._log.read()).splitlines()[-_LOG_LINES:]
+        if status := self._child.exitcode:
+            # A report that quotes only the table then has the cause.
+            cause = textwrap.shorten(
+                " ".join([f"exit status {status}.", *lines[-1:]]), 120
+            )
+            crash = "it crashed; see above", "", cause, "FAILED"
+            rows.append(Row(self.patch, *crash, self._device))
+        if failed := [row.check for row in rows if row.result == "FAILED"]:
+            verdict = f"{self.patch} FAILED: {'; '.join(failed)}"
+            print(*lines, verdict, sep="\n", file=sys.stderr)
         return rows
 
     def _write_rows(self) -> None:

@@ -4,6 +4,7 @@
 import getpass
 import os
 import re
+import shlex
 import signal
 import socket
 import subprocess
@@ -27,6 +28,8 @@ COMMAND = (sys.executable, "-m", "vllm_overlay")
 _ERROR_LINES = 20
 # gpt-oss-20b, the smallest built-in model, takes 17 GiB.
 _SERVES_FROM_GIB = 20
+# As for the docs' figures. The benchmark's own warm-up compiles what it needs.
+_NO_WARM_UP = '{"enable_jit_warmup":false,"enable_flashinfer_autotune":false}'
 
 
 def try_gpu(minutes: int) -> int:
@@ -41,7 +44,7 @@ def try_gpu(minutes: int) -> int:
         announce(f"Running {step}")
         # A slow step leaves time for the others.
         share = 1 if step == steps[-1] else 0.5
-        verdict, text = _run(step.split(), share * (deadline - time.monotonic()))
+        verdict, text = _run(shlex.split(step), share * (deadline - time.monotonic()))
         has_failed |= verdict == "failed"
         shown = textwrap.indent(without_private_names(text), "    ")
         print(f"\n`vllm-overlay {step}`: {verdict}\n\n{shown}".rstrip(), flush=True)
@@ -68,7 +71,10 @@ def _steps(card: Card) -> Iterator[str]:
         yield "bench planner"
     yield "check"
     if card.memory_gib >= _SERVES_FROM_GIB:
-        yield "bench serve gpt-oss-20b --batch 1 --rounds 2"
+        yield (
+            "bench serve gpt-oss-20b --batch 1 --input-tokens 896 --output-tokens 256 "
+            f"-- --kernel-config '{_NO_WARM_UP}'"
+        )
 
 
 def _run(words: list[str], seconds: float) -> tuple[str, str]:

@@ -9,6 +9,7 @@ this module is used when serving.
 import functools
 import gc
 import os
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -22,6 +23,7 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "TRITON_INTERPRET": "1",
 }
+_EXTENSIONS = ("vllm._C_stable_libtorch", "vllm._moe_C_stable_libtorch")
 _BEFORE = {name: os.environ[name] for name in ENVIRONMENT if name in os.environ}
 _FLOATS = {
     "fp8e4nv": torch.float8_e4m3fn,
@@ -40,6 +42,8 @@ def emulate_gpu() -> None:
     interpret_triton()
     # With AMX, vLLM would call operators that only its CPU build has.
     torch.cpu._is_amx_tile_supported = lambda: False
+    # Where there is a driver, they would load and define these operators again.
+    sys.modules.update(dict.fromkeys(_EXTENSIONS))  # type: ignore[arg-type]
     for name, operator in (
         ("_C::silu_and_mul_per_block_quant", _silu_and_mul_per_block_quant),
         ("_moe_C::moe_sum", _moe_sum),

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.marks import needs_patch
+from tests.marks import full, needs_patch
 from tests.sandbox import (
     PATCHES,
     SERIES,
@@ -18,6 +18,7 @@ from tests.sandbox import (
 )
 from vllm_overlay.commands.cli import parse
 from vllm_overlay.commands.quickstart import names_a_model
+from vllm_overlay.core import launch
 
 WHERE = "import importlib.util as u; print(u.find_spec('vllm').origin)"
 
@@ -165,6 +166,44 @@ def test_a_slow_check_holds_up_no_other_and_is_named(sandbox):
     assert done.stderr.endswith("Checking msa-planner (2/3 done)...\n")
 
 
+WITH_A_DRIVER = """
+import sys
+from vllm_overlay.commands import cli
+from vllm_overlay.harness.absent import device
+device._load_driver()
+sys.exit(cli.main(sys.argv[1:]))
+"""
+# A check on a GPU starts in a process that has imported nothing of vLLM.
+WITH_NOTHING_LOADED = """
+import sys
+from vllm_overlay.commands import check, cli
+from vllm_overlay.harness.cpu import emulate_gpu
+check._emulate = emulate_gpu
+sys.exit(cli.main(sys.argv[1:]))
+"""
+
+
+@pytest.mark.parametrize(
+    ("script", "patches"),
+    [
+        pytest.param(WITH_A_DRIVER, ["rocm-dense-decode"], id="driver"),
+        pytest.param(
+            WITH_NOTHING_LOADED,
+            ["step-fusions"],
+            id="nothing loaded",
+            marks=needs_patch("step-fusions"),
+        ),
+        full(WITH_A_DRIVER, [], id="driver, all"),
+        full(WITH_NOTHING_LOADED, [], id="nothing loaded, all"),
+    ],
+)
+def test_check_passes_on_the_cpu_of_a_machine_with_a_gpu(script, patches):
+    only = [f"--only={patch}" for patch in patches]
+    env = launch.environment(CUDA_VISIBLE_DEVICES="")
+    done = run(sys.executable, "-c", script, "check", "--json", *only, env=env)
+    assert "ok" in {row["result"] for row in json.loads(done.stdout)["checks"]}
+
+
 @pytest.mark.gpu
 def test_check_passes_on_the_gpu():
     rows = json.loads(cli("check", "--json").stdout)["checks"]
@@ -175,7 +214,8 @@ def test_check_passes_on_the_gpu():
 def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
     sandbox.complete()
     suite = sandbox.overlay / "vllm_overlay/suites/msa_planner/check.py"
-    crash = '    yield Finding("first", "", "", True)\n    import os\n    os.abort()\n'
+    crash = '    yield Finding("first", "", "", True)\n    import os\n'
+    crash += '    os.write(2, b"a cause")\n    os.abort()\n'
     replace(suite, "    target = ", f"{crash}    target = ")
     only = ("--only", "msa-planner,topk-mapper-bounds")
     done = sandbox.cli("check", "--json", *only, check=False)
@@ -186,6 +226,7 @@ def test_a_check_that_crashes_takes_no_other_row_with_it(sandbox):
     )
     assert (first, crashed) == (("msa-planner", "ok"), ("msa-planner", "FAILED"))
     assert set(others) == {("topk-mapper-bounds", "ok")}
+    assert report["checks"][1]["overlay"] == "exit status -6. a cause"
     assert "msa-planner FAILED: it crashed" in done.stderr
 
 

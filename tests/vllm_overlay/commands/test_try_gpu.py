@@ -3,6 +3,7 @@
 
 import getpass
 import re
+import shlex
 import sys
 from pathlib import Path
 
@@ -18,7 +19,7 @@ from vllm_overlay.harness.absent.cards import CARDS
 @pytest.mark.parametrize("card", ["RTX-4090", "B200", "MI300X"])
 def test_each_step_is_a_command(card):
     steps = list(try_gpu._steps(CARDS[card]))
-    verbs = [cli.parse(step.split())["verb"] for step in steps]
+    verbs = [cli.parse(shlex.split(step))["verb"] for step in steps]
     assert len(set(verbs)) == {"RTX-4090": 4, "B200": 5, "MI300X": 2}[card]
 
 

@@ -65,7 +65,7 @@ def build_for_the_older_gpu() -> None:
 
     def as_the_older_one(ask: Any = device._ask_the_driver) -> device.Device:
         real = ask()
-        if device.OTHER_GPUS.read() == "0":
+        if device.OTHER_GPUS.read() == "0" or not real.capability:
             return real
         cards = [n for n in CARDS.values() if n.capability == real.capability]
         sms = min(real.sms, *(each.processors for each in cards))

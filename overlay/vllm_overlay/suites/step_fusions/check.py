@@ -9,6 +9,7 @@ import torch
 from vllm.model_executor.kernels.fusions import trial
 from vllm.model_executor.kernels.fusions.launch import Small
 from vllm.overlay.tunable import ROUNDING, errors
+from vllm.platforms import current_platform
 from vllm_overlay.harness.cpu_cuda import kernels_on
 from vllm_overlay.harness.finding import Finding
 
@@ -18,6 +19,7 @@ def findings(device: str = "cpu") -> Iterator[Finding]:
     if device == "cpu" and not shutil.which("g++"):
         yield Finding(f"{name}: needs g++", "", "", None)
         return
+    current_platform.import_ir_kernels()  # Stock's, which an engine would have loaded.
     with kernels_on(device) as card:
         outputs = list(trial.outputs(Small(torch.bfloat16, card.has_fp8), device))
     stock = torch.cat(
