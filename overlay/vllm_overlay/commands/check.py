@@ -10,12 +10,11 @@ import sys
 import tempfile
 import textwrap
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict, dataclass
 from multiprocessing.connection import wait
 from operator import attrgetter
-from typing import cast
 
 from vllm_overlay.commands import discovery
 from vllm_overlay.core import launch
@@ -44,7 +43,9 @@ class Row:
     device: str = "cpu"
 
 
-def check(only: list[str] | None = None, as_json: bool = False) -> int:
+def check(
+    only: list[str] | None = None, as_json: bool = False, quick: bool = False
+) -> int:
     patches = current_merge().patches
     if only is not None:
         check_only(only, [patch.name for patch in patches])
@@ -52,7 +53,7 @@ def check(only: list[str] | None = None, as_json: bool = False) -> int:
     names = [patch.name for patch in patches if patch.state in ("applied", "upstream")]
     card = _find_card()
     on_gpu = [n for n in names if card and discovery.checks_on(n, card.capability)]
-    found = _check_each(names, on_gpu)
+    found = _check_each(names, on_gpu, quick)
     rows = [
         row
         for patch in patches
@@ -80,7 +81,9 @@ def _find_card() -> Card | None:
     return None if card is None or card.amd_architecture else card
 
 
-def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
+def _check_each(
+    names: list[str], on_gpu: list[str], quick: bool
+) -> dict[str, list[Row]]:
     """Those on the GPU come first, since its emulation cannot be undone."""
     # vLLM warns about every library that it cannot load.
     os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
@@ -108,7 +111,7 @@ def _check_each(names: list[str], on_gpu: list[str]) -> dict[str, list[Row]]:
             _emulate()
         for name in own:
             collect(until=at_once - 1)
-            running.append(_Running(name, device))
+            running.append(_Running(name, device, quick))
     collect(until=0)
     return found
 
@@ -126,8 +129,8 @@ def _emulate() -> None:
 class _Running:
     """A patch's check in a process of its own, so that a crash takes no other row."""
 
-    def __init__(self, patch: str, device: str) -> None:
-        self.patch, self._device = patch, device
+    def __init__(self, patch: str, device: str, quick: bool) -> None:
+        self.patch, self._device, self._is_quick = patch, device, quick
         # `rows` closes them.
         self._log, self._rows = (tempfile.TemporaryFile() for _ in range(2))  # noqa: SIM115
         self._child = _FORK.Process(target=self._write_rows)
@@ -162,8 +165,11 @@ class _Running:
             self._rows.write(f"{json.dumps(asdict(row))}\n".encode())
             self._rows.flush()
 
-    def _findings(self) -> Iterable[Finding]:
+    def _findings(self) -> Iterator[Finding]:
         if (suite := discovery.module_of(self.patch, "check")) is None:
-            return [Finding("it has no check", "", "", None)]
-        arguments = () if self._device == "cpu" else (self._device,)
-        return cast(Iterable[Finding], suite.findings(*arguments))
+            yield Finding("it has no check", "", "", None)
+            return
+        device = self._device
+        yield from suite.findings() if device == "cpu" else suite.findings(device)
+        if not self._is_quick and hasattr(suite, "slow_findings"):
+            yield from suite.slow_findings()

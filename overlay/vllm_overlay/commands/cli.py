@@ -100,6 +100,7 @@ def _add_serving_commands(commands: Commands) -> None:
     check.add_argument(
         "--only", type=names, action="extend", metavar="NAMES", help="comma-separated"
     )
+    flag(check, "--quick", "serve no model, which takes minutes on Ampere and Ada")
     flag(check, "--json", "as JSON", dest="as_json")
     try_gpu = commands.add(
         "try-gpu",

@@ -69,7 +69,7 @@ def _steps(card: Card) -> Iterator[str]:
     yield "bench moe-block --model qwen3-30b-int4 --m 1 4 16"
     if card.capability in (100, 103):
         yield "bench planner"
-    yield "check"
+    yield "check --quick"
     if card.memory_gib >= _SERVES_FROM_GIB:
         yield (
             "bench serve gpt-oss-20b --batch 1 --input-tokens 896 --output-tokens 256 "

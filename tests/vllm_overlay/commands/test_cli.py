@@ -149,6 +149,16 @@ def test_check_runs_the_cuda_kernels_on_another_gpu_if_asked(sandbox, asked, dev
     assert [row["check"] for row in json.loads(done.stdout)["checks"]] == [device]
 
 
+@pytest.mark.parametrize(("options", "count"), [([], 2), (["--quick"], 1)])
+def test_a_quick_check_leaves_out_the_slow_rows(sandbox, options, count):
+    file = sandbox.overlay / "vllm_overlay/suites/msa_planner/check.py"
+    file.write_text(f"{WHERE_IT_RAN}slow_findings = findings")
+    sandbox.complete()
+    words = ("check", "--only", "msa-planner", "--json", *options)
+    rows = json.loads(sandbox.python("-c", ON_A_CARD, *words).stdout)["checks"]
+    assert len(rows) == count
+
+
 def test_a_slow_check_holds_up_no_other_and_is_named(sandbox):
     """The first one ends only after the last has begun."""
     sandbox.complete()

@@ -12,6 +12,7 @@ from vllm.models.deepseek_v4.nvidia.portable import attention, self_check
 from vllm.models.deepseek_v4.nvidia.portable.widened import WidenedAttention
 from vllm.overlay import tuner
 from vllm.overlay.paths.dsv4_portable import PATH
+from vllm_overlay.suites.dsv4_portable import check
 
 
 @pytest.fixture
@@ -58,6 +59,14 @@ def test_a_kernel_that_does_nothing_stops_the_start(
     with pytest.raises(RuntimeError, match="failed their check"):
         start(ratio)
     assert f"the start stops, because {part}" in log.text
+
+
+@pytest.mark.full
+def test_the_command_checks_as_a_start_does(start, device, monkeypatch):
+    monkeypatch.setattr(self_check, "select", lambda *_: None)
+    with_indexer, without = check.as_at_a_start(device)
+    assert not with_indexer.passed and with_indexer.overlay.count("choice is 1.00") == 3
+    assert without.passed
 
 
 def test_other_models_have_nothing_to_check():
