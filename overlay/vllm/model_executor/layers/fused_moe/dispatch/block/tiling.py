@@ -56,20 +56,22 @@ def tiling(kind: Kind, capacity: int, device: Device, choice: int = 0) -> Tiling
         chosen = _UNSWEPT[choice]
         # The count of a tile's blocks is cleared by a kernel that one token skips.
         return chosen if capacity > 1 else replace(chosen, down_splits=1)
-    up, down = _up(kind, capacity), _down(kind, capacity, device)
+    # With more blocks than SMs, two of `down` have to fit on one.
+    is_wide = kind.hidden // 16 > device.sms
+    up, down = _up(kind, capacity, is_wide), _down(kind, capacity, is_wide)
     if capacity == 1:
-        if kind.routed.up.layout.bits == 16 and kind.hidden // 16 > device.sms:
-            up, down = Shape(8, 8192, 128), Shape(16, 2048, 64)
         size = kind.router.top_k * kind.routed.down.layout.value_bytes
         return Tiling(up, down, prefetches_down=size <= device.l2_bytes // 2)
     # A few more tiles than SMs would give some SMs twice the work of the others.
-    if device.sms < kind.hidden // 16 <= 3 * device.sms // 2:
+    if is_wide and kind.hidden // 16 <= 3 * device.sms // 2:
         return Tiling(up, Shape(8, 3072, 80), down_splits=2)
     return Tiling(up, down)
 
 
-def _up(kind: Kind, capacity: int) -> Shape:
+def _up(kind: Kind, capacity: int, is_wide: bool) -> Shape:
     layout = kind.routed.up.layout
+    if layout.bits == 16 and capacity == 1 and is_wide:
+        return Shape(8, 8192, 128)
     if layout.bits == 16 or (capacity == 1 and isinstance(layout, SwizzledMxfp4)):
         return Shape(8, 4096, 80)
     if capacity == 1 and kind.shared:
@@ -79,10 +81,10 @@ def _up(kind: Kind, capacity: int) -> Shape:
     return Shape(2 if layout.bits == 4 and capacity > 8 else 4, 4096, 128)
 
 
-def _down(kind: Kind, capacity: int, device: Device) -> Shape:
-    # With more blocks than SMs, two have to fit on one.
-    is_wide = kind.hidden // 16 > device.sms
+def _down(kind: Kind, capacity: int, is_wide: bool) -> Shape:
     if capacity == 1:
+        if is_wide and kind.routed.up.layout.bits == 16:
+            return Shape(16, 2048, 64)
         return Shape(12, 4096, 80) if is_wide or kind.shared else Shape(24, 2048, 80)
     if is_wide:
         return Shape(16, 2048, 64) if kind.shared else Shape(16, 3072, 64)
