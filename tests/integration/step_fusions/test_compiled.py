@@ -21,8 +21,10 @@ pytestmark = needs_patch("step-fusions")
     "names", [["qwen3"], full([*CASES][1:])], ids=["qwen3", "others"]
 )
 def test_small_steps_run_our_operators_and_larger_ones_do_not(tmp_path, names):
-    run_module("tests.integration.step_fusions.compiled", tmp_path / "out.json", *names)
-    for name, result in json.loads((tmp_path / "out.json").read_text()).items():
+    module, file = "tests.integration.step_fusions.compiled", tmp_path / "out.json"
+    # No pass would run on a graph that an earlier run left in torch's cache.
+    run_module(module, file, *names, TORCHINDUCTOR_CACHE_DIR=str(tmp_path / "cache"))
+    for name, result in json.loads(file.read_text()).items():
         assert result.pop("ranges")[0] == 64
         assert result.pop("marks")
         for tokens, (error, calls, overlapping) in result.items():
