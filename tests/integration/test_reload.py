@@ -62,6 +62,17 @@ if not has_block():
     del ARMS["block"], ARMS["gdn"]
 
 
+def run_engine(result, options, *models, **variables):
+    """Each stage's log-probabilities, and the log."""
+    env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
+    command = (sys.executable, SCRIPT, result, json.dumps(options), *models)
+    done = run("timeout", "600", *command, env=env, check=False)
+    log = done.stdout + done.stderr
+    result.with_suffix(".log").write_text(log)
+    assert done.returncode == 0, log[-6000:]
+    return json.loads(result.read_text()) | {"log": log}
+
+
 @pytest.fixture(scope="module")
 def runs(tmp_path_factory):
     work = tmp_path_factory.mktemp("reload")
@@ -69,14 +80,9 @@ def runs(tmp_path_factory):
     def start(arm, *models):
         _, options, variables, _ = ARMS[arm]
         result = work / f"{arm}-{len(models)}.json"
-        env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
-        env["VLLM_OVERLAY_LINEAR_GEMV"] = "always"  # Or timings would choose kernels.
-        command = (sys.executable, SCRIPT, result, json.dumps(options), *models)
-        done = run("timeout", "600", *command, env=env, check=False)
-        log = done.stdout + done.stderr
-        result.with_suffix(".log").write_text(log)
-        assert done.returncode == 0, log[-6000:]
-        return json.loads(result.read_text()) | {"log": log}
+        # Or timings would choose kernels.
+        variables = variables | {"VLLM_OVERLAY_LINEAR_GEMV": "always"}
+        return run_engine(result, options, *models, **variables)
 
     def both(arm):
         first, second = (work / f"{arm}-seed-{seed}" for seed in (0, 1))

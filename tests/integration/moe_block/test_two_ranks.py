@@ -1,17 +1,13 @@
 # SPDX-License-Identifier: Apache-2.0
 """Two ranks with the block answer as one rank of stock does. They may share a GPU."""
 
-import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.integration.ranks import rank_variables
-from tests.integration.test_reload import MOE, SCRIPT
+from tests.integration.test_reload import MOE, run_engine
 from tests.marks import needs_block
-from tests.sandbox import run
-from vllm_overlay.core import launch
 from vllm_overlay.harness.random_model import write_model
 from vllm_overlay.suites.deepseek_v4.model import distance
 
@@ -29,19 +25,8 @@ def test_expert_parallel_ranks_answer_as_stock(tmp_path):
 
     def start(name, options, variables):
         result = tmp_path / f"{name}.json"
-        env = launch.environment(VLLM_ENABLE_V1_MULTIPROCESSING="0", **variables)
-        command = (
-            sys.executable,
-            SCRIPT,
-            result,
-            json.dumps(options),
-            tmp_path / "model",
-        )
-        done = run("timeout", "600", *command, env=env, check=False)
-        log = done.stdout + done.stderr
-        result.with_suffix(".log").write_text(log)
-        assert done.returncode == 0, log[-6000:]
-        return json.loads(result.read_text())["fresh"], log
+        found = run_engine(result, options, tmp_path / "model", **variables)
+        return found["fresh"], found["log"]
 
     options = TWO | {"enable_expert_parallel": True}
     with ThreadPoolExecutor() as pool:

@@ -4,18 +4,17 @@
 Gemma's chains of norms are Inductor's own kernels. Two ranks may share a GPU.
 """
 
-import json
 import os
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.integration.ranks import rank_variables
 from tests.integration.step_graphs import models
-from tests.integration.test_reload import MOE, SCRIPT
+from tests.integration.test_real_weights import FORCED
+from tests.integration.test_reload import MOE, run_engine
 from tests.marks import needs_patch
-from tests.sandbox import ROOT, run
+from tests.sandbox import ROOT
 from vllm_overlay.core import launch
 from vllm_overlay.suites.deepseek_v4.model import distance
 
@@ -27,25 +26,18 @@ ONE |= {"worker_extension_cls": "tests.integration.seeded.Extension"}
 TWO = ONE | {"tensor_parallel_size": 2, "disable_custom_all_reduce": True}
 TWO |= {"distributed_executor_backend": "external_launcher"}
 TWO |= {"compilation_config": {"pass_config": {"fuse_allreduce_rms": False}}}
-# Or timings would choose kernels.
-FORCED = {"VLLM_OVERLAY_LINEAR_GEMV": "always", "VLLM_OVERLAY_MOE_BACKEND": "block"}
 
 
 def decode(work, name, cache, options, **variables):
     """The ranks' one answer, and the first one's log."""
 
+    path = os.pathsep.join([launch.environment()["PYTHONPATH"], str(ROOT)])
+    variables |= {"VLLM_CACHE_ROOT": str(cache), "PYTHONPATH": path}
+
     def rank(number, own):
         result = work / f"{name}-{number}.json"
-        env = launch.environment(
-            VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_CACHE_ROOT=str(cache), **variables
-        )
-        env["PYTHONPATH"] += f"{os.pathsep}{ROOT}"
-        command = sys.executable, SCRIPT, result, json.dumps(options), work / "model"
-        done = run("timeout", "600", *command, env=env | own, check=False)
-        log = done.stdout + done.stderr
-        result.with_suffix(".log").write_text(log)
-        assert done.returncode == 0, log[-6000:]
-        return json.loads(result.read_text())["fresh"], log
+        found = run_engine(result, options, work / "model", **variables | own)
+        return found["fresh"], found["log"]
 
     ranks = rank_variables(options.get("tensor_parallel_size", 1))
     with ThreadPoolExecutor() as pool:
